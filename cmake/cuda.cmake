@@ -1,0 +1,1 @@
+set(MATMULD_BUILT_TARGETS "")

@@ -1,0 +1,59 @@
+/* The matrices being served. The loader thread publishes a whole new catalog at once; every other thread
+ * reads through a view of its own, which takes no lock until the catalog changes. */
+#ifndef DAEMON_CORE_REGISTRY_H
+#define DAEMON_CORE_REGISTRY_H
+
+#include <stdatomic.h>
+
+#include "daemon/backend/backend.h"
+
+/* One version of one named matrix. Its public fields never change once it is published. */
+struct matrix {
+    char name[MATRIX_NAME_MAX + 1];
+    char label[MATRIX_LABEL_MAX + 1]; /* empty for none */
+    uint64_t version;                 /* 16 hex digits in JSON */
+    uint32_t n, k;
+    enum dtype dtype;
+    const char *narrowed_from; /* the file's type ("f32", "f64", …) if rounding was needed, else NULL */
+    const char *epilogue;      /* its expression or file name, else NULL */
+    bool writable, normalize;
+    struct backend_matrix *resident;
+
+    atomic_uint references;
+    /* Called when the last reference goes, on whichever thread dropped it; must not block. */
+    void (*release)(struct matrix *);
+};
+
+void matrix_retain(struct matrix *matrix);
+void matrix_release(struct matrix *matrix);
+
+struct catalog {
+    struct matrix **matrices; /* sorted by name */
+    size_t count;
+    struct matrix *fallback; /* serves a request that names none; may be NULL */
+};
+
+struct matrix *catalog_find(const struct catalog *catalog, const char *name);
+
+struct registry;
+
+struct registry *registry_create(void);
+void registry_destroy(struct registry *registry);
+
+/* Serves these matrices from now on, taking a reference to each. `default_name` may be NULL. */
+MUST_CHECK bool registry_publish(struct registry *registry, struct matrix *const *matrices, size_t count,
+                                 const char *default_name, struct error *error);
+
+/* Starts as `{.registry = registry}`. A view keeps its catalog's matrices alive, so after a publish each
+ * view's thread must be woken to call registry_view_catalog. */
+struct registry_view {
+    struct registry *registry;
+    struct catalog *catalog;
+    uint64_t generation;
+};
+
+/* The current catalog, never NULL, valid until the next call on this view. */
+const struct catalog *registry_view_catalog(struct registry_view *view);
+void registry_view_close(struct registry_view *view);
+
+#endif

@@ -1,0 +1,61 @@
+/* The one request object that every transport makes, and its one validator.
+ * The transport owns the request and its buffers, and leaves them alone from submission until `done`. */
+#ifndef DAEMON_CORE_REQUEST_H
+#define DAEMON_CORE_REQUEST_H
+
+#include "daemon/core/registry.h"
+
+/* A gemm as a client stated it. */
+struct gemm_call {
+    const char *matrix; /* NULL for the default */
+    const char *label;  /* NULL for any */
+    bool has_version;
+    uint64_t version;
+    uint64_t rows, columns;
+    enum dtype dtype;
+    enum dtype out_dtype; /* DTYPE_NONE for the default */
+    uint64_t top_k;       /* 0 for none */
+    enum reduce reduce;
+    uint64_t timeout_us; /* 0 for none */
+};
+
+/* Where a tensor's rows lie: all at `start`, or, if `chunks` is set, `rows_per_chunk` in each of those. */
+struct row_store {
+    struct buffer_ref start;
+    const struct buffer_ref *chunks;
+    uint64_t rows_per_chunk;
+};
+
+/* Whose turn it is: one for each connection, ring or HTTP client. Starts zeroed, and outlives its requests.
+ */
+struct flow {
+    atomic_bool cancelled; /* set from any thread: work not yet begun ends with STATUS_UNAVAILABLE */
+};
+
+struct request {
+    /* Set by request_validate. */
+    struct matrix *matrix; /* a reference, which the transport releases after `done` */
+    struct product_options options;
+    uint64_t rows;
+    size_t a_row_bytes, c_row_bytes, indices_row_bytes;
+    uint64_t timeout_us;
+
+    /* Set by the transport. */
+    struct row_store a, c, indices;
+    struct flow *flow;
+    uint64_t accepted_ns;
+    void (*done)(struct request *); /* called once, on the engine thread; must not block */
+
+    /* Set by the engine before `done`. STATUS_BAD_REQUEST says that an f32 value of A overflowed. */
+    enum status status;
+};
+
+/* Checks `call` against the catalog and `limits.tensor_bytes`, and fills the first group of `request`.
+ * On failure no reference is held. Any thread; neither locks nor allocates. */
+MUST_CHECK bool request_validate(const struct gemm_call *call, const struct catalog *catalog,
+                                 uint64_t tensor_bytes, struct request *request, struct error *error);
+
+/* The message for a request that the engine ended with an error. Needs its matrix and A still in place. */
+void request_explain(const struct request *request, struct error *error);
+
+#endif

@@ -1,0 +1,42 @@
+/* A matrix's epilogue: an expression, or a file of NVVM IR, applied to each fp32 accumulator.
+ * An epilogue never changes once made, so any thread may read it. Its maker frees it.
+ *
+ * On the GPU it becomes `float matmuld_epilogue(float x, int n, const float *v)`, where `v[i]` is the value
+ * of the matrix's i-th vector at column `n`. */
+#ifndef DAEMON_EPILOGUE_EPILOGUE_H
+#define DAEMON_EPILOGUE_EPILOGUE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "proto/status.h"
+
+struct epilogue;
+
+struct epilogue_spec {
+    const char *expression; /* one of `expression` and `ir` */
+    const char *ir;
+    size_t ir_bytes;
+    const char *const *vector_names;
+    uint32_t vector_count;
+    bool fastmath;
+};
+
+MUST_CHECK bool epilogue_create(const struct epilogue_spec *spec, struct epilogue **epilogue,
+                                struct error *error);
+void epilogue_free(struct epilogue *epilogue);
+
+/* False for raw IR, which only a GPU runs. */
+bool epilogue_runs_on_cpu(const struct epilogue *epilogue);
+
+/* Replaces `x[0..count)`, one row's values from `first_column` on. `vectors` is the whole n × vector_count
+ * table. A value's bits do not depend on `first_column` or `count`. */
+void epilogue_evaluate(const struct epilogue *epilogue, const float *vectors, uint32_t first_column,
+                       uint32_t count, float *x);
+
+/* Compiles the epilogue and inlines it into `kernel_ir`, giving a cubin for `target` that the caller frees.
+ * On success `log->message` holds the compiler's warnings, or is empty. Slow: loader thread. */
+MUST_CHECK bool epilogue_link(const struct epilogue *epilogue, const void *kernel_ir, size_t kernel_ir_bytes,
+                              const char *target, void **cubin, size_t *cubin_bytes, struct error *log);
+
+#endif
