@@ -11,6 +11,11 @@
 
 #include "proto/status.h"
 
+enum {
+    EPILOGUE_EXPRESSION_BYTES_MAX = 16384,
+    EPILOGUE_IR_BYTES_MAX = 4 << 20,
+};
+
 struct epilogue;
 
 struct epilogue_spec {
@@ -22,6 +27,8 @@ struct epilogue_spec {
     bool fastmath;
 };
 
+/* Copies what it needs of `spec`, and opens no CUDA library. The message for a bad expression has three
+ * lines: the mistake with its column, the expression, and a caret. */
 MUST_CHECK bool epilogue_create(const struct epilogue_spec *spec, struct epilogue **epilogue,
                                 struct error *error);
 void epilogue_free(struct epilogue *epilogue);
@@ -38,5 +45,22 @@ void epilogue_evaluate(const struct epilogue *epilogue, const float *vectors, ui
  * On success `log->message` holds the compiler's warnings, or is empty. Slow: loader thread. */
 MUST_CHECK bool epilogue_link(const struct epilogue *epilogue, const void *kernel_ir, size_t kernel_ir_bytes,
                               const char *target, void **cubin, size_t *cubin_bytes, struct error *log);
+
+enum epilogue_form { EPILOGUE_FORM_IR, EPILOGUE_FORM_PTX };
+
+/* What the epilogue alone compiles to, as text that the caller frees. Needs no GPU, and for IR no library.
+ * `target` ("sm_90a") may be NULL for sm_80. `log` is as for epilogue_link. */
+MUST_CHECK bool epilogue_emit(const struct epilogue *epilogue, enum epilogue_form form, const char *target,
+                              char **text, struct error *log);
+
+/* Each is "MAJOR.MINOR", or empty until an epilogue has needed that library. */
+struct epilogue_versions {
+    char nvvm[24];
+    char nvvm_ir[24];
+    char nvjitlink[24];
+};
+
+/* Any thread; opens nothing and never waits. */
+void epilogue_versions(struct epilogue_versions *versions);
 
 #endif
