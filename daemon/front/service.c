@@ -1,0 +1,35 @@
+#include "daemon/front/service.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "daemon/support/systemd.h"
+
+const char *health_name(enum health status) {
+    static const char *const names[] = {"starting", "ready", "draining", "failed"};
+    return names[status];
+}
+
+void service_set_status(struct service *service, enum health status, const char *format, ...) {
+    if (status < service->status || service->status == HEALTH_FAILED)
+        return;
+    service->status = status;
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(service->reason, sizeof service->reason, format, arguments);
+    va_end(arguments);
+
+    static const enum systemd_state states[] = {SYSTEMD_STARTING, SYSTEMD_READY, SYSTEMD_STOPPING,
+                                                SYSTEMD_FAILED};
+    systemd_report(states[status], service->reason[0] != '\0' ? service->reason : health_name(status));
+}
+
+bool service_admits(const struct service *service, struct error *error) {
+    if (service->status == HEALTH_READY)
+        return true;
+    if (service->status == HEALTH_FAILED)
+        return error_set(error, STATUS_DEVICE_FAILED, "%s; try again once the daemon has restarted",
+                         service->reason);
+    return error_set(error, STATUS_UNAVAILABLE, "the daemon is %s (%s); try again shortly",
+                     health_name(service->status), service->reason);
+}

@@ -1,0 +1,55 @@
+/* What the front's modules share. main.c owns it and everything that it points to. Loop thread only. */
+#ifndef DAEMON_FRONT_SERVICE_H
+#define DAEMON_FRONT_SERVICE_H
+
+#include <uv.h>
+
+#include "daemon/loader/loader.h"
+
+struct options;
+struct budget;
+struct pool;
+struct server;
+struct rings;
+
+/* The status only ever moves down this list. */
+enum health { HEALTH_STARTING, HEALTH_READY, HEALTH_DRAINING, HEALTH_FAILED };
+
+struct service {
+    /* Set before any client can connect. */
+    uv_loop_t *loop;
+    const struct options *options; /* a reload changes the values in place */
+    struct registry *registry;
+    struct registry_view view; /* the loop's own; its catalog is empty until the first load ends */
+    struct loader *loader;
+    struct budget *budget;
+    struct pool *pool;
+    struct server *server;
+    struct rings *rings;
+
+    /* NULL until the backend has opened; set whenever the status is or has been HEALTH_READY. */
+    struct backend *backend;
+    struct engine *engine;
+
+    enum health status;
+    char reason[ERROR_MESSAGE_BYTES]; /* for people; empty when ready */
+    uint64_t started_ns;
+    uint64_t checked_ns; /* when a checked product last came out right; 0 before the first */
+
+    /* The device is lost: readiness drops and the process exits 70 once the clients have been told. */
+    void (*fail)(struct service *, const struct error *);
+};
+
+const char *health_name(enum health status);
+
+/* Changes the status and the reason, and tells the service manager. A move up the list is ignored. */
+PRINTF_LIKE(3) void service_set_status(struct service *service, enum health status, const char *format, ...);
+
+/* True if new work may be accepted. If not, `error` is STATUS_UNAVAILABLE or STATUS_DEVICE_FAILED. */
+MUST_CHECK bool service_admits(const struct service *service, struct error *error);
+
+static inline const struct catalog *service_catalog(struct service *service) {
+    return registry_view_catalog(&service->view);
+}
+
+#endif

@@ -1,0 +1,162 @@
+#include "daemon/support/log.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "proto/clock.h"
+
+/* A line fits PIPE_BUF, so that one write keeps it whole among those of other threads. */
+enum { LINE_BYTES = 4096, LIMITED_FORMATS = 64 };
+
+struct limiter {
+    const char *format;
+    uint64_t window_ns;
+    unsigned lines;
+};
+
+static atomic_int threshold = LEVEL_INFO;
+static pthread_mutex_t limiters_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct limiter limiters[LIMITED_FORMATS];
+
+void log_set_level(enum log_level level) {
+    atomic_store_explicit(&threshold, (int)level, memory_order_relaxed);
+}
+
+/* The length of the character at `text`, or 0 if it is malformed or could break or disguise a line. */
+static size_t printable_bytes(const unsigned char *text) {
+    if (text[0] < 0x80)
+        return text[0] >= 0x20 && text[0] != 0x7f;
+    if (text[0] < 0xc2 || text[0] > 0xf4)
+        return 0;
+    size_t bytes = 2 + (size_t)(text[0] >= 0xe0) + (size_t)(text[0] >= 0xf0);
+    uint32_t code = text[0] & (0x7fU >> bytes);
+    for (size_t i = 1; i < bytes; i++) {
+        if ((text[i] & 0xc0) != 0x80)
+            return 0;
+        code = code << 6 | (text[i] & 0x3fU);
+    }
+    static const uint32_t least[] = {0, 0, 0xa0, 0x800, 0x10000}; /* 0xa0 rules out the C1 controls too */
+    bool valid = code >= least[bytes] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff);
+    bool breaks_or_reorders = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+    return valid && !breaks_or_reorders ? bytes : 0;
+}
+
+size_t log_escape(const char *text, char *escaped, size_t capacity) {
+    size_t length = 0;
+    for (const unsigned char *at = (const unsigned char *)text; *at != '\0';) {
+        char piece[5];
+        size_t taken = printable_bytes(at);
+        size_t given = taken;
+        if (taken > 0) {
+            memcpy(piece, at, taken);
+        } else {
+            taken = 1;
+            given = (size_t)snprintf(piece, sizeof piece, *at == '\n' ? "\\n" : "\\x%02x", *at);
+        }
+        if (length + given >= capacity)
+            break;
+        memcpy(escaped + length, piece, given);
+        length += given;
+        at += taken;
+    }
+    escaped[length] = '\0';
+    return length;
+}
+
+/* JOURNAL_STREAM is inherited by redirected children too, so it has to name this very descriptor. */
+static bool writing_to_journal(void) {
+    const char *stream = getenv("JOURNAL_STREAM");
+    struct stat status;
+    if (stream == NULL || fstat(STDERR_FILENO, &status) != 0)
+        return false;
+    char own[48];
+    (void)snprintf(own, sizeof own, "%ju:%ju", (uintmax_t)status.st_dev, (uintmax_t)status.st_ino);
+    return strcmp(stream, own) == 0;
+}
+
+static const char *level_word(enum log_level level) {
+    switch (level) {
+    case LEVEL_ERROR: return "error: ";
+    case LEVEL_WARNING: return "warning: ";
+    case LEVEL_DEBUG: return "debug: ";
+    default: return "";
+    }
+}
+
+static void write_line(enum log_level level, const char *message) {
+    char line[LINE_BYTES];
+    size_t length = (size_t)(writing_to_journal()
+                                 ? snprintf(line, sizeof line, "<%d>", level)
+                                 : snprintf(line, sizeof line, "matmuld: %s", level_word(level)));
+    length += log_escape(message, line + length, sizeof line - length);
+    line[length++] = '\n';
+    while (write(STDERR_FILENO, line, length) < 0 && errno == EINTR) {
+    }
+}
+
+/* Counts a line against its format's window, and returns its number there, from 1. If it opens a new window,
+ * `dropped` is how many lines the last one lost. */
+static unsigned count_line(const char *format, unsigned *dropped) {
+    uint64_t now_ns = clock_now_ns();
+    pthread_mutex_lock(&limiters_lock);
+    struct limiter *limiter = &limiters[0];
+    for (size_t i = 1; i < LIMITED_FORMATS && limiter->format != format; i++)
+        if (limiters[i].format == format || limiters[i].window_ns < limiter->window_ns)
+            limiter = &limiters[i];
+    bool known = limiter->format == format;
+    if (!known || now_ns > limiter->window_ns + (uint64_t)LOG_WINDOW_S * 1000000000U) {
+        *dropped = known && limiter->lines > LOG_BURST ? limiter->lines - LOG_BURST : 0;
+        *limiter = (struct limiter){.format = format, .window_ns = now_ns};
+    }
+    unsigned number = ++limiter->lines;
+    pthread_mutex_unlock(&limiters_lock);
+    return number;
+}
+
+void log_line(enum log_level level, const char *format, ...) {
+    if ((int)level > atomic_load_explicit(&threshold, memory_order_relaxed))
+        return;
+    unsigned dropped = 0;
+    unsigned number = level <= LEVEL_WARNING ? count_line(format, &dropped) : 1;
+    if (number > LOG_BURST)
+        return;
+
+    int saved_errno = errno;
+    char message[LINE_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    size_t length = strlen(message);
+    if (dropped > 0)
+        (void)snprintf(message + length, sizeof message - length, " (%u like this were left out)", dropped);
+    else if (number == LOG_BURST)
+        (void)snprintf(message + length, sizeof message - length,
+                       " (more like this are left out for up to %d s)", LOG_WINDOW_S);
+    write_line(level, message);
+    errno = saved_errno;
+}
+
+void log_last(const char *message) {
+    if (writing_to_journal()) {
+        write_line(LEVEL_ERROR, message);
+        return;
+    }
+    char text[LINE_BYTES];
+    (void)snprintf(text, sizeof text, "%s", message);
+    char *rest = text;
+    write_line(LEVEL_ERROR, strsep(&rest, "\n"));
+    while (rest != NULL) {
+        char line[LINE_BYTES];
+        (void)log_escape(strsep(&rest, "\n"), line, sizeof line);
+        (void)fprintf(stderr, "  %s\n", line);
+    }
+}
