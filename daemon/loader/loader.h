@@ -1,11 +1,40 @@
 /* The loader thread: all slow device work, and the way from a config entry or a put to a resident matrix.
- * The functions here are for the loop thread, and callbacks come on it. */
+ * The functions here are for the loop thread, and callbacks come on it, never before their call returns. */
 #ifndef DAEMON_LOADER_LOADER_H
 #define DAEMON_LOADER_LOADER_H
 
+#include <uv.h>
+
 #include "daemon/core/engine.h"
+#include "daemon/support/config.h"
 
 struct loader;
+
+/* All that this points to outlives the loader. */
+struct loader_config {
+    uv_loop_t *loop;
+    struct backend *backend;
+    struct registry *registry;
+    struct engine *engine;
+    const struct flags *flags;   /* a reload applies them over the file again */
+    const struct config *config; /* as it was at start */
+    /* A new catalog serves: refresh the loop thread's registry views. Comes before the load's own `done`. The
+     * loader wakes the engine itself, and applies the options that reload. */
+    void (*published)(void *context);
+    void *context;
+};
+
+MUST_CHECK bool loader_start(const struct loader_config *config, struct loader **loader, struct error *error);
+
+/* Ends the load in progress at its next step, and every later one, with STATUS_UNAVAILABLE. Jobs still run.
+ */
+void loader_cancel(struct loader *loader);
+
+/* A stop goes in this order: loader_cancel; run the loop until loader_is_idle; engine_stop; close every view;
+ * registry_destroy; loader_stop; close the backend. It destroys the matrices that were released, joins the
+ * thread and closes the loader's handle; the loop's next turn frees the loader. */
+bool loader_is_idle(const struct loader *loader); /* no load or job awaits its `done` */
+void loader_stop(struct loader *loader);
 
 /* A short piece of blocking work, such as registering or freeing memory. Jobs run in order, between the steps
  * of a load, so none waits for a big file. The caller owns the job. */
@@ -16,5 +45,49 @@ struct loader_job {
 };
 
 void loader_submit(struct loader *loader, struct loader_job *job);
+
+/* What a put carries. Its rows stay in place, in host memory, until `done`. */
+struct load_put {
+    char matrix[MATRIX_NAME_MAX + 1];
+    char label[MATRIX_LABEL_MAX + 1]; /* empty for none */
+    uint64_t n, k;                    /* the loader checks these and `dtype` */
+    enum dtype dtype;
+    struct row_store rows;
+};
+
+enum load_kind { LOAD_INITIAL, LOAD_RELOAD, LOAD_PUT };
+
+/* One change to what is served, made wholly or not at all, and logged by the loader (but for the failure of
+ * the initial one). Loads run one after another. The caller owns the load and sets the first group. */
+struct load {
+    enum load_kind kind;
+    struct load_put put;
+    void (*done)(struct load *); /* may free the load */
+
+    /* STATUS_OK, or why nothing changed. A reload fails with STATUS_RELOAD_FAILED, unless it was cancelled or
+     * the device was lost. */
+    struct error error;
+    uint64_t version;               /* of the matrix that was put */
+    uint32_t loaded, kept, removed; /* matrices */
+    char needs_restart[512];        /* changed options that a reload cannot apply, as "a, b"; else empty */
+
+    struct loader_job job; /* the loader's own */
+};
+
+void loader_load(struct loader *loader, struct load *load);
+
+struct load_progress {
+    char matrix[MATRIX_NAME_MAX + 1];
+    uint32_t index, count;            /* matrix `index`, from 1, of `count` */
+    uint64_t done_bytes, total_bytes; /* of this matrix, as the device holds it */
+    uint64_t steps;                   /* grows for as long as loading gets anywhere */
+};
+
+/* False if nothing is loading. Never waits for the disk or the device. */
+bool loader_progress(struct loader *loader, struct load_progress *progress);
+
+/* For `--emit`: prints what a matrix's epilogue compiles to. Needs no loader, no weights and no device. */
+MUST_CHECK bool loader_emit(const struct config *config, const struct flags *flags, FILE *out,
+                            struct error *error);
 
 #endif
