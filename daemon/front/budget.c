@@ -1,0 +1,54 @@
+#include "daemon/front/budget.h"
+
+#include <inttypes.h>
+
+enum { RESERVE_BYTES = 8 << 20 };
+
+void budget_init(struct budget *budget, uint64_t memory_bytes, uint64_t region_bytes) {
+    *budget = (struct budget){.memory_bytes = memory_bytes, .region_bytes = region_bytes};
+}
+
+static bool check_fits(uint64_t bytes, uint64_t limit, const char *name, struct error *error) {
+    return bytes <= limit || error_set(error, STATUS_TOO_LARGE,
+                                       "this needs %" PRIu64 " bytes of memory, and %s is %" PRIu64
+                                       "; ask for less at a time, or raise the limit",
+                                       bytes, name, limit);
+}
+
+static bool take(_Atomic uint64_t *used, uint64_t bytes, uint64_t limit, const char *name,
+                 struct error *error) {
+    if (!check_fits(bytes, limit, name, error))
+        return false;
+    uint64_t before = atomic_load(used);
+    do {
+        if (before > limit - bytes)
+            return error_set(error, STATUS_OVERLOADED,
+                             "this needs %" PRIu64 " more bytes of memory, and %" PRIu64 " of %s (%" PRIu64
+                             ") are in use; try again shortly",
+                             bytes, before, name, limit);
+    } while (!atomic_compare_exchange_weak(used, &before, before + bytes));
+    return true;
+}
+
+bool budget_could_hold(const struct budget *budget, uint64_t bytes, struct error *error) {
+    return check_fits(bytes, budget->memory_bytes, "limits.memory_bytes", error);
+}
+
+bool budget_take(struct budget *budget, enum budget_account account, uint64_t bytes, struct error *error) {
+    if (account == BUDGET_RESERVE)
+        return take(&budget->reserve_used_bytes, bytes, RESERVE_BYTES, "the administrators' reserve", error);
+    if (account == BUDGET_REGIONS &&
+        !take(&budget->region_used_bytes, bytes, budget->region_bytes, "limits.region_bytes", error))
+        return false;
+    if (take(&budget->used_bytes, bytes, budget->memory_bytes, "limits.memory_bytes", error))
+        return true;
+    if (account == BUDGET_REGIONS)
+        atomic_fetch_sub(&budget->region_used_bytes, bytes);
+    return false;
+}
+
+void budget_give(struct budget *budget, enum budget_account account, uint64_t bytes) {
+    atomic_fetch_sub(account == BUDGET_RESERVE ? &budget->reserve_used_bytes : &budget->used_bytes, bytes);
+    if (account == BUDGET_REGIONS)
+        atomic_fetch_sub(&budget->region_used_bytes, bytes);
+}

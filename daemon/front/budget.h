@@ -1,0 +1,33 @@
+/* Counts the host memory held for clients against limits.memory_bytes. It allocates nothing itself: callers
+ * take before they allocate and give after they free. Any thread; lock-free. */
+#ifndef DAEMON_FRONT_BUDGET_H
+#define DAEMON_FRONT_BUDGET_H
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+#include "proto/status.h"
+
+enum budget_account {
+    BUDGET_BUFFERS, /* payloads, results, lines and parsed JSON */
+    BUDGET_REGIONS, /* regions and rings, which count against limits.region_bytes as well */
+    BUDGET_RESERVE, /* a small allowance outside both limits, for health and administrators */
+};
+
+struct budget {
+    uint64_t memory_bytes, region_bytes; /* the limits */
+    _Atomic uint64_t used_bytes;         /* buffers and regions */
+    _Atomic uint64_t region_used_bytes, reserve_used_bytes;
+};
+
+void budget_init(struct budget *budget, uint64_t memory_bytes, uint64_t region_bytes);
+
+/* Never waits. Fails with STATUS_TOO_LARGE if `bytes` could never fit, else with STATUS_OVERLOADED. */
+MUST_CHECK bool budget_take(struct budget *budget, enum budget_account account, uint64_t bytes,
+                            struct error *error);
+void budget_give(struct budget *budget, enum budget_account account, uint64_t bytes);
+
+/* Fails with STATUS_TOO_LARGE if one request's `bytes` exceed limits.memory_bytes. Takes nothing. */
+MUST_CHECK bool budget_could_hold(const struct budget *budget, uint64_t bytes, struct error *error);
+
+#endif
