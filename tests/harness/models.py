@@ -1,0 +1,28 @@
+"""Real weights, from Hugging Face's hub and cache or, on a host with no network, from a folder."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+
+def model_file(repository, name="model.safetensors"):
+    """The path of a model's file; skips the test if it cannot be had.
+
+    With MATMULD_MODELS set, that is $MATMULD_MODELS/REPOSITORY/NAME, which may be cut down to fewer tensors
+    and fewer rows: take shapes from the file.
+    """
+    if folder := os.environ.get("MATMULD_MODELS"):
+        path = Path(folder, repository, name)
+        if not path.exists():
+            pytest.skip(f"MATMULD_MODELS has no {repository}/{name}")
+        return path
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return Path(hub.hf_hub_download(repository, name, local_files_only=True))
+    except OSError:
+        pass
+    try:
+        return Path(hub.hf_hub_download(repository, name))
+    except OSError as error:
+        pytest.skip(f"cannot download {repository}/{name}: {error}")
