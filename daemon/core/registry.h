@@ -6,8 +6,20 @@
 #include <stdatomic.h>
 
 #include "daemon/backend/backend.h"
+#include "daemon/core/list.h"
+#include "daemon/core/stats.h"
 
-/* One version of one named matrix. Its public fields never change once it is published. */
+/* The rows that wait for one matrix. The batcher's own. */
+struct matrix_queue {
+    struct list_node turn;    /* among the matrices that have work */
+    struct list light, heavy; /* lanes with few rows, and with many */
+    uint64_t rows;
+    uint64_t due_ns;   /* until then, the rows may wait for company */
+    struct pass *open; /* the pass that has slices still to submit */
+    bool listed, favour_light;
+};
+
+/* One version of one named matrix. It starts zeroed; its public fields never change once it is published. */
 struct matrix {
     char name[MATRIX_NAME_MAX + 1];
     char label[MATRIX_LABEL_MAX + 1]; /* empty for none */
@@ -18,10 +30,13 @@ struct matrix {
     const char *epilogue;      /* its expression or file name, else NULL */
     bool writable, normalize;
     struct backend_matrix *resident;
+    struct matrix_stats *stats; /* set by registry_publish */
 
     atomic_uint references;
     /* Called when the last reference goes, on whichever thread dropped it; must not block. */
     void (*release)(struct matrix *);
+
+    struct matrix_queue queue;
 };
 
 void matrix_retain(struct matrix *matrix);
@@ -31,6 +46,7 @@ struct catalog {
     struct matrix **matrices; /* sorted by name */
     size_t count;
     struct matrix *fallback; /* serves a request that names none; may be NULL */
+    struct stats *stats;
 };
 
 struct matrix *catalog_find(const struct catalog *catalog, const char *name);
@@ -39,8 +55,10 @@ struct registry;
 
 struct registry *registry_create(void);
 void registry_destroy(struct registry *registry);
+struct stats *registry_stats(const struct registry *registry);
 
-/* Serves these matrices from now on, taking a reference to each. `default_name` may be NULL. */
+/* Serves these matrices from now on, taking a reference to each. `default_name` may be NULL; a lone
+ * matrix is then the fallback. */
 MUST_CHECK bool registry_publish(struct registry *registry, struct matrix *const *matrices, size_t count,
                                  const char *default_name, struct error *error);
 

@@ -26,10 +26,18 @@ struct row_store {
     uint64_t rows_per_chunk;
 };
 
-/* Whose turn it is: one for each connection, ring or HTTP client. Starts zeroed, and outlives its requests.
- */
+/* Whose turn it is: one for each connection, ring or HTTP client.
+ * It starts zeroed, and stays in place until the last of its requests is done. */
 struct flow {
     atomic_bool cancelled; /* set from any thread: work not yet begun ends with STATUS_UNAVAILABLE */
+    struct list lanes;     /* the batcher's own */
+};
+
+/* One flow's waiting requests for one matrix, in order. It lives in the first of them. The batcher's own. */
+struct lane {
+    struct list_node in_queue, in_flow;
+    struct request *last;
+    uint64_t rows;
 };
 
 struct request {
@@ -48,12 +56,24 @@ struct request {
 
     /* Set by the engine before `done`. STATUS_BAD_REQUEST says that an f32 value of A overflowed. */
     enum status status;
+
+    /* The engine's own; the transport need not clear them. */
+    bool internal; /* the daemon's own check: outside the stats, never held back, and no cause to spin */
+    struct request *next;
+    uint64_t taken_rows; /* given to passes */
+    uint64_t open_rows;  /* waiting or running */
+    uint64_t started_ns;
+    struct lane lane;
 };
 
 /* Checks `call` against the catalog and `limits.tensor_bytes`, and fills the first group of `request`.
  * On failure no reference is held. Any thread; neither locks nor allocates. */
 MUST_CHECK bool request_validate(const struct gemm_call *call, const struct catalog *catalog,
                                  uint64_t tensor_bytes, struct request *request, struct error *error);
+
+/* Counts an error that a transport answers without the engine, request_validate's included, under the matrix
+ * that `call` asks for. `call` is NULL for an error that concerns none. Any thread. */
+void request_count_refusal(const struct gemm_call *call, const struct catalog *catalog, enum status status);
 
 /* The message for a request that the engine ended with an error. Needs its matrix and A still in place. */
 void request_explain(const struct request *request, struct error *error);

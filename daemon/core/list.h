@@ -1,0 +1,31 @@
+/* An intrusive doubly linked list whose zeroed form is empty. It belongs to one thread. */
+#ifndef DAEMON_CORE_LIST_H
+#define DAEMON_CORE_LIST_H
+
+#include <stddef.h>
+
+struct list_node {
+    struct list_node *previous, *next;
+};
+
+struct list {
+    struct list_node *first, *last;
+};
+
+/* Makes the neighbours that `node` names point back at it. After copying a node, this completes the move. */
+static inline void list_relink(struct list *list, struct list_node *node) {
+    *(node->previous != NULL ? &node->previous->next : &list->first) = node;
+    *(node->next != NULL ? &node->next->previous : &list->last) = node;
+}
+
+static inline void list_append(struct list *list, struct list_node *node) {
+    *node = (struct list_node){.previous = list->last};
+    list_relink(list, node);
+}
+
+static inline void list_remove(struct list *list, struct list_node *node) {
+    *(node->previous != NULL ? &node->previous->next : &list->first) = node->next;
+    *(node->next != NULL ? &node->next->previous : &list->last) = node->previous;
+}
+
+#endif
