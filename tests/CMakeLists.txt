@@ -1,0 +1,32 @@
+# The tests' programs, all left in the build's tests/ folder.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+
+function(add_test_programs pattern)
+  file(GLOB sources CONFIGURE_DEPENDS ${pattern})
+  foreach(source ${sources})
+    cmake_path(GET source STEM name)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE daemon ${ARGN})
+    list(APPEND names ${name})
+  endforeach()
+  set(programs ${names} PARENT_SCOPE)
+endfunction()
+
+if(MATMULD_FUZZ)
+  add_test_programs(fuzz/fuzz_*.c -fsanitize=fuzzer)
+  add_custom_target(fuzzers DEPENDS ${programs})
+  return()
+endif()
+
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+add_test_programs(unit/test_*.c PkgConfig::cmocka)
+foreach(name ${programs})
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
+
+file(GLOB lists CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(list ${lists})
+  cmake_path(GET list PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()
