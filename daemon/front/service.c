@@ -19,7 +19,7 @@ void service_set_status(struct service *service, enum health status, const char 
     (void)vsnprintf(service->reason, sizeof service->reason, format, arguments);
     va_end(arguments);
 
-    static const enum systemd_state states[] = {SYSTEMD_STARTING, SYSTEMD_READY, SYSTEMD_STOPPING,
+    static const enum systemd_state states[] = {SYSTEMD_LOADING, SYSTEMD_READY, SYSTEMD_STOPPING,
                                                 SYSTEMD_FAILED};
     systemd_report(states[status], service->reason[0] != '\0' ? service->reason : health_name(status));
 }

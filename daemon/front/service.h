@@ -4,11 +4,9 @@
 
 #include <uv.h>
 
-#include "daemon/loader/loader.h"
+#include "daemon/front/mailbox.h"
+#include "daemon/front/pool.h"
 
-struct options;
-struct budget;
-struct pool;
 struct server;
 struct rings;
 
@@ -18,26 +16,23 @@ enum health { HEALTH_STARTING, HEALTH_READY, HEALTH_DRAINING, HEALTH_FAILED };
 struct service {
     /* Set before any client can connect. */
     uv_loop_t *loop;
-    const struct options *options; /* a reload changes the values in place */
+    const struct options *options; /* as at start */
     struct registry *registry;
     struct registry_view view; /* the loop's own; its catalog is empty until the first load ends */
-    struct loader *loader;
-    struct budget *budget;
-    struct pool *pool;
+    struct budget budget;
+    struct mailbox *mailbox;
     struct server *server;
     struct rings *rings;
 
     /* NULL until the backend has opened; set whenever the status is or has been HEALTH_READY. */
     struct backend *backend;
     struct engine *engine;
+    struct loader *loader;
+    struct pool *pool;
 
     enum health status;
     char reason[ERROR_MESSAGE_BYTES]; /* for people; empty when ready */
     uint64_t started_ns;
-    uint64_t checked_ns; /* when a checked product last came out right; 0 before the first */
-
-    /* The device is lost: readiness drops and the process exits 70 once the clients have been told. */
-    void (*fail)(struct service *, const struct error *);
 };
 
 const char *health_name(enum health status);

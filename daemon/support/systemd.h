@@ -7,9 +7,9 @@
 
 #include "proto/status.h"
 
-enum systemd_state { SYSTEMD_STARTING, SYSTEMD_READY, SYSTEMD_RELOADING, SYSTEMD_STOPPING, SYSTEMD_FAILED };
+enum systemd_state { SYSTEMD_LOADING, SYSTEMD_READY, SYSTEMD_RELOADING, SYSTEMD_STOPPING, SYSTEMD_FAILED };
 
-/* `text` is what `systemctl status` shows. Each report of SYSTEMD_STARTING or SYSTEMD_RELOADING counts as
+/* `text` is what `systemctl status` shows. Each report of SYSTEMD_LOADING or SYSTEMD_RELOADING counts as
  * progress, and extends the timeout. */
 void systemd_report(enum systemd_state state, const char *text);
 
