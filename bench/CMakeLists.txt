@@ -1,0 +1,9 @@
+if(MATMULD_HAVE_CUDA)
+  add_executable(cublas_peer cublas_peer.c cublas_trip.c)
+  target_link_libraries(cublas_peer PRIVATE timing CUDA::cublasLt CUDA::cudart_static)
+  # The static CUDA runtime needs the C++ library.
+  set_target_properties(cublas_peer PROPERTIES LINKER_LANGUAGE CXX)
+endif()
+
+include(${CMAKE_CURRENT_LIST_DIR}/kernel_time.cmake OPTIONAL)
+include(${CMAKE_CURRENT_LIST_DIR}/cpu_peer.cmake OPTIONAL)
