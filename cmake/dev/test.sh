@@ -1,0 +1,42 @@
+# shellcheck shell=bash disable=SC2154
+# Runs the tests on each build, and counts them all in one last line.
+
+test_packages=(git systemd iproute2 man-db socat)
+
+# Leaves the verdict to the report, so that one failing run does not hide the others.
+run_pytest() {
+    local name=$1 folder=$2 workers
+    workers=$(($(nproc) < 4 ? $(nproc) + 1 : 4))
+    say "testing: $name"
+    reports+=("$build/reports/$name.xml")
+    MATMULD_BUILD=$folder "$python" -m pytest --quiet --numprocesses "$workers" --dist loadfile \
+        --junit-xml "$build/reports/$name.xml" "${@:3}" || status=1
+}
+
+dev_test() {
+    local reports=() status=0 variant
+    rm -rf "$build/reports"
+    need_packages "${build_packages[@]}" "${test_packages[@]}" "${fuzz_packages[@]}"
+    need_python tests/requirements.txt
+    dev_build
+    run_pytest plain "$build" "$@"
+    if (($# == 0)) && ! in_bundle; then
+        for variant in asan tsan; do
+            build_variant $variant
+            run_pytest $variant "$build/$variant" --backend cpu
+        done
+        build_variant fuzz
+        run_pytest fuzz "$build/fuzz" tests/fuzz/run_fuzzers.py
+    fi
+    "$python" cmake/dev/tally.py "${reports[@]}"
+    return $status
+}
+
+dev_fuzz() {
+    local seconds=${1:-600} names="${*:2}"
+    need_packages "${build_packages[@]}" "${fuzz_packages[@]}"
+    need_python tests/requirements.txt
+    build_variant fuzz
+    MATMULD_BUILD=$build/fuzz MATMULD_FUZZ_SECONDS=$seconds "$python" -m pytest --verbose --timeout 0 \
+        --numprocesses "$(nproc)" tests/fuzz/run_fuzzers.py -k "${names// / or }"
+}

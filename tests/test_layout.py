@@ -1,0 +1,70 @@
+"""The layout's rules: includes are written from the root, and point one way."""
+
+import re
+
+import pytest
+
+from harness import ROOT
+
+pytestmark = pytest.mark.plain_build
+
+# Each part may include itself and the parts listed for it.
+EVERYWHERE_IN_DAEMON = ["daemon/support", "proto"]
+LAYERS = ["daemon/front", "daemon/loader", "daemon/core", "daemon/backend", "daemon/epilogue"]
+MAY_INCLUDE = {
+    "daemon/main.c": LAYERS + EVERYWHERE_IN_DAEMON,
+    **{layer: LAYERS[index:] + EVERYWHERE_IN_DAEMON for index, layer in enumerate(LAYERS)},
+    "daemon/support": ["proto"],
+    "kernels": [],
+    "proto": [],
+    "clients/c": ["proto"],
+    "clients/cli": ["clients/c", "proto"],
+    "clients/python": ["clients/c", "proto"],
+}
+MAY_INCLUDE["daemon/backend"].append("kernels")
+
+PROJECT_FOLDERS = ("bench", "clients", "daemon", "kernels", "proto", "tests")
+PUBLIC_HEADER = "matmuld.h"
+
+
+def is_within(path, part):
+    return path == part or path.startswith(f"{part}/")
+
+
+def wrong_includes(path, text):
+    part = next((part for part in MAY_INCLUDE if is_within(path, part)), None)
+    assert part is not None, f"{path} is in no known part of the layout"
+    for bracket, name in re.findall(r'^\s*#\s*include\s*(["<])([^">]+)', text, re.M):
+        if name == PUBLIC_HEADER:
+            name = f"clients/c/{name}"
+        if bracket == "<" and name.split("/")[0] not in PROJECT_FOLDERS:
+            continue
+        if ".." in name or not any(is_within(name, allowed) for allowed in [part, *MAY_INCLUDE[part]]):
+            yield f"{path} includes {name}"
+
+
+def test_includes_point_one_way():
+    files = [
+        file
+        for folder in ("clients", "daemon", "kernels", "proto")
+        for file in (ROOT / folder).rglob("*")
+        if file.suffix in (".c", ".h", ".cu", ".cuh")
+    ]
+    assert files
+    assert [w for file in files for w in wrong_includes(str(file.relative_to(ROOT)), file.read_text())] == []
+
+
+@pytest.mark.parametrize(
+    ("path", "include"),
+    [
+        ("daemon/core/engine.c", '"daemon/front/server.h"'),
+        ("daemon/core/engine.c", '"kernels/cpu/gemm.h"'),
+        ("daemon/support/log.c", "<daemon/core/engine.h>"),
+        ("daemon/core/engine.c", '"daemon/core/../front/server.h"'),
+        ("kernels/cpu/gemm.c", '"proto/dtype.h"'),
+        ("clients/cli/main.c", '"daemon/support/log.h"'),
+        ("proto/frame.c", '"frame.h"'),
+    ],
+)
+def test_a_wrong_include_is_caught(path, include):
+    assert len(list(wrong_includes(path, f"#include <stdio.h>\n#include {include}\n"))) == 1
