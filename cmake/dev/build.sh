@@ -3,7 +3,6 @@
 
 build_packages=(build-essential cmake ninja-build pkgconf libuv1-dev libjansson-dev libmicrohttpd-dev
     libsystemd-dev libxxhash-dev libcmocka-dev)
-fuzz_packages=(clang-14 libclang-rt-14-dev)
 
 configure() {
     local folder=$1 generator=()

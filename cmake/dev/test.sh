@@ -2,6 +2,7 @@
 # Runs the tests on each build, and counts them all in one last line.
 
 test_packages=(git systemd iproute2 man-db socat)
+fuzz_packages=(clang-14 libclang-rt-14-dev)
 
 # Leaves the verdict to the report, so that one failing run does not hide the others.
 run_pytest() {
