@@ -1,0 +1,72 @@
+#include "daemon/epilogue/scanner.h"
+
+#include <ctype.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+enum { SHOWN_BEFORE_BYTES = 70, SHOWN_BYTES = 100 };
+
+static bool continues_character(char byte) {
+    return ((unsigned char)byte & 0xc0) == 0x80;
+}
+
+static bool is_word_byte(char byte) {
+    return isalnum((unsigned char)byte) || byte == '_';
+}
+
+/* Takes stray letters and points too, so that "2x" and "1.2.3" are each one bad number. */
+static size_t number_bytes(const char *start) {
+    size_t i = 1;
+    while (is_word_byte(start[i]) || start[i] == '.' ||
+           ((start[i] == '+' || start[i] == '-') && tolower((unsigned char)start[i - 1]) == 'e'))
+        i++;
+    return i;
+}
+
+static size_t symbol_bytes(const char *start) {
+    static const char *const pairs[] = {"<=", ">=", "==", "!=", "&&", "||", "**"};
+    for (size_t i = 0; i < COUNT_OF(pairs); i++) {
+        if (strncmp(start, pairs[i], 2) == 0)
+            return 2;
+    }
+    size_t bytes = 1;
+    while (!isascii(start[0]) && continues_character(start[bytes]))
+        bytes++;
+    return bytes;
+}
+
+struct token scanner_next(const char *from) {
+    while (isspace((unsigned char)*from))
+        from++;
+    if (*from == '\0')
+        return (struct token){TOKEN_END, {from, 0}};
+    if (isdigit((unsigned char)from[*from == '.']))
+        return (struct token){TOKEN_NUMBER, {from, number_bytes(from)}};
+    if (!is_word_byte(*from))
+        return (struct token){TOKEN_SYMBOL, {from, symbol_bytes(from)}};
+    size_t bytes = 1;
+    while (is_word_byte(from[bytes]))
+        bytes++;
+    return (struct token){TOKEN_NAME, {from, bytes}};
+}
+
+/* Whatever precedes the first mistake is ASCII, so bytes count as columns. */
+void scanner_report(const char *source, const char *at, struct error *error, const char *format, ...) {
+    char mistake[ERROR_MESSAGE_BYTES - 4 * SHOWN_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(mistake, sizeof mistake, format, arguments);
+    va_end(arguments);
+
+    const char *first = at - source > SHOWN_BEFORE_BYTES ? at - SHOWN_BEFORE_BYTES : source;
+    size_t bytes = strnlen(first, SHOWN_BYTES);
+    while (bytes > 0 && continues_character(first[bytes]))
+        bytes--;
+    char shown[SHOWN_BYTES + 1] = {0};
+    for (size_t i = 0; i < bytes; i++)
+        shown[i] = (char)(iscntrl((unsigned char)first[i]) ? ' ' : first[i]);
+
+    const char *lead = first == source ? "  " : "  ...";
+    error_set(error, STATUS_BAD_REQUEST, "epilogue, column %td: %s\n%s%s%s\n%*s^", at - source + 1, mistake,
+              lead, shown, first[bytes] ? "..." : "", (int)(strlen(lead) + (size_t)(at - first)), "");
+}

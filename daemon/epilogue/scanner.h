@@ -1,0 +1,21 @@
+/* Cuts an expression into tokens, and points at the place of a mistake. */
+#ifndef DAEMON_EPILOGUE_SCANNER_H
+#define DAEMON_EPILOGUE_SCANNER_H
+
+#include "daemon/epilogue/text.h"
+
+enum token_kind { TOKEN_END, TOKEN_NUMBER, TOKEN_NAME, TOKEN_SYMBOL };
+
+struct token {
+    enum token_kind kind;
+    struct span text;
+};
+
+/* The first token at or after `from`. Any character that starts no number or name is a symbol. */
+struct token scanner_next(const char *from);
+
+/* Sets a three-line message: the mistake with its column, the source around `at`, and a caret. */
+PRINTF_LIKE(4)
+void scanner_report(const char *source, const char *at, struct error *error, const char *format, ...);
+
+#endif
