@@ -4,6 +4,7 @@
 #define DAEMON_FRONT_REGION_H
 
 #include "daemon/core/request.h"
+#include "daemon/front/mailbox.h"
 
 enum {
     REGION_ALIGNMENT = 16,      /* of offsets */
@@ -26,13 +27,14 @@ struct region {
 
     /* Engine thread only. */
     uint32_t ring_holds;
-    bool withdrawn; /* out of the table: hand it back when the last hold goes */
+    struct letter *on_last_hold; /* once it is out of the table: posted when no ring holds it */
 };
 
 /* Starts zeroed. A region's slot is its id modulo the size, and ids only grow. */
 struct region_table {
     _Atomic(struct region *) slots[REGION_TABLE_SLOTS];
     uint64_t last_id;
+    size_t leases; /* regions and rings at any step of their lives */
 };
 
 /* Gives the region its id. The table must hold fewer than REGION_COUNT_MAX. */
