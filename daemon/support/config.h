@@ -25,5 +25,8 @@ void config_free(struct config *config);
 
 /* NULL if there is none of that name. */
 struct matrix_entry *config_find_matrix(const struct config *config, const char *name);
+/* The same, with a message that lists the matrices there are. */
+struct matrix_entry *config_require_matrix(const struct config *config, const char *name,
+                                           struct error *error);
 
 #endif

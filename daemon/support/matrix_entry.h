@@ -7,6 +7,19 @@
 #include "proto/product.h"
 #include "proto/status.h"
 
+enum matrix_key_type { MATRIX_KEY_TEXT, MATRIX_KEY_PATH, MATRIX_KEY_BOOLEAN, MATRIX_KEY_OBJECT };
+
+struct matrix_key {
+    const char *key;
+    enum matrix_key_type type;
+    const char *values; /* for people, as are the rest */
+    const char *initial;
+    const char *help;
+};
+
+extern const struct matrix_key matrix_keys[];
+extern const size_t matrix_key_count;
+
 struct vector_entry {
     const char *name;
     const char *file;   /* the matrix's own, unless another was given */
@@ -15,7 +28,7 @@ struct vector_entry {
 
 /* Text that was not given is NULL. */
 struct matrix_entry {
-    const char *name;
+    char name[MATRIX_NAME_MAX + 1];
     const char *file; /* NULL for a random matrix */
     const char *tensor;
     uint32_t random_n, random_k;
@@ -36,8 +49,14 @@ MUST_CHECK bool matrix_entry_from_json(const char *name, const json_t *json, con
 /* `source` is FILE, FILE:TENSOR or random:NxK. */
 MUST_CHECK bool matrix_entry_from_source(const char *name, const char *source, struct matrix_entry *entry,
                                          struct error *error);
+/* Changes one key, from the text of `--set matrices.NAME.KEY=TEXT`. */
+MUST_CHECK bool matrix_entry_set(struct matrix_entry *entry, const char *key, const char *text,
+                                 struct error *error);
 MUST_CHECK bool matrix_entry_copy(const struct matrix_entry *from, struct matrix_entry *to,
                                   struct error *error);
 void matrix_entry_free(struct matrix_entry *entry);
+
+/* Whether the two say the same, and so would load the same from the same files. */
+bool matrix_entry_equal(const struct matrix_entry *a, const struct matrix_entry *b);
 
 #endif

@@ -91,6 +91,9 @@ MUST_CHECK bool options_finish(struct options *options, struct error *error);
 bool options_differ(const struct options *a, const struct options *b, const struct option_row *row);
 enum log_level options_log_level(const struct options *options);
 
+/* What a value of this option may be: "a whole number from 1 to 1024". */
+void option_describe_values(const struct option_row *row, char text[OPTION_TEXT_BYTES]);
+
 /* The reference to every option, as `--help` and `--reference markdown|man` print it. */
 enum reference_style { REFERENCE_TEXT, REFERENCE_MARKDOWN, REFERENCE_MAN };
 void options_print_reference(FILE *out, enum reference_style style);
