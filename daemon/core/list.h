@@ -12,15 +12,10 @@ struct list {
     struct list_node *first, *last;
 };
 
-/* Makes the neighbours that `node` names point back at it. After copying a node, this completes the move. */
-static inline void list_relink(struct list *list, struct list_node *node) {
-    *(node->previous != NULL ? &node->previous->next : &list->first) = node;
-    *(node->next != NULL ? &node->next->previous : &list->last) = node;
-}
-
 static inline void list_append(struct list *list, struct list_node *node) {
     *node = (struct list_node){.previous = list->last};
-    list_relink(list, node);
+    *(list->last != NULL ? &list->last->next : &list->first) = node;
+    list->last = node;
 }
 
 static inline void list_remove(struct list *list, struct list_node *node) {

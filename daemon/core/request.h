@@ -26,6 +26,20 @@ struct row_store {
     uint64_t rows_per_chunk;
 };
 
+/* Where `row` starts. Lowers `*rows` to the number that follow it without a gap. */
+static inline struct buffer_ref row_store_at(const struct row_store *store, size_t row_bytes, uint64_t row,
+                                             uint64_t *rows) {
+    struct buffer_ref place = store->start;
+    if (store->chunks != NULL) {
+        place = store->chunks[row / store->rows_per_chunk];
+        row %= store->rows_per_chunk;
+        if (*rows > store->rows_per_chunk - row)
+            *rows = store->rows_per_chunk - row;
+    }
+    place.offset += row * row_bytes;
+    return place;
+}
+
 /* Whose turn it is: one for each connection, ring or HTTP client.
  * It starts zeroed, and stays in place until the last of its requests is done. */
 struct flow {
@@ -63,6 +77,7 @@ struct request {
     uint64_t taken_rows; /* given to passes */
     uint64_t open_rows;  /* waiting or running */
     uint64_t started_ns;
+    uint64_t overflow_row; /* the first row of the segment that overflowed */
     struct lane lane;
 };
 

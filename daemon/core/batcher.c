@@ -1,0 +1,306 @@
+#include "daemon/core/batcher.h"
+
+#include <stdlib.h>
+
+#include "daemon/core/queue.h"
+
+enum {
+    /* Passes with slices still to submit. The other slots stay free for passes of one slice. */
+    OPEN_PASSES_MAX = BACKEND_PASSES - BACKEND_IN_FLIGHT,
+    CANCEL_CHECK_NS = 10 * 1000 * 1000,
+    /* The pause after a cull, for each request that it looked at, which keeps culling to a small share. */
+    CULL_PAUSE_NS = 400,
+};
+
+struct flight {
+    struct pass *pass;
+    bool last; /* of its pass */
+};
+
+struct batcher {
+    struct backend *backend;
+    uint64_t max_delay_ns;
+    uint32_t max_rows;
+    bool hurried, failed;
+
+    struct list turns;     /* matrices with waiting rows or an open pass */
+    struct matrix *served; /* the one among them that had the last turn */
+    uint32_t open_passes;
+    uint32_t held_passes; /* a bit for each */
+    struct flight flights[BACKEND_IN_FLIGHT];
+    uint32_t oldest_flight, in_flight;
+
+    uint64_t deadline_ns; /* no waiting request times out sooner */
+    uint64_t cancel_check_ns, cull_pause_ends_ns;
+
+    struct pass passes[BACKEND_PASSES];
+};
+
+static uint64_t least(uint64_t a, uint64_t b) {
+    return a < b ? a : b;
+}
+
+struct batcher *batcher_create(struct backend *backend, uint64_t max_delay_us, uint32_t max_rows) {
+    struct batcher *batcher = calloc(1, sizeof *batcher);
+    if (batcher == NULL)
+        return NULL;
+    batcher->backend = backend;
+    batcher->max_delay_ns = max_delay_us * 1000;
+    batcher->max_rows = max_rows == 0 || max_rows > BACKEND_PASS_ROWS ? BACKEND_PASS_ROWS : max_rows;
+    batcher->deadline_ns = UINT64_MAX;
+    return batcher;
+}
+
+void batcher_destroy(struct batcher *batcher) {
+    free(batcher);
+}
+
+/* After this the request may be gone, and with it its flow and its matrix. */
+static void answer(struct request *request, uint64_t now_ns) {
+    struct matrix_stats *stats = request->matrix->stats;
+    if (!request->internal && request->status != STATUS_OK) {
+        stats_record_error(stats, request->status);
+    } else if (!request->internal) {
+        /* Another thread may have accepted it after this turn read the clock. */
+        uint64_t queue_ns = request->started_ns - least(request->accepted_ns, request->started_ns);
+        stats_record_result(stats, request->rows, queue_ns, now_ns - request->started_ns);
+    }
+    request->done(request);
+}
+
+static void answer_ended(const struct culling *culling) {
+    for (struct request *request = culling->ended, *next; request != NULL; request = next) {
+        next = request->next;
+        answer(request, culling->now_ns);
+    }
+}
+
+static struct matrix *matrix_at(const struct list_node *turn) {
+    return CONTAINER_OF(turn, struct matrix, queue.turn);
+}
+
+static void send_to_back(struct batcher *batcher, struct matrix *matrix) {
+    list_remove(&batcher->turns, &matrix->queue.turn);
+    list_append(&batcher->turns, &matrix->queue.turn);
+}
+
+/* Brings the gauge and the list of turns into line with a queue that held `rows_before`. */
+static void settle(struct batcher *batcher, struct matrix *matrix, uint64_t rows_before) {
+    struct matrix_queue *queue = &matrix->queue;
+    if (matrix->stats != NULL)
+        stats_record_queued(matrix->stats, (int64_t)(queue->rows - rows_before));
+    bool has_work = queue->rows > 0 || queue->open != NULL;
+    if (has_work == queue->listed)
+        return;
+    queue->listed = has_work;
+    if (has_work) {
+        list_append(&batcher->turns, &queue->turn);
+        if (batcher->served != NULL)
+            send_to_back(batcher, batcher->served);
+        return;
+    }
+    list_remove(&batcher->turns, &queue->turn);
+    if (batcher->served == matrix)
+        batcher->served = NULL;
+}
+
+void batcher_add(struct batcher *batcher, struct request *request, uint64_t now_ns) {
+    request->status = batcher->failed ? STATUS_DEVICE_FAILED : STATUS_OK;
+    request->taken_rows = 0;
+    request->open_rows = request->rows;
+    request->started_ns = now_ns;
+    if (request->rows == 0 || batcher->failed) {
+        answer(request, now_ns);
+        return;
+    }
+    if (batcher->turns.first == NULL) {
+        batcher->deadline_ns = UINT64_MAX;
+        batcher->cancel_check_ns = now_ns + CANCEL_CHECK_NS;
+    }
+    if (request->timeout_us != 0)
+        batcher->deadline_ns = least(batcher->deadline_ns, queue_deadline_ns(request));
+
+    struct matrix_queue *queue = &request->matrix->queue;
+    uint64_t rows_before = queue->rows;
+    if (rows_before == 0)
+        queue->due_ns = now_ns + batcher->max_delay_ns;
+    queue_add(queue, request);
+    if (request->internal || queue->rows >= batcher->max_rows)
+        queue->due_ns = 0;
+    settle(batcher, request->matrix, rows_before);
+}
+
+static uint64_t due_ns(const struct batcher *batcher, const struct matrix_queue *queue) {
+    return queue->open != NULL || batcher->hurried ? 0 : queue->due_ns;
+}
+
+static struct slice first_slice(const struct matrix *matrix, struct segment *segments, uint32_t slot) {
+    return (struct slice){.matrix = matrix->resident,
+                          .segments = segments,
+                          .pass = slot,
+                          .probe = queue_peek(&matrix->queue)->internal};
+}
+
+/* Judged by the first waiting request, since a pass that has been made cannot be put back. */
+static bool fits_one_slice(const struct batcher *batcher, const struct matrix *matrix, uint32_t rows,
+                           uint32_t slot) {
+    struct segment segment = queue_segment(queue_peek(&matrix->queue), rows);
+    struct slice slice = first_slice(matrix, &segment, slot);
+    slice.segment_count = 1;
+    slice.rows = segment.rows = rows;
+    slice.dense_rows = product_is_dense(&segment.options) ? rows : 0;
+    return batcher->backend->ops->slice_columns(batcher->backend, &slice) >= matrix->n;
+}
+
+/* Leaves the pass in `queue.open`, unless every waiting request turned out to be obsolete. */
+static void open_pass(struct batcher *batcher, struct matrix *matrix, uint32_t rows, uint32_t slot,
+                      struct culling *culling) {
+    struct pass *pass = &batcher->passes[slot];
+    pass->slice = first_slice(matrix, pass->segments, slot);
+    pass->matrix = matrix;
+    pass->started_ns = culling->now_ns;
+    uint64_t rows_before = matrix->queue.rows;
+    queue_take(&matrix->queue, pass, rows, culling);
+    if (pass->slice.rows > 0) {
+        matrix->queue.open = pass;
+        batcher->open_passes++;
+        batcher->held_passes |= 1U << slot;
+    }
+    settle(batcher, matrix, rows_before);
+}
+
+static const struct slice *cut_slice(struct batcher *batcher, struct matrix *matrix) {
+    struct pass *pass = matrix->queue.open;
+    struct slice *slice = &pass->slice;
+    slice->first_column += slice->columns;
+    uint32_t left = matrix->n - slice->first_column;
+    slice->columns = (uint32_t)least(left, batcher->backend->ops->slice_columns(batcher->backend, slice));
+
+    bool last = slice->columns == left;
+    batcher->flights[(batcher->oldest_flight + batcher->in_flight++) % BACKEND_IN_FLIGHT] =
+        (struct flight){pass, last};
+    send_to_back(batcher, matrix);
+    batcher->served = matrix;
+    if (last) {
+        matrix->queue.open = NULL;
+        batcher->open_passes--;
+        settle(batcher, matrix, matrix->queue.rows);
+    }
+    return slice;
+}
+
+/* The first matrix in line that has, or can be given, an open pass. */
+static struct matrix *choose_matrix(struct batcher *batcher, struct culling *culling) {
+    uint32_t slot = (uint32_t)__builtin_ctz(~batcher->held_passes);
+    for (struct list_node *turn = batcher->turns.first, *next; turn != NULL; turn = next) {
+        next = turn->next;
+        struct matrix *matrix = matrix_at(turn);
+        if (matrix->queue.open != NULL)
+            return matrix;
+        if (slot == BACKEND_PASSES || culling->now_ns < due_ns(batcher, &matrix->queue))
+            continue;
+        uint32_t rows =
+            batcher->backend->ops->pass_rows(batcher->backend, matrix->resident, matrix->queue.rows);
+        rows = (uint32_t)least(least(rows, batcher->max_rows), matrix->queue.rows);
+        if (rows == 0)
+            return NULL;
+        if (batcher->open_passes >= OPEN_PASSES_MAX && !fits_one_slice(batcher, matrix, rows, slot))
+            continue;
+        open_pass(batcher, matrix, rows, slot, culling);
+        if (matrix->queue.open != NULL)
+            return matrix;
+    }
+    return NULL;
+}
+
+const struct slice *batcher_next(struct batcher *batcher, uint64_t now_ns) {
+    if (batcher->turns.first == NULL || batcher->in_flight == BACKEND_IN_FLIGHT)
+        return NULL;
+    struct culling culling = {.now_ns = now_ns};
+    struct matrix *matrix = choose_matrix(batcher, &culling);
+    const struct slice *slice = matrix != NULL ? cut_slice(batcher, matrix) : NULL;
+    answer_ended(&culling);
+    return slice;
+}
+
+static void end_pass(struct batcher *batcher, const struct pass *pass, uint64_t now_ns) {
+    batcher->held_passes &= ~(1U << pass->slice.pass);
+    for (uint32_t i = 0; i < pass->slice.segment_count; i++) {
+        struct request *request = pass->owners[i];
+        if (batcher->failed) {
+            request->status = STATUS_DEVICE_FAILED;
+        } else if (pass->segments[i].overflowed && request->status == STATUS_OK) {
+            request->status = STATUS_BAD_REQUEST;
+            request->overflow_row = request->rows - request->open_rows; /* a matrix's passes end in order */
+        }
+        request->open_rows -= pass->segments[i].rows;
+        if (request->open_rows == 0)
+            answer(request, now_ns);
+    }
+}
+
+bool batcher_complete(struct batcher *batcher, uint64_t now_ns) {
+    struct flight flight = batcher->flights[batcher->oldest_flight];
+    batcher->oldest_flight = (batcher->oldest_flight + 1) % BACKEND_IN_FLIGHT;
+    batcher->in_flight--;
+    const struct pass *pass = flight.pass;
+    if (flight.last) {
+        if (!pass->slice.probe)
+            stats_record_batch(pass->matrix->stats, pass->slice.rows, now_ns - pass->started_ns);
+        end_pass(batcher, pass, now_ns);
+    }
+    return !pass->slice.probe;
+}
+
+static void cull_queues(struct batcher *batcher, bool thorough, uint64_t now_ns) {
+    struct culling culling = {.now_ns = now_ns, .failed = batcher->failed, .next_deadline_ns = UINT64_MAX};
+    for (struct list_node *turn = batcher->turns.first, *next; turn != NULL; turn = next) {
+        next = turn->next;
+        struct matrix *matrix = matrix_at(turn);
+        uint64_t rows_before = matrix->queue.rows;
+        if (batcher->failed)
+            matrix->queue.open = NULL;
+        queue_cull(&matrix->queue, thorough, &culling);
+        settle(batcher, matrix, rows_before);
+    }
+    if (thorough)
+        batcher->deadline_ns = culling.next_deadline_ns;
+    batcher->cancel_check_ns = now_ns + CANCEL_CHECK_NS;
+    batcher->cull_pause_ends_ns = now_ns + culling.visited * CULL_PAUSE_NS;
+    answer_ended(&culling);
+}
+
+static uint64_t cull_due_ns(const struct batcher *batcher) {
+    uint64_t wanted_ns = least(batcher->deadline_ns, batcher->cancel_check_ns);
+    return wanted_ns > batcher->cull_pause_ends_ns ? wanted_ns : batcher->cull_pause_ends_ns;
+}
+
+void batcher_cull(struct batcher *batcher, uint64_t now_ns) {
+    if (batcher->turns.first != NULL && now_ns >= cull_due_ns(batcher))
+        cull_queues(batcher, now_ns >= batcher->deadline_ns, now_ns);
+}
+
+void batcher_hurry(struct batcher *batcher) {
+    batcher->hurried = true;
+}
+
+void batcher_fail(struct batcher *batcher, uint64_t now_ns) {
+    batcher->failed = true;
+    batcher->in_flight = batcher->open_passes = 0;
+    cull_queues(batcher, true, now_ns);
+    while (batcher->held_passes != 0)
+        end_pass(batcher, &batcher->passes[__builtin_ctz(batcher->held_passes)], now_ns);
+}
+
+uint32_t batcher_in_flight(const struct batcher *batcher) {
+    return batcher->in_flight;
+}
+
+uint64_t batcher_due_ns(const struct batcher *batcher) {
+    if (batcher->turns.first == NULL)
+        return UINT64_MAX;
+    uint64_t soonest_ns = cull_due_ns(batcher);
+    for (const struct list_node *turn = batcher->turns.first; turn != NULL; turn = turn->next)
+        soonest_ns = least(soonest_ns, due_ns(batcher, &matrix_at(turn)->queue));
+    return soonest_ns;
+}

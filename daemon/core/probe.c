@@ -1,0 +1,133 @@
+#include "daemon/core/probe.h"
+
+#include <string.h>
+#include <sys/mman.h>
+
+enum {
+    PROBE_ROWS = 2,
+    PROBE_N = 24,
+    PROBE_K = 40,
+    RESULT_ALIGNMENT = 256,
+    BUFFER_STEP_BYTES = 64 * 1024,
+    POISON = 0xff, /* in every byte, a NaN */
+};
+
+static size_t round_up(size_t bytes, size_t step) {
+    return (bytes + step - 1) / step * step;
+}
+
+static bool reserve(struct trial *trial, struct backend *backend, size_t bytes, struct error *error) {
+    if (bytes <= trial->buffer.bytes)
+        return true;
+    trial_release(trial, backend);
+    bytes = round_up(bytes, BUFFER_STEP_BYTES);
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+        return error_set(error, STATUS_OVERLOADED, "no memory for a checked product of %zu bytes", bytes);
+    trial->buffer = (struct backend_buffer){.host = memory, .bytes = bytes};
+    if (backend->ops->host_register(backend, &trial->buffer, error))
+        return true;
+    munmap(memory, bytes);
+    trial->buffer = (struct backend_buffer){0};
+    return false;
+}
+
+static void poison(struct trial *trial) {
+    const struct request *request = &trial->request;
+    memset((char *)trial->buffer.host + request->c.start.offset, POISON,
+           request->rows * request->c_row_bytes);
+}
+
+bool trial_prepare(struct trial *trial, struct backend *backend, struct matrix *matrix, enum dtype a_dtype,
+                   uint32_t rows, struct error *error) {
+    size_t a_row_bytes = matrix->k * dtype_bytes(a_dtype);
+    size_t c_row_bytes = matrix->n * sizeof(float);
+    size_t c_offset = round_up(rows * a_row_bytes, RESULT_ALIGNMENT);
+    if (!reserve(trial, backend, c_offset + rows * c_row_bytes, error))
+        return false;
+    trial->a = trial->buffer.host;
+    trial->c = (const float *)trial->buffer.host + c_offset / sizeof(float);
+    trial->request = (struct request){.matrix = matrix,
+                                      .options = {.a_dtype = a_dtype, .out_dtype = DTYPE_F32},
+                                      .rows = rows,
+                                      .a_row_bytes = a_row_bytes,
+                                      .c_row_bytes = c_row_bytes,
+                                      .a = {.start = {&trial->buffer, 0}},
+                                      .c = {.start = {&trial->buffer, c_offset}},
+                                      .flow = &trial->flow,
+                                      .internal = true};
+    poison(trial);
+    return true;
+}
+
+void trial_release(struct trial *trial, struct backend *backend) {
+    struct backend_buffer buffer = trial->buffer;
+    if (buffer.host == NULL)
+        return;
+    backend->ops->host_unregister(backend, &trial->buffer);
+    munmap(buffer.host, buffer.bytes);
+    trial->buffer = (struct backend_buffer){0};
+}
+
+/* Integers from -8 to 7. Round 0 gives the weights, and each later one its inputs. */
+static void fill(uint32_t round, float *values, uint32_t count) {
+    uint64_t state = round;
+    for (uint32_t i = 0; i < count; i++) {
+        state = state * 6364136223846793005U + 1442695040888963407U;
+        values[i] = (float)(state >> 60) - 8;
+    }
+}
+
+bool probe_open(struct probe *probe, struct backend *backend, struct error *error) {
+    float values[PROBE_N * PROBE_K];
+    uint16_t weights[COUNT_OF(values)];
+    fill(0, values, COUNT_OF(values));
+    dtype_narrow(DTYPE_F16, values, weights, COUNT_OF(values));
+
+    struct matrix *matrix = &probe->matrix;
+    struct backend_matrix_spec spec = {.n = PROBE_N, .k = PROBE_K, .dtype = DTYPE_F16};
+    matrix->n = spec.n;
+    matrix->k = spec.k;
+    matrix->dtype = spec.dtype;
+    struct backend_matrix *resident;
+    if (!backend->ops->matrix_create(backend, &spec, &resident, error))
+        return false;
+    matrix->resident = resident;
+    return backend->ops->matrix_upload(backend, resident, 0, PROBE_N, weights, error) &&
+           backend->ops->matrix_plan(backend, resident, error) &&
+           trial_prepare(&probe->trial, backend, matrix, DTYPE_F16, PROBE_ROWS, error);
+}
+
+void probe_close(struct probe *probe, struct backend *backend) {
+    trial_release(&probe->trial, backend);
+    if (probe->matrix.resident != NULL)
+        backend->ops->matrix_destroy(backend, probe->matrix.resident);
+}
+
+struct request *probe_next(struct probe *probe) {
+    float a[PROBE_ROWS * PROBE_K];
+    fill(++probe->round, a, COUNT_OF(a));
+    dtype_narrow(DTYPE_F16, a, probe->trial.a, COUNT_OF(a));
+    poison(&probe->trial);
+    return &probe->trial.request;
+}
+
+bool probe_verify(const struct probe *probe, struct error *error) {
+    float a[PROBE_ROWS * PROBE_K];
+    float b[PROBE_N * PROBE_K];
+    fill(probe->round, a, COUNT_OF(a));
+    fill(0, b, COUNT_OF(b));
+    for (int row = 0; row < PROBE_ROWS; row++) {
+        for (int column = 0; column < PROBE_N; column++) {
+            float wanted = 0;
+            for (int k = 0; k < PROBE_K; k++)
+                wanted += a[row * PROBE_K + k] * b[column * PROBE_K + k];
+            float got = probe->trial.c[row * PROBE_N + column];
+            if (got != wanted)
+                return error_set(error, STATUS_DEVICE_FAILED,
+                                 "the checked product is wrong: C[%d,%d] must be %g, got %g", row, column,
+                                 wanted, got);
+        }
+    }
+    return true;
+}

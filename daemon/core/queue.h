@@ -1,0 +1,45 @@
+/* The rows that wait for one matrix, and whose turn it is among them. Engine thread only, for the batcher.
+ *
+ * Each flow's requests form a lane. Lanes with few rows go first, so that one row joins the very next pass
+ * however many streams are running; the others take what is left, a pass each in turn. */
+#ifndef DAEMON_CORE_QUEUE_H
+#define DAEMON_CORE_QUEUE_H
+
+#include "daemon/core/request.h"
+
+/* Some rows on their way over all of one matrix's columns. */
+struct pass {
+    struct slice slice; /* the last one cut */
+    struct matrix *matrix;
+    uint64_t started_ns;
+    struct segment segments[BACKEND_PASS_ROWS];
+    struct request *owners[BACKEND_PASS_ROWS]; /* of each segment */
+};
+
+/* What a walk over a queue needs in order to drop requests, and what it found. */
+struct culling {
+    uint64_t now_ns;
+    bool failed;               /* drop everything */
+    struct request *ended;     /* dropped with no rows running, linked by `next`: the caller answers them */
+    uint64_t next_deadline_ns; /* lowered by queue_cull to the earliest among the requests that it keeps */
+    uint64_t visited;          /* requests that queue_cull looked at */
+};
+
+/* When a request times out unless it has begun; UINT64_MAX for never. */
+uint64_t queue_deadline_ns(const struct request *request);
+
+void queue_add(struct matrix_queue *queue, struct request *request);
+
+/* The request that queue_take would start with. The queue must hold one. */
+const struct request *queue_peek(const struct matrix_queue *queue);
+
+/* Describes up to `rows` of a request's rows that no pass has taken yet. */
+struct segment queue_segment(const struct request *request, uint64_t rows);
+
+/* Moves waiting rows into `pass` until it has `rows` of them or none is left. */
+void queue_take(struct matrix_queue *queue, struct pass *pass, uint32_t rows, struct culling *culling);
+
+/* Drops the requests of cancelled flows and, if `thorough`, all others that need not run. */
+void queue_cull(struct matrix_queue *queue, bool thorough, struct culling *culling);
+
+#endif

@@ -1,0 +1,45 @@
+/* The path for any processor, in loops that a compiler can vectorise. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/accumulate.h"
+
+static float float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static void add_f16(const struct panel_block *block, const float *a, const uint16_t *packed) {
+    /* Moved into f32's fields, a finite f16 is too small by the difference of the exponent biases. */
+    float b[PANEL_COLUMNS];
+    for (size_t i = 0; i < PANEL_COLUMNS; i++)
+        b[i] = float_of((packed[i] & 0x8000U) << 16 | (packed[i] & 0x7fffU) << 13) * 0x1p112F;
+    /* The product of two f16 values is exact in fp32, so this is a fused multiply-add without needing one. */
+    for (size_t row = 0; row < block->rows; row++) {
+        float value = a[row * block->a_pitch];
+        float *sums = block->sums + row * PANEL_COLUMNS;
+        for (size_t i = 0; i < PANEL_COLUMNS; i++)
+            sums[i] += value * b[i];
+    }
+}
+
+static void add_bf16(const struct panel_block *block, const float *a, const uint16_t *packed) {
+    for (size_t row = 0; row < block->rows; row++) {
+        float value = a[row * block->a_pitch];
+        float *sums = block->sums + row * PANEL_COLUMNS;
+        for (size_t i = 0; i < PANEL_COLUMNS; i++)
+            sums[i] = fmaf(value, float_of((uint32_t)packed[i] << 16), sums[i]);
+    }
+}
+
+static void add(const struct panel_block *block) {
+    for (size_t k = 0; k < block->depth; k++)
+        (block->bf16 ? add_bf16 : add_f16)(block, block->a + k, block->b + k * PANEL_COLUMNS);
+}
+
+static bool available(void) {
+    return true;
+}
+
+const struct accumulator accumulator_portable = {"portable", available, add, 12};
