@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "daemon/epilogue/evaluate.h"
+#include "daemon/epilogue/ir_passes.h"
 #include "daemon/epilogue/ir_write.h"
 #include "daemon/epilogue/link_cache.h"
 #include "daemon/epilogue/parse.h"
@@ -31,10 +32,25 @@ static bool take_expression(struct epilogue *epilogue, const struct epilogue_spe
     return text_finish(&ir, &epilogue->ir, error);
 }
 
+static bool run_pass(struct epilogue *epilogue, ir_pass_fn *pass, struct span module, struct error *error) {
+    struct text out = {0};
+    char *rewritten = NULL;
+    if (!pass(module, &out, error)) {
+        free(out.string);
+        return false;
+    }
+    if (!text_finish(&out, &rewritten, error))
+        return false;
+    free(epilogue->ir);
+    epilogue->ir = rewritten;
+    return true;
+}
+
 static bool take_ir(struct epilogue *epilogue, const struct epilogue_spec *spec, struct error *error) {
-    struct text ir = {0};
-    text_append(&ir, (struct span){spec->ir, spec->ir_bytes});
-    return text_finish(&ir, &epilogue->ir, error);
+    return run_pass(epilogue, ir_check, (struct span){spec->ir, spec->ir_bytes}, error) &&
+           run_pass(epilogue, ir_downgrade, span_of(epilogue->ir), error) &&
+           run_pass(epilogue, ir_supply_intrinsics, span_of(epilogue->ir), error) &&
+           run_pass(epilogue, ir_type_pointers, span_of(epilogue->ir), error);
 }
 
 bool epilogue_create(const struct epilogue_spec *spec, struct epilogue **epilogue, struct error *error) {
@@ -47,7 +63,7 @@ bool epilogue_create(const struct epilogue_spec *spec, struct epilogue **epilogu
     if (!made)
         return epilogue_out_of_memory(error);
     bool taken = spec->expression ? take_expression(made, spec, error) : take_ir(made, spec, error);
-    if (!taken) {
+    if (!taken || (spec->fastmath && !run_pass(made, ir_relax, span_of(made->ir), error))) {
         epilogue_free(made);
         return false;
     }

@@ -102,21 +102,21 @@ static void write_declarations(struct text *ir, const struct program *program) {
 
 void ir_write_target(struct text *ir) {
     text_print(ir, "target datalayout = \"e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-"
-                   "i128:128:128-f32:32:32-f64:64:64-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64\"\n"
-                   "target triple = \"nvptx64-nvidia-cuda\"\n");
+                   "i128:128:128-f32:32:32-f64:64:64-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64\" "
+                   "target triple = \"nvptx64-nvidia-cuda\"");
 }
 
-void ir_write_version(struct text *ir, unsigned long node) {
-    text_print(ir, "!nvvmir.version = !{!%lu}\n!%lu = !{i32 %d, i32 0}\n", node, node, IR_VERSION_MAJOR);
+void ir_write_version(struct text *ir) {
+    text_print(ir, "!nvvmir.version = !{!0}\n!0 = !{i32 %d, i32 0}\n", IR_VERSION_MAJOR);
 }
 
 void ir_write_program(struct text *ir, const struct program *program) {
     ir_write_target(ir);
-    text_print(ir, "\ndefine float %s(float %%x, i32 %%n, float* %%v) alwaysinline {\n", IR_FUNCTION);
+    text_print(ir, "\n\ndefine float %s(float %%x, i32 %%n, float* %%v) alwaysinline {\n", IR_FUNCTION);
     for (uint32_t i = 0; i < program->step_count; i++)
         write_step(ir, program, (program_value)i);
     struct operand result = operand_of(program, (program_value)(program->step_count - 1));
     text_print(ir, "  ret float %s\n}\n\n", result.text);
     write_declarations(ir, program);
-    ir_write_version(ir, 0);
+    ir_write_version(ir);
 }

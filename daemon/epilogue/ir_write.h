@@ -5,13 +5,15 @@
 #include "daemon/epilogue/program.h"
 #include "daemon/epilogue/text.h"
 
-#define IR_FUNCTION "@matmuld_epilogue"
+#define IR_FUNCTION_NAME "matmuld_epilogue"
+#define IR_FUNCTION "@" IR_FUNCTION_NAME
 
 enum { IR_VERSION_MAJOR = 2 };
 
-/* The lines that open and close every module. `node` is a metadata number that the module does not use. */
+/* What every module needs: the target first, on one line and without its end; the version as metadata node 0.
+ */
 void ir_write_target(struct text *ir);
-void ir_write_version(struct text *ir, unsigned long node);
+void ir_write_version(struct text *ir);
 
 void ir_write_program(struct text *ir, const struct program *program);
 
