@@ -3,17 +3,16 @@
 
 # The CUDA libraries are left out: they are optional, and come from NVIDIA under many names.
 package_depends() {
-    local scratch=$build/shlibdeps
+    local scratch=$1-shlibdeps
     mkdir -p "$scratch/debian"
     touch "$scratch/debian/control"
     (cd "$scratch" && dpkg-shlibdeps -O --ignore-missing-info --warnings=0 -l"$1/usr/lib" \
         "$1"/usr/bin/* "$1"/usr/lib/libmatmuld.so) | sed 's/^shlibs:Depends=//'
 }
 
-dev_package() {
-    local root=$build/package version architecture script
-    need_packages dpkg-dev
-    dev_build
+# Leaves the package in the folder given.
+make_deb() {
+    local root=$1/package version architecture script
     umask 022
     rm -rf "$root"
     DESTDIR=$root cmake --install "$build" --prefix /usr --strip >/dev/null
@@ -38,6 +37,12 @@ END
     echo /etc/matmuld/matmuld.json >"$root/DEBIAN/conffiles"
     echo "activate-noawait ldconfig" >"$root/DEBIAN/triggers"
     for script in postinst prerm postrm; do install -m 755 "cmake/deb/matmuld.$script" "$root/DEBIAN/$script"; done
-    dpkg-deb --root-owner-group --build "$root" "$build/matmuld_${version}_$architecture.deb" >/dev/null
-    say "made $build/matmuld_${version}_$architecture.deb"
+    dpkg-deb --root-owner-group --build "$root" "$1/matmuld_${version}_$architecture.deb" >/dev/null
+    say "made $1/matmuld_${version}_$architecture.deb"
+}
+
+dev_package() {
+    need_packages dpkg-dev
+    dev_build
+    make_deb "$build"
 }

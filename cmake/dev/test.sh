@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # Runs the tests on each build, and counts them all in one last line.
 
-test_packages=(git systemd iproute2 man-db socat)
+test_packages=(git procps systemd man-db socat haproxy prometheus)
 fuzz_packages=(clang-14 libclang-rt-14-dev)
 
 # Leaves the verdict to the report, so that one failing run does not hide the others.
