@@ -33,6 +33,7 @@ struct service {
     enum health status;
     char reason[ERROR_MESSAGE_BYTES]; /* for people; empty when ready */
     uint64_t started_ns;
+    time_t started_at; /* the same moment, on the calendar */
 };
 
 const char *health_name(enum health status);

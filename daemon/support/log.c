@@ -93,9 +93,9 @@ static const char *level_word(enum log_level level) {
 
 static void write_line(enum log_level level, const char *message) {
     char line[LINE_BYTES];
-    size_t length = (size_t)(writing_to_journal()
-                                 ? snprintf(line, sizeof line, "<%d>", level)
-                                 : snprintf(line, sizeof line, "matmuld: %s", level_word(level)));
+    size_t length =
+        (size_t)(writing_to_journal() ? snprintf(line, sizeof line, "<%d>", level)
+                                      : snprintf(line, sizeof line, "matmuld: %s", level_word(level)));
     length += log_escape(message, line + length, sizeof line - length);
     line[length++] = '\n';
     while (write(STDERR_FILENO, line, length) < 0 && errno == EINTR) {

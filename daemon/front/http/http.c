@@ -1,0 +1,222 @@
+#include "daemon/front/http/http.h"
+
+#include <stdlib.h>
+
+#include "daemon/front/http/acceptor.h"
+#include "daemon/front/http/routes.h"
+
+enum {
+    CONNECTION_BYTES = 64 << 10,   /* libmicrohttpd's buffer, which bounds a request's headers */
+    SKIPPED_BODY_BYTES = 64 << 20, /* for a route that sets no limit of its own */
+};
+
+struct http {
+    struct site site;
+    struct acceptor acceptor;
+    struct MHD_Daemon *library; /* NULL once stopped */
+    uv_poll_t poll;             /* the library's epoll descriptor */
+    uv_idle_t again;            /* while it has work that no event will announce */
+    uv_timer_t stall_sweep;
+    bool closed;
+};
+
+static struct exchange *exchange_at(struct list_node *node) {
+    return CONTAINER_OF(node, struct exchange, in_site);
+}
+
+static void run_library(struct http *http) {
+    (void)MHD_run(http->library);
+    MHD_UNSIGNED_LONG_LONG wait_ms = 0;
+    if (MHD_get_timeout(http->library, &wait_ms) == MHD_YES)
+        http->site.wake(&http->site);
+    acceptor_restock(&http->acceptor);
+    if (http->site.service->status == HEALTH_DRAINING)
+        uv_stop(http->site.service->loop);
+}
+
+static void on_events(uv_poll_t *poll, int status, int events) {
+    (void)status, (void)events;
+    run_library(CONTAINER_OF(poll, struct http, poll));
+}
+
+static void on_again(uv_idle_t *idle) {
+    uv_idle_stop(idle);
+    run_library(CONTAINER_OF(idle, struct http, again));
+}
+
+static void wake(struct site *site) {
+    struct http *http = CONTAINER_OF(site, struct http, site);
+    uv_idle_start(&http->again, on_again);
+}
+
+static void on_stall_sweep(uv_timer_t *timer) {
+    struct http *http = CONTAINER_OF(timer, struct http, stall_sweep);
+    uint64_t stall_ms = http->site.service->options->limits.stall_ms;
+    bool any_begun = false;
+    for (struct list_node *node = http->site.exchanges.first; node != NULL; node = node->next) {
+        struct exchange *exchange = exchange_at(node);
+        const struct exchange_turn *turn = &exchange->turn;
+        any_begun |= turn->begun;
+        if (!turn->begun || turn->paused || exchange->closing ||
+            uv_now(timer->loop) - turn->progress_ms < stall_ms)
+            continue;
+        log_line(LEVEL_WARNING, "closing an HTTP connection that stalled in mid-%s (limits.stall_ms)",
+                 turn->queued ? "reply" : "request");
+        exchange_hang_up(exchange);
+    }
+    if (!any_begun)
+        uv_timer_stop(timer);
+}
+
+static void start_stall_sweep(struct http *http) {
+    uint64_t stall_ms = http->site.service->options->limits.stall_ms;
+    if (stall_ms != 0 && !uv_is_active((uv_handle_t *)&http->stall_sweep))
+        uv_timer_start(&http->stall_sweep, on_stall_sweep, stall_ms / 4 + 1, stall_ms / 4 + 1);
+}
+
+/* Closes the connection that has been quiet for longest, short of losing an accepted request. */
+static void make_room(struct acceptor *acceptor) {
+    struct http *http = CONTAINER_OF(acceptor, struct http, acceptor);
+    for (struct list_node *node = http->site.exchanges.first; node != NULL; node = node->next) {
+        struct exchange *exchange = exchange_at(node);
+        if (!exchange->closing && !exchange->turn.accepted && !exchange->turn.paused) {
+            log_line(LEVEL_WARNING, "closing the quietest of %zu HTTP connections to make room",
+                     http->site.connections);
+            exchange_hang_up(exchange);
+            return;
+        }
+    }
+}
+
+static void on_accepted(struct acceptor *acceptor, int fd, const struct sockaddr *peer, socklen_t bytes) {
+    struct http *http = CONTAINER_OF(acceptor, struct http, acceptor);
+    if (http->site.connections >= HTTP_CONNECTIONS_MAX)
+        make_room(acceptor);
+    (void)MHD_add_connection(http->library, fd, peer, bytes); /* a failure closes the descriptor */
+    wake(&http->site);
+}
+
+static void on_connection(void *context, struct MHD_Connection *connection, void **slot,
+                          enum MHD_ConnectionNotificationCode event) {
+    struct site *site = context;
+    if (event == MHD_CONNECTION_NOTIFY_STARTED) {
+        struct exchange *exchange = malloc(sizeof *exchange);
+        if (exchange == NULL)
+            return;
+        *exchange = (struct exchange){.site = site, .connection = connection};
+        list_append(&site->exchanges, &exchange->in_site);
+        site->connections++;
+        *slot = exchange;
+    } else if (*slot != NULL) {
+        struct exchange *exchange = *slot;
+        exchange_finish(exchange);
+        list_remove(&site->exchanges, &exchange->in_site);
+        site->connections--;
+        free(exchange);
+    }
+}
+
+static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
+                                  const char *method, const char *version, const char *bytes, size_t *count,
+                                  void **slot) {
+    (void)version;
+    if (*slot != NULL)
+        return exchange_advance(*slot, bytes, count) ? MHD_YES : MHD_NO;
+    struct exchange *exchange =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    if (exchange == NULL)
+        return MHD_NO;
+    *slot = exchange;
+    exchange->turn = (struct exchange_turn){.begun = true, .body_limit_bytes = SKIPPED_BODY_BYTES};
+    exchange_note_progress(exchange);
+    start_stall_sweep(context);
+    routes_dispatch(exchange, method, path);
+    return exchange_begin_body(exchange) ? MHD_YES : MHD_NO;
+}
+
+static void on_completed(void *context, struct MHD_Connection *connection, void **slot,
+                         enum MHD_RequestTerminationCode why) {
+    (void)context, (void)connection, (void)why;
+    if (*slot != NULL)
+        exchange_finish(*slot);
+    *slot = NULL;
+}
+
+static bool start_library(struct http *http, struct error *error) {
+    uv_loop_t *loop = http->site.service->loop;
+    http->library = MHD_start_daemon(
+        MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, on_request, http,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, &http->site, MHD_OPTION_NOTIFY_COMPLETED, on_completed,
+        NULL, MHD_OPTION_CONNECTION_LIMIT, 2U * HTTP_CONNECTIONS_MAX, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
+        (size_t)CONNECTION_BYTES, MHD_OPTION_END);
+    if (http->library == NULL)
+        return error_set(error, STATUS_BAD_REQUEST, "libmicrohttpd %s did not start", MHD_get_version());
+    int fd = MHD_get_daemon_info(http->library, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
+    int failure = uv_poll_init(loop, &http->poll, fd);
+    if (failure != 0) {
+        MHD_stop_daemon(http->library);
+        return error_set(error, STATUS_BAD_REQUEST, "cannot poll libmicrohttpd: %s", uv_strerror(failure));
+    }
+    uv_poll_start(&http->poll, UV_READABLE, on_events);
+    uv_idle_init(loop, &http->again);
+    uv_timer_init(loop, &http->stall_sweep);
+    return true;
+}
+
+bool http_check(const struct options *options, struct error *error) {
+    struct endpoint endpoint;
+    return endpoint_configure(&endpoint, options, error);
+}
+
+bool http_start(struct service *service, struct http **started, struct error *error) {
+    struct http *http = calloc(1, sizeof *http);
+    if (http == NULL)
+        return error_set(error, STATUS_OVERLOADED, "no memory for the HTTP server");
+    http->site = (struct site){.service = service, .wake = wake};
+    http->acceptor = (struct acceptor){.accepted = on_accepted, .starved = make_room, .fd = -1};
+    if (!endpoint_configure(&http->site.endpoint, service->options, error) || !start_library(http, error)) {
+        free(http);
+        return false;
+    }
+    *started = http;
+    return acceptor_open(&http->acceptor, service->loop, &http->site.endpoint, error) ||
+           error_prefix(error, "cannot listen on %s: ", service->options->http.listen);
+}
+
+void http_fail(struct http *http, const struct error *error) {
+    /* A reply moves its exchange to the end of the list, where it is no longer paused. */
+    for (struct list_node *node = http->site.exchanges.first, *next = NULL; node != NULL; node = next) {
+        next = node->next;
+        if (exchange_at(node)->turn.paused)
+            exchange_reply_error(exchange_at(node), 0, error);
+    }
+}
+
+bool http_is_drained(const struct http *http) {
+    return http->site.accepted == 0;
+}
+
+static void on_closed(uv_handle_t *handle) {
+    CONTAINER_OF(handle, struct http, poll)->closed = true;
+}
+
+void http_stop(struct http *http) {
+    struct error error;
+    (void)error_set(&error, STATUS_UNAVAILABLE, "the daemon has stopped");
+    http_fail(http, &error); /* the library must have no suspended connection */
+    if (http->acceptor.fd >= 0)
+        acceptor_close(&http->acceptor);
+    uv_close((uv_handle_t *)&http->poll, on_closed);
+    uv_close((uv_handle_t *)&http->again, NULL);
+    uv_close((uv_handle_t *)&http->stall_sweep, NULL);
+    MHD_stop_daemon(http->library);
+    http->library = NULL;
+}
+
+bool http_is_idle(const struct http *http) {
+    return http->closed && http->site.products == 0;
+}
+
+void http_free(struct http *http) {
+    free(http);
+}

@@ -1,0 +1,417 @@
+/* Starts and stops the daemon, in order. The only place that exits. */
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sysexits.h>
+#include <unistd.h>
+
+#include "daemon/backend/targets.h"
+#include "daemon/front/http/http.h"
+#include "daemon/front/opener.h"
+#include "daemon/front/reloader.h"
+#include "daemon/front/rings.h"
+#include "daemon/front/server.h"
+#include "daemon/front/supervisor.h"
+#include "daemon/support/systemd.h"
+#include "proto/clock.h"
+
+enum {
+    FAREWELL_MS = 1000, /* between losing the device and exiting, for clients and probes to be told */
+    RELEASE_S = 20,     /* for handing everything back to the driver */
+    DESCRIPTORS_MAX = 1 << 20,
+};
+
+struct daemon {
+    const struct flags *flags;
+    const struct config *config;
+    uv_loop_t loop;
+    struct service service;
+    struct http *http;
+    struct opener opener;
+    struct supervisor supervisor;
+    struct reloader reloader;
+    struct load first_load;
+    uv_signal_t signals[3];
+    uv_timer_t deadline;
+    bool listening, opening, loaded, stop_asked, server_drained, server_stopped, deadline_passed;
+};
+
+/* Callbacks only set flags and end the loop's turn, so that the order of things can be read in one place. */
+static void set_flag(struct daemon *daemon, bool *flag) {
+    *flag = true;
+    uv_stop(&daemon->loop);
+}
+
+static void on_loaded(struct load *load) {
+    struct daemon *daemon = CONTAINER_OF(load, struct daemon, first_load);
+    set_flag(daemon, &daemon->loaded);
+}
+
+static void on_server_drained(void *daemon) {
+    set_flag(daemon, &((struct daemon *)daemon)->server_drained);
+}
+
+static void on_server_stopped(void *daemon) {
+    set_flag(daemon, &((struct daemon *)daemon)->server_stopped);
+}
+
+static void on_deadline(uv_timer_t *timer) {
+    struct daemon *daemon = CONTAINER_OF(timer, struct daemon, deadline);
+    set_flag(daemon, &daemon->deadline_passed);
+}
+
+static void on_published(void *service) {
+    (void)service_catalog(service);
+}
+
+static void on_signal(uv_signal_t *handle, int number) {
+    struct daemon *daemon = handle->data;
+    if (number == SIGHUP)
+        reloader_ask(&daemon->reloader);
+    else if (!daemon->stop_asked)
+        set_flag(daemon, &daemon->stop_asked);
+    else if (number == SIGINT && daemon->service.status == HEALTH_DRAINING)
+        set_flag(daemon, &daemon->deadline_passed);
+}
+
+static void lose_device(struct daemon *daemon, const struct error *error) {
+    if (daemon->service.status == HEALTH_FAILED)
+        return;
+    service_set_status(&daemon->service, HEALTH_FAILED, "%s", error->message);
+    log_last(error->message);
+    uv_stop(&daemon->loop);
+}
+
+static void on_device_failed(struct opener *opener, const struct error *error) {
+    lose_device(CONTAINER_OF(opener, struct daemon, opener), error);
+}
+
+static void on_device_hung(struct supervisor *supervisor, const struct error *error) {
+    lose_device(CONTAINER_OF(supervisor, struct daemon, supervisor), error);
+}
+
+static void set_deadline(struct daemon *daemon, uint64_t after_ms) {
+    daemon->deadline_passed = false;
+    uv_timer_start(&daemon->deadline, on_deadline, after_ms, 0);
+}
+
+static void stop_listening(struct daemon *daemon) {
+    if (!daemon->listening)
+        return;
+    daemon->listening = false;
+    server_stop(daemon->service.server, on_server_stopped, daemon);
+    if (daemon->http != NULL)
+        http_stop(daemon->http);
+}
+
+/* Any other thread may be stuck in the driver, so none is joined and no exit handler runs. */
+static _Noreturn void exit_without_device(struct daemon *daemon) {
+    struct service *service = &daemon->service;
+    struct error error;
+    if (daemon->listening && !service_admits(service, &error)) {
+        if (service->engine != NULL)
+            engine_fail(service->engine, &error);
+        server_fail(service->server, &error);
+        if (daemon->http != NULL)
+            http_fail(daemon->http, &error);
+        set_deadline(daemon, FAREWELL_MS);
+        while (!daemon->deadline_passed)
+            uv_run(&daemon->loop, UV_RUN_ONCE);
+        stop_listening(daemon);
+    }
+    _exit(EX_SOFTWARE);
+}
+
+static void take_turn(struct daemon *daemon) {
+    uv_run(&daemon->loop, UV_RUN_ONCE);
+    if (daemon->service.status == HEALTH_FAILED)
+        exit_without_device(daemon);
+}
+
+static bool start_loop(struct daemon *daemon, struct error *error) {
+    int failure = uv_loop_init(&daemon->loop);
+    if (failure != 0)
+        return error_set(error, STATUS_BAD_REQUEST, "cannot make an event loop: %s", uv_strerror(failure));
+    struct service *service = &daemon->service;
+    const struct options *options = &daemon->config->options;
+    *service = (struct service){.loop = &daemon->loop,
+                                .options = options,
+                                .registry = registry_create(),
+                                .started_ns = clock_now_ns(),
+                                .started_at = time(NULL)};
+    if (service->registry == NULL)
+        return error_set(error, STATUS_OVERLOADED, "no memory for the registry");
+    service->view.registry = service->registry;
+    budget_init(&service->budget, options->limits.memory_bytes, options->limits.region_bytes);
+    service_set_status(service, HEALTH_STARTING, "opening the %s backend", options->backend);
+
+    static const int numbers[COUNT_OF(daemon->signals)] = {SIGTERM, SIGINT, SIGHUP};
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        uv_signal_init(&daemon->loop, &daemon->signals[i]);
+        daemon->signals[i].data = daemon;
+        uv_signal_start(&daemon->signals[i], on_signal, numbers[i]);
+    }
+    uv_timer_init(&daemon->loop, &daemon->deadline);
+    daemon->reloader.service = service;
+    daemon->opener = (struct opener){.service = service, .failed = on_device_failed};
+    daemon->supervisor = (struct supervisor){.service = service, .hung = on_device_hung};
+    supervisor_start(&daemon->supervisor);
+    return mailbox_open(&daemon->loop, options->spin_us, &service->mailbox, error) &&
+           rings_open(service, &service->rings, error);
+}
+
+static bool start_listening(struct daemon *daemon, struct error *error) {
+    struct service *service = &daemon->service;
+    bool with_http = service->options->http.listen[0] != '\0';
+    if (daemon->flags->action == ACTION_CHECK)
+        return !with_http || http_check(service->options, error);
+    int inherited_fd = -1;
+    daemon->listening = systemd_take_listener(&inherited_fd, error) &&
+                        server_start(service, inherited_fd, &service->server, error);
+    return daemon->listening && (!with_http || http_start(service, &daemon->http, error));
+}
+
+/* This and the next fail with STATUS_OK if a stop is asked for first. */
+static bool start_device(struct daemon *daemon, struct error *error) {
+    struct service *service = &daemon->service;
+    daemon->opening = true;
+    opener_start(&daemon->opener);
+    while (!daemon->opener.finished && !daemon->stop_asked)
+        take_turn(daemon);
+    if (service->engine == NULL) {
+        *error = daemon->opener.finished ? daemon->opener.error : (struct error){0};
+        return false;
+    }
+    struct loader_config config = {.loop = service->loop,
+                                   .backend = service->backend,
+                                   .registry = service->registry,
+                                   .engine = service->engine,
+                                   .flags = daemon->flags,
+                                   .config = daemon->config,
+                                   .published = on_published,
+                                   .context = service};
+    return loader_start(&config, &service->loader, error) &&
+           pool_open(service->loop, service->backend, service->loader, &service->budget, &service->pool,
+                     error);
+}
+
+static bool load_matrices(struct daemon *daemon, struct error *error) {
+    service_set_status(&daemon->service, HEALTH_STARTING, "loading the matrices");
+    daemon->first_load = (struct load){.kind = LOAD_INITIAL, .done = on_loaded};
+    loader_load(daemon->service.loader, &daemon->first_load);
+    while (!daemon->loaded && !daemon->stop_asked)
+        take_turn(daemon);
+    *error = daemon->loaded ? daemon->first_load.error : (struct error){0};
+    return daemon->loaded && error->status == STATUS_OK;
+}
+
+static void announce(struct daemon *daemon, const char *verdict) {
+    struct service *service = &daemon->service;
+    size_t count = service_catalog(service)->count;
+    log_line(LEVEL_INFO, "%s after %.2f s: %zu %s on %s (%s backend)", verdict,
+             (double)(clock_now_ns() - service->started_ns) / 1e9, count, count == 1 ? "matrix" : "matrices",
+             service->backend->info.device, service->backend->info.name);
+}
+
+static void serve(struct daemon *daemon) {
+    announce(daemon, "ready");
+    service_set_status(&daemon->service, HEALTH_READY, "%s", "");
+    reloader_catch_up(&daemon->reloader);
+    while (!daemon->stop_asked)
+        take_turn(daemon);
+}
+
+static bool is_drained(const struct daemon *daemon) {
+    return (!daemon->opening || daemon->opener.finished) &&
+           (!daemon->listening ||
+            (daemon->server_drained && (daemon->http == NULL || http_is_drained(daemon->http))));
+}
+
+static void drain(struct daemon *daemon) {
+    struct service *service = &daemon->service;
+    if (service->loader != NULL)
+        loader_cancel(service->loader);
+    if (service->engine != NULL)
+        engine_hurry(service->engine);
+    if (daemon->listening)
+        server_drain(service->server, on_server_drained, daemon);
+    set_deadline(daemon, service->options->limits.drain_ms);
+    while (!is_drained(daemon) && !daemon->deadline_passed)
+        take_turn(daemon);
+    if (!is_drained(daemon))
+        log_line(LEVEL_WARNING,
+                 "stopping before the drain has finished (limits.drain_ms, or a second SIGINT)");
+    stop_listening(daemon);
+}
+
+static void on_alarm(int number) {
+    (void)number;
+    static const char line[] = "matmuld: error: the device or a weights file hung while the daemon stopped\n";
+    ssize_t written = write(STDERR_FILENO, line, sizeof line - 1);
+    (void)written;
+    _exit(EX_SOFTWARE);
+}
+
+static bool is_idle(const struct daemon *daemon) {
+    const struct service *service = &daemon->service;
+    return (service->server == NULL || daemon->server_stopped) &&
+           (daemon->http == NULL || http_is_idle(daemon->http)) &&
+           (service->loader == NULL || loader_is_idle(service->loader));
+}
+
+static void release_device(struct daemon *daemon) {
+    struct service *service = &daemon->service;
+    while (!is_idle(daemon))
+        take_turn(daemon);
+    if (service->pool != NULL)
+        pool_close(service->pool);
+    while (!is_idle(daemon))
+        take_turn(daemon);
+    supervisor_stop(&daemon->supervisor);
+    if (service->engine != NULL)
+        engine_stop(service->engine);
+    service->engine = NULL;
+    rings_close(service->rings);
+    registry_view_close(&service->view);
+    registry_destroy(service->registry);
+    if (service->loader != NULL)
+        loader_stop(service->loader);
+    if (service->backend != NULL)
+        service->backend->ops->close(service->backend);
+}
+
+static void close_loop(struct daemon *daemon) {
+    for (size_t i = 0; i < COUNT_OF(daemon->signals); i++) {
+        int number = daemon->signals[i].signum;
+        uv_close((uv_handle_t *)&daemon->signals[i], NULL);
+        (void)signal(number, SIG_IGN); /* closing restored the default, which would spoil the exit status */
+    }
+    uv_close((uv_handle_t *)&daemon->deadline, NULL);
+    mailbox_close(daemon->service.mailbox);
+    while (uv_run(&daemon->loop, UV_RUN_DEFAULT) != 0) {
+    }
+    http_free(daemon->http);
+    if (uv_loop_close(&daemon->loop) != 0)
+        log_line(LEVEL_ERROR, "the event loop did not close");
+}
+
+/* Logs the error, and returns the exit status that it calls for. */
+static int report(const struct error *error) {
+    log_last(error->message);
+    if (error->status == STATUS_UNAVAILABLE)
+        return EX_UNAVAILABLE;
+    return error->status == STATUS_DEVICE_FAILED ? EX_SOFTWARE : EX_CONFIG;
+}
+
+static int run_daemon(const struct flags *flags, const struct config *config) {
+    static struct daemon daemon;
+    daemon.flags = flags;
+    daemon.config = config;
+    struct error error = {0};
+    if (!start_loop(&daemon, &error))
+        _exit(report(&error));
+
+    int status = EXIT_SUCCESS;
+    if (start_listening(&daemon, &error) && start_device(&daemon, &error) && load_matrices(&daemon, &error)) {
+        if (flags->action == ACTION_CHECK)
+            announce(&daemon, "the check passed");
+        else
+            serve(&daemon);
+    } else if (error.status == STATUS_DEVICE_FAILED) {
+        lose_device(&daemon, &error);
+        exit_without_device(&daemon);
+    } else if (error.status != STATUS_OK) {
+        status = report(&error);
+    } else if (flags->action == ACTION_CHECK) {
+        (void)error_set(&error, STATUS_UNAVAILABLE, "the check was interrupted");
+        status = report(&error);
+    }
+
+    if (daemon.stop_asked)
+        log_line(LEVEL_INFO, "draining");
+    service_set_status(&daemon.service, HEALTH_DRAINING, "%s",
+                       status == EXIT_SUCCESS ? "it was asked to stop" : error.message);
+    drain(&daemon);
+    if (daemon.opening && !daemon.opener.finished)
+        _exit(status);
+    (void)signal(SIGALRM, on_alarm);
+    alarm(RELEASE_S);
+    release_device(&daemon);
+    close_loop(&daemon);
+    alarm(0);
+    if (daemon.stop_asked)
+        log_line(LEVEL_INFO, "stopped");
+    return daemon.service.status == HEALTH_FAILED ? EX_SOFTWARE : status;
+}
+
+static void prepare_process(void) {
+    (void)signal(SIGPIPE, SIG_IGN);
+    /* With standard error closed, the log would go to whichever client got its number. */
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            (void)open("/dev/null", O_RDWR);
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < DESCRIPTORS_MAX) {
+        limit.rlim_cur = limit.rlim_max < DESCRIPTORS_MAX ? limit.rlim_max : DESCRIPTORS_MAX;
+        (void)setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+static int run_configured(const struct flags *flags) {
+    static struct config config;
+    struct error error;
+    if (!config_load(flags, &config, &error))
+        return report(&error);
+    log_set_level(options_log_level(&config.options));
+    int status = EXIT_SUCCESS;
+    if (flags->action != ACTION_EMIT)
+        status = run_daemon(flags, &config);
+    else if (!loader_emit(&config, flags, stdout, &error))
+        status = report(&error);
+    config_free(&config);
+    return status;
+}
+
+static int judge_support(const struct flags *flags) {
+    struct error why;
+    enum targets_verdict verdict =
+        targets_judge(flags->supports, flags->targets != NULL ? flags->targets : targets_built(), &why);
+    if (verdict == TARGETS_ERROR)
+        log_last(why.message);
+    else
+        (void)puts(why.message);
+    return (int)verdict;
+}
+
+static int act(const struct flags *flags) {
+    switch (flags->action) {
+    case ACTION_HELP: flags_print_help(stdout); return EXIT_SUCCESS;
+    case ACTION_REFERENCE: options_print_reference(stdout, flags->reference); return EXIT_SUCCESS;
+    case ACTION_VERSION:
+        (void)printf("matmuld " MATMULD_RELEASE "\nCUDA targets: %s\n",
+                     targets_built()[0] != '\0' ? targets_built() : "none");
+        return EXIT_SUCCESS;
+    case ACTION_SUPPORTS: return judge_support(flags);
+    default: return run_configured(flags);
+    }
+}
+
+int main(int argc, char **argv) {
+    prepare_process();
+    struct flags flags;
+    struct error error;
+    int status = EXIT_SUCCESS;
+    if (flags_parse(argc, argv, &flags, &error)) {
+        status = act(&flags);
+    } else {
+        log_last(error.message);
+        status = flags.action == ACTION_SUPPORTS ? TARGETS_ERROR : EX_CONFIG;
+    }
+    flags_free(&flags);
+    if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
+        log_last("cannot write to standard output");
+        status = EX_IOERR;
+    }
+    return status;
+}
