@@ -69,9 +69,11 @@ struct load {
     struct error error;
     uint64_t version;               /* of the matrix that was put */
     uint32_t loaded, kept, removed; /* matrices */
-    char needs_restart[512];        /* changed options that a reload cannot apply, as "a, b"; else empty */
+    char needs_restart[1024];       /* changed options that a reload cannot apply, as "a, b"; else empty */
 
-    struct loader_job job; /* the loader's own */
+    /* The loader's own. */
+    struct loader *loader;
+    struct loader_job job;
 };
 
 void loader_load(struct loader *loader, struct load *load);

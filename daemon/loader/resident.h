@@ -1,0 +1,36 @@
+/* Makes a matrix resident: streams its weights to the backend, names its version, plans it and checks it.
+ * Loader thread. The last reference, dropped on any thread, hands the matrix back here to be destroyed. */
+#ifndef DAEMON_LOADER_RESIDENT_H
+#define DAEMON_LOADER_RESIDENT_H
+
+#include "daemon/loader/recipe.h"
+
+/* Where matrices are made. It outlives them all. */
+struct workshop {
+    struct worker worker;
+    struct backend *backend;
+    struct engine *engine;
+};
+
+struct resident {
+    struct matrix matrix;
+    struct recipe *recipe;
+    bool from_put;
+    struct workshop *workshop;
+    struct loader_job destruction;
+};
+
+static inline struct resident *resident_of(struct matrix *matrix) {
+    return CONTAINER_OF(matrix, struct resident, matrix);
+}
+
+/* Each gives an unpublished matrix with one reference. */
+MUST_CHECK bool resident_from_entry(struct workshop *workshop, const struct matrix_entry *entry,
+                                    struct matrix **matrix, struct error *error);
+MUST_CHECK bool resident_from_put(struct resident *replaced, const struct load_put *put,
+                                  struct matrix **matrix, struct error *error);
+
+/* Whether loading `entry` again would start from the same entry and the same files. */
+bool resident_is_current(const struct resident *resident, const struct matrix_entry *entry);
+
+#endif

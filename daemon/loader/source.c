@@ -1,0 +1,189 @@
+#include "daemon/loader/source.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/random_matrix.h"
+
+enum { BAND_BYTES = 8 << 20, TILE_COLUMNS = 8 };
+
+static uint32_t least(uint64_t a, uint64_t b) {
+    return (uint32_t)(a < b ? a : b);
+}
+
+static size_t row_bytes(const struct source *source) {
+    return source->k * element_bytes(source->format.element);
+}
+
+static bool read_random(struct source *source, uint32_t first_row, uint32_t rows, void *to,
+                        struct error *error) {
+    (void)error;
+    for (size_t i = 0; i < rows; i++)
+        random_matrix_row(source->seed, first_row + i, source->k, (float *)to + i * source->k);
+    return true;
+}
+
+/* A client can rewrite its region at any time, so what is checked, hashed and uploaded is this copy. */
+static bool read_put(struct source *source, uint32_t first_row, uint32_t rows, void *to,
+                     struct error *error) {
+    const struct row_store *store = source->store;
+    uint64_t rows_per_chunk = store->chunks ? store->rows_per_chunk : source->n;
+    for (uint32_t done = 0; done < rows;) {
+        uint64_t row = first_row + done;
+        struct buffer_ref chunk = store->chunks ? store->chunks[row / rows_per_chunk] : store->start;
+        if (!chunk.buffer->host)
+            return error_set(error, STATUS_BAD_REQUEST,
+                             "put takes its weights from host memory, not from a device region");
+        uint32_t count = least(rows - done, rows_per_chunk - row % rows_per_chunk);
+        memcpy((char *)to + done * row_bytes(source),
+               (const char *)chunk.buffer->host + chunk.offset + row % rows_per_chunk * row_bytes(source),
+               count * row_bytes(source));
+        done += count;
+    }
+    return true;
+}
+
+static bool read_by_rows(struct source *source, uint32_t first_row, uint32_t rows, void *to,
+                         struct error *error) {
+    return tensor_file_read(&source->file, (uint64_t)first_row * source->k, (size_t)rows * source->k, to,
+                            error);
+}
+
+static bool load_band(struct source *source, uint32_t first_row, struct error *error) {
+    uint32_t most_rows = least(source->n, BAND_BYTES / row_bytes(source));
+    if (!source->band)
+        source->band = malloc(most_rows * row_bytes(source));
+    if (!source->band)
+        return error_set(error, STATUS_OVERLOADED, "out of memory");
+    source->band_first_row = first_row;
+    source->band_rows = least(most_rows, source->n - first_row);
+    if (source->band_rows == source->n)
+        return read_by_rows(source, 0, source->n, source->band, error);
+    size_t stripe_bytes = source->band_rows * element_bytes(source->format.element);
+    for (uint64_t column = 0; column < source->k; column++) {
+        if (!tensor_file_read(&source->file, column * source->n + first_row, source->band_rows,
+                              source->band + column * stripe_bytes, error))
+            return false;
+    }
+    return true;
+}
+
+/* Inlined for each element size, so that the copies become single moves. */
+__attribute__((always_inline)) static inline void transpose(const struct source *source, size_t band_row,
+                                                            uint32_t rows, char *to, size_t bytes) {
+    const char *from = source->band + band_row * bytes;
+    size_t k = source->k;
+    size_t pitch = source->band_rows;
+    for (size_t tile = 0; tile < k; tile += TILE_COLUMNS) {
+        size_t end = least(tile + TILE_COLUMNS, k);
+        for (size_t row = 0; row < rows; row++) {
+            for (size_t column = tile; column < end; column++)
+                memcpy(to + (row * k + column) * bytes, from + (column * pitch + row) * bytes, bytes);
+        }
+    }
+}
+
+static bool read_by_columns(struct source *source, uint32_t first_row, uint32_t rows, void *to,
+                            struct error *error) {
+    size_t bytes = element_bytes(source->format.element);
+    for (uint32_t done = 0; done < rows;) {
+        uint32_t row = first_row + done;
+        if (row - source->band_first_row >= source->band_rows && !load_band(source, row, error))
+            return false;
+        uint32_t band_row = row - source->band_first_row;
+        uint32_t count = least(rows - done, source->band_rows - band_row);
+        char *place = (char *)to + done * row_bytes(source);
+        if (bytes == sizeof(uint16_t))
+            transpose(source, band_row, count, place, sizeof(uint16_t));
+        else if (bytes == sizeof(float))
+            transpose(source, band_row, count, place, sizeof(float));
+        else
+            transpose(source, band_row, count, place, sizeof(double));
+        done += count;
+    }
+    return true;
+}
+
+static bool set_shape(struct source *source, uint64_t n, uint64_t k, struct error *error) {
+    if (n == 0 || k == 0)
+        return error_set(error, STATUS_SHAPE_MISMATCH,
+                         "a matrix needs at least one row and column, got N=%" PRIu64 " and K=%" PRIu64, n,
+                         k);
+    if (n > MATRIX_N_MAX || k > MATRIX_K_MAX)
+        return error_set(error, STATUS_TOO_LARGE,
+                         "N=%" PRIu64 " and K=%" PRIu64
+                         " are past the limits of %d and %d; check the layout, or "
+                         "split the matrix",
+                         n, k, MATRIX_N_MAX, MATRIX_K_MAX);
+    source->n = (uint32_t)n;
+    source->k = (uint32_t)k;
+    return true;
+}
+
+static void set_dtype(struct source *source, enum dtype dtype) {
+    enum dtype given = element_dtype(source->format.element);
+    source->dtype = dtype;
+    if (dtype == DTYPE_NONE)
+        source->dtype = given == DTYPE_BF16 ? DTYPE_BF16 : DTYPE_F16;
+    if (given != source->dtype)
+        source->narrowed_from = element_name(source->format.element);
+}
+
+static bool describe_file(const struct matrix_entry *entry, struct source *source, struct error *error) {
+    const struct tensor *tensor = &source->file.tensor;
+    char shape[TENSOR_SHAPE_TEXT_BYTES];
+    if (tensor->rank != 2)
+        return error_set(error, STATUS_BAD_REQUEST,
+                         "a matrix must be 2-D, and this has shape %s; reshape it to [N,K]",
+                         tensor_shape_text(tensor, shape));
+    if (tensor->element > ELEMENT_F64)
+        return error_set(
+            error, STATUS_BAD_REQUEST,
+            "weights must be f16, bf16, f32 or f64, and these are %s; dequantise them if they are "
+            "quantised, or else save them after astype(numpy.float32)",
+            element_name(tensor->element));
+    source->format = *tensor;
+    source->origin = source->file.path;
+    source->transposed = entry->transposed;
+    source->read = entry->transposed != tensor->fortran_order ? read_by_columns : read_by_rows;
+    set_dtype(source, entry->dtype);
+    return set_shape(source, tensor->shape[entry->transposed], tensor->shape[!entry->transposed], error);
+}
+
+bool source_open_entry(const struct matrix_entry *entry, struct stamps *stamps, struct worker *worker,
+                       struct source *source, struct error *error) {
+    *source = (struct source){.file.fd = -1};
+    if (!entry->file) {
+        source->format.element = ELEMENT_F32;
+        source->dtype = entry->dtype == DTYPE_NONE ? DTYPE_F16 : entry->dtype;
+        source->origin = "the random generator";
+        source->read = read_random;
+        source->seed = entry->random_seed;
+        return set_shape(source, entry->random_n, entry->random_k, error);
+    }
+    struct tensor_query query = {entry->file, entry->tensor, 2, entry->dtype == DTYPE_BF16};
+    if (!tensor_file_open(&query, stamps, worker, &source->file, error))
+        return false;
+    if (describe_file(entry, source, error))
+        return true;
+    source_close(source);
+    return error_prefix(error, "%s: ", source->file.path);
+}
+
+bool source_open_put(const struct load_put *put, enum dtype dtype, struct source *source,
+                     struct error *error) {
+    *source = (struct source){.origin = "a put", .read = read_put, .store = &put->rows, .file.fd = -1};
+    if (put->dtype != dtype && put->dtype != DTYPE_F32)
+        return error_set(error, STATUS_DTYPE_MISMATCH, "B must be %s or f32, got %s", dtype_name(dtype),
+                         dtype_name(put->dtype));
+    source->format.element = element_of_dtype(put->dtype);
+    set_dtype(source, dtype);
+    return set_shape(source, put->n, put->k, error);
+}
+
+void source_close(struct source *source) {
+    tensor_file_close(&source->file);
+    free(source->band);
+    source->band = NULL;
+}
