@@ -1,0 +1,41 @@
+"""The section on the Python package, against PyTorch in process."""
+
+import os
+from collections.abc import Iterator
+
+from suite.figures import Figure, at_least_times, at_most_times, worst
+from suite.programs import BUILD, ROOT, listed, script
+from suite.session import REFERENCE, Session
+
+IN_PLACE_FROM_M = 128
+
+
+def prepended(variable: str, folder: object) -> dict[str, str]:
+    return {variable: os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))}
+
+
+def python_client(session: Session) -> Iterator[Figure]:
+    command = [*script("python_peer.py"), "--socket", session.daemon.socket, "--matrix", REFERENCE]
+    command += ["--heights", listed(session.scale.heights), "--seconds", session.seconds(0.04)]
+    env = prepended("PYTHONPATH", ROOT / "clients" / "python") | prepended("LD_LIBRARY_PATH", BUILD / "lib")
+    peer = session.run(
+        [*command, *([] if session.on_gpu else ["--no-torch"])], env | {"MATMULD_BUILD": str(BUILD)}
+    )
+
+    plain = [Figure(f"M={run['m']}", run["numpy_us"], "us", run.get("torch_us")) for run in peer["heights"]]
+    session.series["NumPy against PyTorch"] = plain
+    yield Figure("NumPy M=1 vs PyTorch", plain[0].value, "us", plain[0].baseline, at_most_times(0.5))
+    yield worst("NumPy vs PyTorch, worst", plain, at_most_times(1))
+
+    in_place = session.series["NumPy in place against cuBLASLt"] = [
+        Figure(f"M={run['m']}", run["in_place_us"], "us", session.cublas_us(run["m"]))
+        for run in peer["heights"]
+        if run["m"] >= IN_PLACE_FROM_M
+    ]
+    yield worst("NumPy in place vs cuBLASLt, worst", in_place, at_most_times(1.1))
+
+    many = peer["processes"]
+    name = f"{many['clients']} Python processes vs a context each"
+    yield Figure(name, many["requests_per_s"], "req/s", many.get("torch_requests_per_s"), at_least_times(50))
+    for run in peer.get("device", []):
+        yield Figure(f"CUDA tensors M={run['m']} vs torch.matmul", run["ours_us"], "us", run["torch_us"])

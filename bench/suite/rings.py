@@ -1,0 +1,85 @@
+"""Sections on shared memory: latency against the in-process cuBLASLt trip, and throughput against the link."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from suite.figures import Figure, at_least_times, at_most, at_most_times, geometric_mean, worst
+from suite.programs import listed
+from suite.scale import shape_text
+from suite.session import FAST_RATE, FAST_RATE_S, HEIGHT_S, REFERENCE, SLOW_RATE, SLOW_RATE_S, Session
+
+PIPELINE_DEPTH = 64
+
+
+def one_row(session: Session) -> Iterator[Figure]:
+    baseline = session.cublas_us(1)
+    one, eight = session.bench(0.3, heights="1,8", random_seed=0)
+    yield Figure("ring M=1 p50", one["p50_us"], "us", baseline, at_most_times(0.45))
+    yield Figure("ring M=1 p99", one["p99_us"], "us", baseline, at_most_times(0.7))
+    yield Figure("ring M=8 p50", eight["p50_us"], "us", session.cublas_us(8), at_most_times(0.65))
+    (regions,) = session.bench(0.3, transport="regions", spin_us=-1)
+    yield Figure("regions M=1 p50", regions["p50_us"], "us", baseline, at_most_times(0.9))
+
+
+def heights(session: Session) -> Iterator[Figure]:
+    runs = session.bench(HEIGHT_S, heights=listed(session.scale.heights), warm_up=0.01)
+    figures = session.series["ring"] = [
+        Figure(f"M={m}", run["p50_us"], "us", session.cublas_us(m))
+        for m, run in zip(session.scale.heights, runs, strict=True)
+    ]
+    yield worst("ring, worst height", figures, at_most_times(1.05))
+    yield geometric_mean("ring, geometric mean", figures, at_most_times(0.75))
+
+
+def paced(session: Session) -> Iterator[Figure]:
+    (fast,) = session.bench(FAST_RATE_S, rate=FAST_RATE)
+    yield Figure("ring 1,000/s p50", fast["p50_us"], "us", session.cublas_us(1), at_most_times(0.5))
+    yield Figure("ring 1,000/s p50 vs same rate", fast["p50_us"], "us", session.cublas_us(1, FAST_RATE))
+    yield Figure("ring 1,000/s p99.9", fast["p999_us"], "us")
+    (slow,) = session.bench(SLOW_RATE_S, rate=SLOW_RATE)
+    yield Figure("ring 10/s p50 vs same rate", slow["p50_us"], "us", session.cublas_us(1, SLOW_RATE))
+
+
+def pipelined(session: Session) -> Iterator[Figure]:
+    clients = session.scale.clients
+    (run,) = session.bench(0.5, clients=clients, depth=PIPELINE_DEPTH)
+    name = f"{clients} clients pipelining M=1 vs link"
+    yield Figure(name, run["rows_per_s"], "rows/s", session.link_rows_per_s(), at_least_times(0.5))
+    yield Figure("  their mean batch", run["mean_batch_rows"], "rows")
+
+
+def stream(session: Session) -> Iterator[Figure]:
+    """Each side is timed while the other's traffic surrounds it, so neither has a moment alone."""
+    m = session.scale.heights[-1]
+    (alone,) = session.bench(0.3, heights=m)
+    rate = alone["rows_per_s"]
+    yield Figure(f"stream M={m} vs link", rate, "rows/s", session.link_rows_per_s(), at_least_times(0.92))
+    with session.traffic(heights=m):
+        (single,) = session.bench(0.4)
+    yield Figure("M=1 beside the stream p50", single["p50_us"], "us")
+    yield Figure("M=1 beside the stream p99", single["p99_us"], "us", target=at_most(300))
+    with session.traffic():
+        (shared,) = session.bench(0.3, heights=m)
+    yield Figure("stream beside M=1 vs alone", shared["rows_per_s"], "rows/s", rate, at_least_times(0.8))
+
+
+def alternating(session: Session) -> Iterator[Figure]:
+    """With spin_us=0 there is no resident kernel, so that daemon is the baseline."""
+    other = {"other": {"random": f"{shape_text(session.scale.reference)}:1"}}
+    patterns: dict[str, dict[str, Any]] = {
+        "two matrices": {"matrix": [REFERENCE, "other"]},
+        "M=1,64": {"heights": "1,64", "mix": True},
+        "M=1,1,1,1,1,1,1,64": {"heights": "1,1,1,1,1,1,1,64", "mix": True},
+    }
+    plain = session.new_daemon(session.reference | other, spin_us=0)
+    try:
+        session.serve(other)
+        plain.wait_ready()
+        for name, flags in patterns.items():
+            (ours,) = session.bench(0.15, **flags)
+            (theirs,) = session.bench(0.15, plain, **flags)
+            yield Figure(
+                f"{name} in turn vs spin_us=0", ours["mean_us"], "us", theirs["mean_us"], at_most_times(1)
+            )
+    finally:
+        plain.stop()

@@ -1,0 +1,81 @@
+"""The list of sections, and the running of one so that its failure costs no other."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from suite import kernels, layers, python_client, rings, serving
+from suite.figures import Figure
+from suite.programs import BenchError, Skipped
+from suite.session import Session
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    group: str
+    measure: Callable[[Session], Iterator[Figure]]
+    timeout_s: float
+    summary: str
+
+
+SECTIONS = [
+    Section("start", "core", serving.start, 30, "time to ready, and GPU memory"),
+    Section("one-row", "core", rings.one_row, 30, "M=1 and 8 on a ring and on regions, against cuBLASLt"),
+    Section("heights", "core", rings.heights, 30, "the workload's heights on a ring, against cuBLASLt"),
+    Section("paced", "core", rings.paced, 25, "1,000 and 10 requests a second"),
+    Section("payload", "core", serving.payload, 20, "rows through the socket, against cuBLASLt"),
+    Section(
+        "pipelined", "core", rings.pipelined, 20, "many processes pipelining single rows, against the link"
+    ),
+    Section("stream", "core", rings.stream, 20, "the largest height, alone and beside single rows"),
+    Section("idle", "core", serving.idle, 15, "CPU and GPU use with no traffic"),
+    Section("alternating", "core", rings.alternating, 20, "matrices and heights in turn, against spin_us=0"),
+    Section("server", "core", serving.server, 60, "payloads against an asyncio and PyTorch server"),
+    Section("kernels-warm", "kernels", kernels.warm, 40, "kernel time against cuBLASLt, B in the cache"),
+    Section("kernels-cold", "kernels", kernels.cold, 40, "the same with B not in the cache"),
+    Section("kernels-shapes", "kernels", kernels.shapes, 60, "the same for seven other shapes"),
+    Section("swap", "service", serving.swap, 30, "a 2 kHz client while its matrix is replaced each second"),
+    Section("epilogue", "layers", layers.epilogue, 20, "what bias and GELU add"),
+    Section("top-k", "layers", layers.top_k, 60, "the top 10, against PyTorch"),
+    Section("search", "layers", layers.search, 60, "many clients searching one table, and its reload"),
+    Section("huge", "layers", layers.huge, 90, "the top 10 of a matrix past 2^32 elements"),
+    Section("python", "clients", python_client.python_client, 90, "the Python package, against PyTorch"),
+    Section("cpu", "host", kernels.cpu, 60, "the CPU backend's arithmetic, against OpenBLAS"),
+]
+
+
+@dataclass
+class Outcome:
+    name: str
+    status: str = "done"  # or "skipped" or "failed"
+    reason: str = ""
+    seconds: float = 0
+    figures: list[Figure] = field(default_factory=list)
+
+
+def run_section(section: Section, session: Session, patience: float) -> Outcome:
+    """Figures from before a failure are kept. After one, the next section gets a new daemon."""
+    timeout_s = section.timeout_s * patience
+
+    def give_up(*_: object) -> None:
+        raise BenchError(f"no end after {timeout_s:g} s")
+
+    outcome = Outcome(section.name)
+    began = time.monotonic()
+    signal.signal(signal.SIGALRM, give_up)
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_REAL, timeout_s)
+            for figure in section.measure(session):
+                outcome.figures.append(figure)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    except Skipped as reason:
+        outcome.status, outcome.reason = "skipped", str(reason)
+    except Exception as error:
+        outcome.status, outcome.reason = "failed", f"{type(error).__name__}: {error}"
+        session.stop()
+    outcome.seconds = time.monotonic() - began
+    return outcome

@@ -1,0 +1,129 @@
+"""What the sections share: one daemon, the baselines that several need, and the means to measure."""
+
+import contextlib
+import json
+import signal
+import time
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from suite.daemon import Daemon, Matrices
+from suite.figures import Figure
+from suite.programs import BenchError, built, output_of, run_json, started
+from suite.scale import Scale, shape_text
+
+Run = dict[str, Any]
+
+REFERENCE = "reference"
+SLOW_RATE = 10
+FAST_RATE = 1000
+HEIGHT_S = 0.06
+SLOW_RATE_S = 1.5
+FAST_RATE_S = 1.0
+SETTLE_S = 0.02  # ten times the default spin_us: the daemon's threads sleep, and its kernel has left the GPU
+
+
+class Session:
+    def __init__(self, scale: Scale, out: Path) -> None:
+        self.scale = scale
+        self.on_gpu = scale.backend == "cuda"
+        self.log = out / "matmuld.log"
+        self.reference: Matrices = {REFERENCE: {"random": shape_text(scale.reference)}}
+        self.info: dict[str, Any] = {}
+        self.series: dict[str, list[Figure]] = {}  # figures too many for the summary
+        self.raw: list[dict[str, Any]] = []  # all that the programs printed
+        self._daemon: Daemon | None = None
+
+    def seconds(self, on_gpu: float) -> float:
+        return on_gpu * self.scale.time_factor
+
+    def new_daemon(self, matrices: Matrices, **options: Any) -> Daemon:
+        return Daemon(matrices, {"backend": self.scale.backend, **options}, self.log)
+
+    def restart(self) -> float:
+        """Starts the shared daemon with the reference matrix alone, and returns the seconds until it is ready."""
+        self.stop()
+        self._daemon = self.new_daemon(self.reference)
+        ready_s = self._daemon.wait_ready()
+        self.info = self._daemon.call("info")
+        return ready_s
+
+    def stop(self) -> None:
+        if self._daemon is not None:
+            self._daemon.stop()
+            self._daemon = None
+
+    @property
+    def daemon(self) -> Daemon:
+        if self._daemon is None:
+            self.restart()
+        assert self._daemon is not None
+        return self._daemon
+
+    def serve(self, matrices: Matrices) -> float:
+        """Has the shared daemon serve these beside the reference matrix; returns the seconds that it took."""
+        return self.daemon.reload(self.reference | matrices)
+
+    def ctl(self, *arguments: object, daemon: Daemon | None = None) -> list[object]:
+        return [built("matmulctl"), *arguments, "--json", "--socket", (daemon or self.daemon).socket]
+
+    def bench_command(self, seconds: float, daemon: Daemon | None = None, **flags: object) -> list[object]:
+        """Each keyword is an option of `matmulctl bench`: True for a switch, and a list to repeat it."""
+        arguments: list[object] = []
+        for name, value in {"matrix": REFERENCE, "seconds": seconds, "warm_up": 0.02, **flags}.items():
+            for item in value if isinstance(value, list) else [value]:
+                arguments += [f"--{name.replace('_', '-')}", *([] if item is True else [item])]
+        return self.ctl("bench", *arguments, daemon=daemon)
+
+    def record(self, command: list[object], result: Any) -> Any:
+        self.raw.append({"command": [str(part) for part in command], "result": result})
+        return result
+
+    def run(self, command: list[object], env: dict[str, str] | None = None) -> Any:
+        time.sleep(SETTLE_S)
+        return self.record(command, run_json(*command, env=env))
+
+    def bench(self, on_gpu_s: float, daemon: Daemon | None = None, **flags: Any) -> list[Run]:
+        runs: list[Run] = self.run(self.bench_command(self.seconds(on_gpu_s), daemon, **flags))["runs"]
+        return runs
+
+    @contextlib.contextmanager
+    def traffic(self, **flags: Any) -> Iterator[Run]:
+        """Runs a bench for as long as the block does. Afterwards the dictionary holds its figures."""
+        run: Run = {}
+        command = self.bench_command(3600, warm_up=0, **flags)
+        enough = self.daemon.call("stats")["requests"] + 48  # more than the bench needs to prepare
+        with started(*command) as process:
+            while process.poll() is None and self.daemon.call("stats")["requests"] < enough:
+                time.sleep(0.01)
+            yield run
+            process.send_signal(signal.SIGINT)
+            runs = self.record(command, json.loads(output_of(process)))["runs"]
+        if not runs:
+            raise BenchError("the background traffic never began")
+        run.update(runs[0])
+
+    @cached_property
+    def _cublas(self) -> dict[tuple[str, int, float], float]:
+        if not self.on_gpu:
+            return {}
+        jobs = [f"trip:1:{self.seconds(0.3)}"]
+        jobs += [f"trip:{m}:{self.seconds(HEIGHT_S)}" for m in self.scale.heights[1:]]
+        jobs += [
+            f"link:{self.scale.heights[-1]}:{self.seconds(0.1)}",
+            f"trip:1:{self.seconds(FAST_RATE_S / 4)}:{FAST_RATE}",
+            f"trip:1:{self.seconds(SLOW_RATE_S)}:{SLOW_RATE}",
+        ]
+        results = self.run([built("cublas_peer"), shape_text(self.scale.reference), *jobs])
+        return {(result["job"], result["m"], result["rate"]): result["p50_us"] for result in results}
+
+    def cublas_us(self, m: int, rate: float = 0) -> float | None:
+        """The median in-process cuBLASLt trip, in a closed loop or at FAST_RATE or SLOW_RATE."""
+        return self._cublas.get(("trip", m, rate))
+
+    def link_rows_per_s(self) -> float | None:
+        m = self.scale.heights[-1]
+        us = self._cublas.get(("link", m, 0))
+        return us and m * 1e6 / us

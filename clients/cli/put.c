@@ -1,0 +1,55 @@
+/* matmulctl put: replaces a writable matrix with the contents of an .npy file. */
+#include <inttypes.h>
+
+#include "clients/cli/args.h"
+#include "clients/cli/array.h"
+#include "clients/cli/print.h"
+
+enum { LAYOUT_NK, LAYOUT_KN };
+static const char *const LAYOUT_CHOICES[] = {"nk", "kn", NULL};
+
+static bool put_array(struct cli *cli, struct array *array, uint32_t layout, mmd_weights weights) {
+    const struct tensor *tensor = &array->tensor;
+    char shape[TENSOR_SHAPE_TEXT_BYTES];
+    if (tensor->rank != 2)
+        return cli_fail(cli, FAILURE_FILE, "%s: a matrix has two dimensions, got the shape %s", array->path,
+                        tensor_shape_text(tensor, shape));
+    if (layout == LAYOUT_KN)
+        array_transpose(array);
+
+    mmd_matrix matrix = {.size = sizeof matrix};
+    enum dtype dtype = DTYPE_NONE;
+    if (!cli_connect(cli, (mmd_options){.transport = MMD_TRANSPORT_PAYLOAD}) ||
+        !cli_check(cli, mmd_describe(cli->client, weights.matrix, &matrix)) ||
+        !array_values(cli, array, (enum dtype)matrix.dtype, &weights.b, &dtype))
+        return false;
+    weights.dtype = dtype;
+    weights.n = tensor->shape[0];
+    weights.k = tensor->shape[1];
+    uint64_t version = 0;
+    return cli_check(cli, mmd_put(cli->client, &weights, &version)) &&
+           print_reply(cli, json_pack("{sb ss s[II] so ss*}", "ok", true, "matrix", matrix.name, "shape",
+                                      (json_int_t)weights.n, (json_int_t)weights.k, "version",
+                                      json_sprintf("%016" PRIx64, version), "label", weights.label));
+}
+
+bool command_put(struct cli *cli) {
+    mmd_weights weights = {.size = sizeof weights};
+    uint32_t layout = LAYOUT_NK;
+    bool is_bf16 = false;
+    const struct arg args[] = {
+        {"matrix", "NAME", "the matrix to replace; required", 'm', .text = &weights.matrix},
+        {"label", "TEXT", "your own name for this content, which replies carry", .text = &weights.label},
+        {"layout", NULL, "whether the file is [N,K] (the default) or [K,N]", .choice = &layout,
+         .choices = LAYOUT_CHOICES},
+        {"bf16", NULL, "the file's V2 or uint16 values are bfloat16", .on = &is_bf16},
+    };
+    if (!args_parse(cli, args, COUNT_OF(args)))
+        return false;
+    if (weights.matrix == NULL)
+        return cli_fail(cli, FAILURE_USAGE, "put needs --matrix NAME; matmulctl info lists the names");
+    struct array array = {0};
+    bool ok = array_open(cli, &array, cli->argv[0], is_bf16) && put_array(cli, &array, layout, weights);
+    array_close(&array);
+    return ok;
+}
