@@ -62,10 +62,15 @@ static struct span first_global(struct span line) {
     return ir_global_name(word);
 }
 
+/* Numba puts these around the IR that it dumps. */
+static bool is_banner(struct span line) {
+    return span_begins(line, "-") || span_begins(line, "===") || span_begins(line, "LLVM DUMP");
+}
+
 static bool is_dropped_line(struct span line) {
     struct span first = ir_peek(line);
-    if (span_begins(first, "!") || span_begins(first, "#dbg_") || span_begins(first, "$") ||
-        ir_among(first, "target source_filename"))
+    if (is_banner(line) || span_begins(first, "!") || span_begins(first, "#dbg_") ||
+        span_begins(first, "$") || ir_among(first, "target source_filename"))
         return true;
     struct span global = first_global(line);
     for (size_t i = 0; i < COUNT_OF(dropped_globals); i++) {
@@ -185,7 +190,8 @@ bool ir_downgrade(struct span module, struct text *out, struct error *error) {
     struct downgrade pass = {out, .name_numbers = has_explicit_numbers(module)};
     /* The target takes the place of an opening comment or target. Before anything else it costs a line. */
     ir_write_target(out);
-    if (!span_begins(module, ";") && !span_begins(module, "\n") && !span_begins(module, "target"))
+    if (!span_begins(module, ";") && !span_begins(module, "\n") && !span_begins(module, "target") &&
+        !is_banner(module))
         text_append(out, span_of("\n"));
     for (struct span line; ir_next_line(&module, &line);) {
         copy_line(&pass, line);

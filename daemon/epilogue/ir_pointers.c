@@ -107,7 +107,7 @@ static struct address read_address(const struct typing *typing, struct span oper
     return address;
 }
 
-/* NOLINTBEGIN(misc-no-recursion): copy() bounds the depth. */
+/* Bounds the recursion from here on. */
 static void copy(struct typing *typing, struct span rest);
 
 /* Writes `pattern`, with each ~ replaced by the next of `parts`, rewritten. */
@@ -155,7 +155,6 @@ static void copy(struct typing *typing, struct span rest) {
     }
     typing->depth--;
 }
-/* NOLINTEND(misc-no-recursion) */
 
 /* Casts `pointer` to one to `type`, and gives the number in the cast's name. */
 static unsigned write_cast(struct typing *typing, struct span pointer, struct span type) {

@@ -170,7 +170,7 @@ static void descend(struct parser *parser) {
         MISTAKE(parser, at, "nested more than %d deep; simplify it, or use epilogue_ir", PARSE_DEPTH_MAX);
 }
 
-/* NOLINTBEGIN(misc-no-recursion): descend() bounds the depth. */
+/* descend() bounds the recursion. */
 static program_value parse_choice(struct parser *parser);
 
 static program_value parse_call(struct parser *parser, struct span name) {
@@ -252,7 +252,6 @@ static program_value parse_choice(struct parser *parser) {
     parser->depth--;
     return value;
 }
-/* NOLINTEND(misc-no-recursion) */
 
 static bool check_vector_name(const char *name, struct error *error) {
     struct token token = scanner_next(name);

@@ -1,0 +1,3 @@
+add_executable(epilogue_link epilogue_link.c)
+target_link_libraries(epilogue_link PRIVATE daemon)
+set_target_properties(epilogue_link PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
