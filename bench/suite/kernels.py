@@ -1,4 +1,4 @@
-"""Sections on arithmetic alone, with no daemon: the GPU kernels against cuBLASLt, the CPU's against OpenBLAS."""
+"""Sections on arithmetic alone, with no daemon: the GPU's against cuBLASLt, the CPU's against OpenBLAS."""
 
 import random
 from collections.abc import Iterator, Sequence

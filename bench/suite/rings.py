@@ -1,4 +1,4 @@
-"""Sections on shared memory: latency against the in-process cuBLASLt trip, and throughput against the link."""
+"""Sections on shared memory: latency against cuBLASLt in process, and throughput against the link."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -43,7 +43,7 @@ class Session:
         return Daemon(matrices, {"backend": self.scale.backend, **options}, self.log)
 
     def restart(self) -> float:
-        """Starts the shared daemon with the reference matrix alone, and returns the seconds until it is ready."""
+        """Starts the shared daemon with the reference matrix alone; returns the seconds to readiness."""
         self.stop()
         self._daemon = self.new_daemon(self.reference)
         ready_s = self._daemon.wait_ready()
@@ -94,7 +94,8 @@ class Session:
         """Runs a bench for as long as the block does. Afterwards the dictionary holds its figures."""
         run: Run = {}
         command = self.bench_command(3600, warm_up=0, **flags)
-        enough = self.daemon.call("stats")["requests"] + 48  # more than the bench needs to prepare
+        preparing = 32 + 8 * flags.get("clients", 1)  # more requests than the bench sends before it times any
+        enough = self.daemon.call("stats")["requests"] + preparing
         with started(*command) as process:
             while process.poll() is None and self.daemon.call("stats")["requests"] < enough:
                 time.sleep(0.01)
