@@ -32,7 +32,7 @@ dev_demo() {
         kill -0 "$demo_daemon" 2>/dev/null || die "the daemon did not start"
         sleep 0.1
     done
-    demo_step bench --heights 1,8,64,256 --clients 4 --seconds 1
+    demo_step bench --heights 1,8,64,256 --clients 4 --seconds 1 --random-seed 0
     demo_step stats
     kill "$demo_daemon"
     wait "$demo_daemon"
@@ -54,5 +54,5 @@ dev_bench() {
 dev_soak() {
     need_python tests/requirements.txt
     dev_build
-    "$python" tests/soak.py "$@"
+    PYTHONPATH=tests "$python" -m soak "$@"
 }
