@@ -1,11 +1,16 @@
 #include "daemon/front/budget.h"
 
 #include <inttypes.h>
+#include <malloc.h>
 
-enum { RESERVE_BYTES = 8 << 20 };
+enum { RESERVE_BYTES = 64 << 20, REFUSALS_BYTES = 8 << 20 };
 
 void budget_init(struct budget *budget, uint64_t memory_bytes, uint64_t region_bytes) {
     *budget = (struct budget){.memory_bytes = memory_bytes, .region_bytes = region_bytes};
+    /* Left to adapt, glibc keeps freed blocks of up to 32 MiB for each thread, which no count here would
+     * show. */
+    mallopt(M_MMAP_THRESHOLD, 256 << 10);
+    mallopt(M_TRIM_THRESHOLD, 4 << 20);
 }
 
 static bool check_fits(uint64_t bytes, uint64_t limit, const char *name, struct error *error) {
@@ -37,6 +42,8 @@ bool budget_could_hold(const struct budget *budget, uint64_t bytes, struct error
 bool budget_take(struct budget *budget, enum budget_account account, uint64_t bytes, struct error *error) {
     if (account == BUDGET_RESERVE)
         return take(&budget->reserve_used_bytes, bytes, RESERVE_BYTES, "the administrators' reserve", error);
+    if (account == BUDGET_REFUSALS)
+        return take(&budget->refusals_used_bytes, bytes, REFUSALS_BYTES, "the allowance for refusals", error);
     if (account == BUDGET_REGIONS &&
         !take(&budget->region_used_bytes, bytes, budget->region_bytes, "limits.region_bytes", error))
         return false;
@@ -47,8 +54,24 @@ bool budget_take(struct budget *budget, enum budget_account account, uint64_t by
     return false;
 }
 
+static _Atomic uint64_t *total_of(struct budget *budget, enum budget_account account) {
+    if (account == BUDGET_RESERVE)
+        return &budget->reserve_used_bytes;
+    return account == BUDGET_REFUSALS ? &budget->refusals_used_bytes : &budget->used_bytes;
+}
+
+void budget_overdraw(struct budget *budget, enum budget_account account, uint64_t bytes) {
+    atomic_fetch_add(total_of(budget, account), bytes);
+    if (account == BUDGET_REGIONS)
+        atomic_fetch_add(&budget->region_used_bytes, bytes);
+}
+
 void budget_give(struct budget *budget, enum budget_account account, uint64_t bytes) {
-    atomic_fetch_sub(account == BUDGET_RESERVE ? &budget->reserve_used_bytes : &budget->used_bytes, bytes);
+    atomic_fetch_sub(total_of(budget, account), bytes);
     if (account == BUDGET_REGIONS)
         atomic_fetch_sub(&budget->region_used_bytes, bytes);
+}
+
+bool budget_host_exhausted(struct error *error) {
+    return error_set(error, STATUS_OVERLOADED, "the host is out of memory; try again shortly");
 }

@@ -11,13 +11,15 @@
 enum budget_account {
     BUDGET_BUFFERS, /* payloads, results, lines and parsed JSON */
     BUDGET_REGIONS, /* regions and rings, which count against limits.region_bytes as well */
-    BUDGET_RESERVE, /* a small allowance outside both limits, for health and administrators */
+    /* Allowances outside both limits, which keep the daemon answering when those are reached. */
+    BUDGET_RESERVE,  /* for health and administrators */
+    BUDGET_REFUSALS, /* for saying `overloaded` to pipelined requests */
 };
 
 struct budget {
     uint64_t memory_bytes, region_bytes; /* the limits */
     _Atomic uint64_t used_bytes;         /* buffers and regions */
-    _Atomic uint64_t region_used_bytes, reserve_used_bytes;
+    _Atomic uint64_t region_used_bytes, reserve_used_bytes, refusals_used_bytes;
 };
 
 void budget_init(struct budget *budget, uint64_t memory_bytes, uint64_t region_bytes);
@@ -25,9 +27,14 @@ void budget_init(struct budget *budget, uint64_t memory_bytes, uint64_t region_b
 /* Never waits. Fails with STATUS_TOO_LARGE if `bytes` could never fit, else with STATUS_OVERLOADED. */
 MUST_CHECK bool budget_take(struct budget *budget, enum budget_account account, uint64_t bytes,
                             struct error *error);
+/* Counts a few bytes that can no longer be refused, such as an error message, whatever the limit. */
+void budget_overdraw(struct budget *budget, enum budget_account account, uint64_t bytes);
 void budget_give(struct budget *budget, enum budget_account account, uint64_t bytes);
 
 /* Fails with STATUS_TOO_LARGE if one request's `bytes` exceed limits.memory_bytes. Takes nothing. */
 MUST_CHECK bool budget_could_hold(const struct budget *budget, uint64_t bytes, struct error *error);
+
+/* For when malloc fails within the budget. Sets STATUS_OVERLOADED and returns false. */
+bool budget_host_exhausted(struct error *error);
 
 #endif

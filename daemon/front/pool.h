@@ -11,6 +11,8 @@
 #include "daemon/front/budget.h"
 #include "daemon/loader/loader.h"
 
+enum { POOL_PAGE_BYTES = 4096 };
+
 struct pool;
 
 /* Starts registering the first slab, which stays until the pool closes. */
@@ -19,9 +21,9 @@ MUST_CHECK bool pool_open(uv_loop_t *loop, struct backend *backend, struct loade
 /* Once every chunk is back, and before the loader stops: its remaining jobs finish the closing. */
 void pool_close(struct pool *pool);
 
-/* Page-aligned. Fails as budget_take does. */
+/* Whole pages. Fails as budget_take does. */
 MUST_CHECK bool pool_take(struct pool *pool, size_t bytes, struct buffer_ref *chunk, struct error *error);
-void pool_give(struct pool *pool, struct buffer_ref chunk, size_t bytes);
+void pool_give(struct buffer_ref chunk, size_t bytes);
 
 /* Returns the empty slabs to the budget now. Otherwise they go after a second without use. */
 void pool_trim(struct pool *pool);

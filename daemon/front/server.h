@@ -6,10 +6,14 @@
 
 #include "proto/status.h"
 
+struct options;
 struct server;
 struct service;
 
 typedef void server_done_fn(void *context);
+
+/* What can be checked of the socket's options without listening: its path and the groups. */
+MUST_CHECK bool server_check(const struct options *options, struct error *error);
 
 /* Listens on `inherited_fd`, or with -1 on the configured path. Until the service is ready it answers
  * `health` and `stats`, and needs only the service's loop, options, budget and mailbox. */

@@ -20,6 +20,8 @@ struct tensor {
 
 /* Takes no memory. */
 void tensor_init(struct tensor *tensor, struct pool *pool, uint64_t rows, size_t row_bytes);
+/* Over host memory of the caller's instead, which the device cannot use. */
+void tensor_borrow(struct tensor *tensor, const struct backend_buffer *buffer);
 /* Leaves it all zeros. */
 void tensor_release(struct tensor *tensor);
 

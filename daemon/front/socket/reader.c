@@ -1,0 +1,306 @@
+#include "daemon/front/socket/reader.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "daemon/front/document.h"
+#include "daemon/front/socket/connection.h"
+#include "daemon/front/socket/ops.h"
+#include "proto/frame_outline.h"
+
+enum {
+    DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
+    UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
+};
+
+struct long_line {
+    uv_work_t work;
+    struct connection *connection;
+    const char *text;
+    size_t bytes;
+    struct line line;
+};
+
+struct lost_line {
+    struct frame_outline outline;
+    struct line line;
+};
+
+static const struct option_limits *limits_of(const struct connection *connection) {
+    return &connection->service->options->limits;
+}
+
+bool reader_may_advance(const struct connection *connection) {
+    const struct reader *reader = &connection->reader;
+    const struct exchange_queue *queue = &connection->queue;
+    if (reader->finished || reader->parsing != NULL || reader->blocker != NULL)
+        return false;
+    return reader->current != NULL ||
+           (!reader->short_of_memory && queue->count < limits_of(connection)->pipeline_requests &&
+            queue->bytes < limits_of(connection)->pipeline_bytes && queue->fd_count < UNSENT_FDS_MAX);
+}
+
+bool reader_is_mid_frame(const struct reader *reader) {
+    return reader->current != NULL || reader->skipping != NULL || inbox_bytes(&reader->inbox) > 0;
+}
+
+void reader_abort(struct connection *connection, const struct error *error) {
+    struct reader *reader = &connection->reader;
+    struct exchange *exchange = reader->current != NULL ? reader->current : exchange_create(connection);
+    reader->current = NULL;
+    reader->finished = true;
+    if (exchange != NULL)
+        exchange_refuse(exchange, error);
+    log_line(LEVEL_DEBUG, "closing a connection: %s", error->message);
+}
+
+static void finish_frame(struct connection *connection) {
+    struct exchange *exchange = connection->reader.current;
+    connection->reader.current = NULL;
+    stall_note_frame(&connection->stall);
+    if (!exchange->answered)
+        exchange->accept(exchange);
+}
+
+static void count_payload(struct connection *connection, size_t bytes) {
+    connection->reader.payload_left_bytes -= bytes;
+    if (connection->reader.payload_left_bytes == 0)
+        finish_frame(connection);
+}
+
+static bool check_payload_size(const struct connection *connection, uint64_t bytes, struct error *error) {
+    if (bytes > limits_of(connection)->tensor_bytes)
+        return error_set(error, STATUS_TOO_LARGE,
+                         "the payload is %" PRIu64 " bytes, and limits.tensor_bytes is %" PRIu64
+                         "; send fewer rows at a time, or raise the limit",
+                         bytes, limits_of(connection)->tensor_bytes);
+    return budget_could_hold(&connection->service->budget, bytes, error);
+}
+
+static void begin_frame(struct connection *connection, struct line *line, size_t line_bytes) {
+    struct exchange *exchange = connection->reader.current;
+    exchange_set_id(exchange, &line->frame.id);
+    if (!roster_allows(connection, line->frame.op, &line->error) || line->verdict == LINE_FATAL ||
+        !check_payload_size(connection, line->frame.bytes, &line->error)) {
+        reader_abort(connection, &line->error);
+        return;
+    }
+    exchange->request_bytes = line_bytes + line->frame.bytes;
+    connection->reader.payload_left_bytes = line->frame.bytes;
+    if (line->verdict == LINE_VALID)
+        ops_dispatch(exchange, line);
+    else
+        exchange_refuse(exchange, &line->error);
+    count_payload(connection, 0);
+}
+
+/* Where the payload's next `bytes` go; false if they are to be dropped. */
+static bool reserve_payload(struct reader *reader, size_t bytes, size_t *offset) {
+    struct exchange *exchange = reader->current;
+    if (exchange->answered)
+        return false;
+    struct error error;
+    *offset = exchange->payload.bytes - reader->payload_left_bytes;
+    if (tensor_reserve(&exchange->payload, *offset + bytes, &error))
+        return true;
+    exchange_refuse(exchange, &error);
+    return false;
+}
+
+static bool take_payload(struct connection *connection) {
+    struct reader *reader = &connection->reader;
+    size_t bytes = inbox_bytes(&reader->inbox), offset = 0;
+    if (bytes == 0)
+        return false;
+    if (bytes > reader->payload_left_bytes)
+        bytes = reader->payload_left_bytes;
+    if (reserve_payload(reader, bytes, &offset))
+        tensor_write(&reader->current->payload, offset, inbox_front(&reader->inbox), bytes);
+    inbox_consume(&reader->inbox, bytes);
+    count_payload(connection, bytes);
+    return true;
+}
+
+static void parse_on_worker(uv_work_t *work) {
+    struct long_line *job = work->data;
+    line_parse(&job->line, job->text, job->bytes, &job->connection->service->budget);
+}
+
+static void on_parsed(uv_work_t *work, int status) {
+    (void)status;
+    struct long_line *job = work->data;
+    struct connection *connection = job->connection;
+    connection->reader.parsing = NULL;
+    inbox_consume(&connection->reader.inbox, job->bytes + 1);
+    inbox_settle(&connection->reader.inbox);
+    if (!connection->reader.finished)
+        begin_frame(connection, &job->line, job->bytes);
+    line_release(&job->line, &connection->service->budget);
+    free(job);
+    connection_schedule(connection);
+    connection_drop_holder(connection);
+}
+
+static void parse_line(struct connection *connection, size_t bytes) {
+    struct inbox *inbox = &connection->reader.inbox;
+    struct long_line *job = bytes > DOCUMENT_LOOP_BYTES ? malloc(sizeof *job) : NULL;
+    if (job != NULL) {
+        *job = (struct long_line){
+            .work.data = job, .connection = connection, .text = inbox_front(inbox), .bytes = bytes};
+        connection->reader.parsing = job;
+        connection->holders++;
+        uv_queue_work(connection->service->loop, &job->work, parse_on_worker, on_parsed);
+        return;
+    }
+    struct line line;
+    line_parse(&line, inbox_front(inbox), bytes, inbox->budget);
+    inbox_consume(inbox, bytes + 1);
+    begin_frame(connection, &line, bytes);
+    line_release(&line, inbox->budget);
+}
+
+static void skip_line_bytes(struct reader *reader, size_t bytes) {
+    frame_outline_feed(&reader->skipping->outline, inbox_front(&reader->inbox), bytes);
+    inbox_consume(&reader->inbox, bytes);
+}
+
+static void refuse_lost_line(struct connection *connection, size_t last_bytes) {
+    struct reader *reader = &connection->reader;
+    struct lost_line *lost = reader->skipping;
+    skip_line_bytes(reader, last_bytes + 1);
+    reader->skipping = NULL;
+    line_refuse(&lost->line, &lost->outline, reader->inbox.budget);
+    begin_frame(connection, &lost->line, 0);
+    free(lost);
+}
+
+static bool is_blank(const char *text, size_t bytes) {
+    while (bytes > 0 && (*text == ' ' || *text == '\t' || *text == '\r'))
+        text++, bytes--;
+    return bytes == 0;
+}
+
+/* `bytes` are at the front of the inbox. */
+static bool check_line_size(struct connection *connection, size_t bytes) {
+    const struct reader *reader = &connection->reader;
+    if (bytes > 0 && inbox_front(&reader->inbox)[bytes - 1] == '\r')
+        bytes--;
+    if (reader->skipping != NULL)
+        bytes += reader->skipping->outline.line_bytes;
+    if (bytes <= limits_of(connection)->line_bytes)
+        return true;
+    struct error error;
+    error_set(&error, STATUS_TOO_LARGE,
+              "the line is longer than limits.line_bytes, %" PRIu64
+              "; send the rows as a payload, or raise the limit",
+              limits_of(connection)->line_bytes);
+    reader_abort(connection, &error);
+    return false;
+}
+
+static bool take_line(struct connection *connection) {
+    struct reader *reader = &connection->reader;
+    size_t bytes = 0;
+    bool whole = inbox_find_line(&reader->inbox, &bytes);
+    if (!check_line_size(connection, bytes))
+        return false;
+    if (!whole) {
+        if (reader->skipping != NULL && bytes > 0)
+            skip_line_bytes(reader, bytes);
+        return false;
+    }
+    if (reader->skipping == NULL && is_blank(inbox_front(&reader->inbox), bytes)) {
+        inbox_consume(&reader->inbox, bytes + 1);
+        return true;
+    }
+    reader->current = exchange_create(connection);
+    if (reader->current == NULL) {
+        reader->short_of_memory = true;
+        reader->finished = connection->queue.count == 0; /* no reply is going to free any */
+    } else if (reader->skipping != NULL) {
+        refuse_lost_line(connection, bytes);
+    } else {
+        parse_line(connection, bytes);
+    }
+    return true;
+}
+
+static void reach_end(struct connection *connection) {
+    struct reader *reader = &connection->reader;
+    size_t bytes = inbox_bytes(&reader->inbox);
+    struct error error;
+    if (reader->current != NULL) {
+        error_set(&error, STATUS_BAD_FRAME,
+                  "the frame is cut short: %" PRIu64 " bytes of its payload never came",
+                  reader->payload_left_bytes);
+        reader_abort(connection, &error);
+    } else if (reader->skipping != NULL || (bytes > 0 && !is_blank(inbox_front(&reader->inbox), bytes))) {
+        error_set(&error, STATUS_BAD_FRAME, "the frame is cut short: its line must end with a newline");
+        reader_abort(connection, &error);
+    }
+    reader->finished = true;
+}
+
+void reader_advance(struct connection *connection) {
+    struct reader *reader = &connection->reader;
+    while (reader_may_advance(connection) && (reader->current != NULL ? take_payload : take_line)(connection))
+        continue;
+    if (reader->at_end && reader_may_advance(connection))
+        reach_end(connection);
+    if (reader->parsing != NULL)
+        return;
+    if (reader->finished)
+        inbox_consume(&reader->inbox, inbox_bytes(&reader->inbox));
+    inbox_settle(&reader->inbox);
+}
+
+/* The inbox is full of a line and cannot grow, so from here on only the line's outline is kept. */
+static bool start_skipping(struct reader *reader, const struct error *cause) {
+    if (reader->skipping != NULL || inbox_bytes(&reader->inbox) == 0)
+        return false;
+    reader->skipping = calloc(1, sizeof *reader->skipping);
+    if (reader->skipping == NULL)
+        return false;
+    reader->skipping->line.error = *cause;
+    return true;
+}
+
+static bool find_direct_room(struct reader *reader, struct iovec *room) {
+    size_t offset = 0;
+    if (reader->current == NULL || reader->payload_left_bytes < DIRECT_BYTES ||
+        inbox_bytes(&reader->inbox) > 0 || !reserve_payload(reader, 1, &offset))
+        return false;
+    *room = tensor_span(&reader->current->payload, offset);
+    return true;
+}
+
+bool reader_receive(struct connection *connection) {
+    struct reader *reader = &connection->reader;
+    struct iovec room;
+    struct error error;
+    bool direct = find_direct_room(reader, &room);
+    if (!direct && !inbox_room(&reader->inbox, &room, &error))
+        return start_skipping(reader, &error);
+
+    /* With no room for control messages, the kernel closes any descriptor that the client sent. */
+    ssize_t got = recv(connection->fd, room.iov_base, room.iov_len, 0);
+    if (got < 0)
+        return errno == EAGAIN || errno == EINTR;
+    reader->at_end = got == 0;
+    if (!reader->finished)
+        stall_note_bytes(&connection->stall, (size_t)got);
+    if (direct)
+        count_payload(connection, (size_t)got);
+    else
+        reader->inbox.end += (size_t)got;
+    return true;
+}
+
+void reader_release(struct reader *reader) {
+    inbox_consume(&reader->inbox, inbox_bytes(&reader->inbox));
+    inbox_settle(&reader->inbox);
+    free(reader->skipping);
+}

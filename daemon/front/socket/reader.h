@@ -1,0 +1,37 @@
+/* Turns a connection's incoming bytes into exchanges, and hands each to its op. Loop thread only. */
+#ifndef DAEMON_FRONT_SOCKET_READER_H
+#define DAEMON_FRONT_SOCKET_READER_H
+
+#include "daemon/front/socket/inbox.h"
+
+struct connection;
+
+struct reader {
+    struct inbox inbox;
+    struct exchange *current;    /* its frame is not wholly read, so it is not answered yet */
+    uint64_t payload_left_bytes; /* of that frame */
+    struct exchange *blocker;    /* the next frame waits until this is answered */
+    struct long_line *parsing;   /* a worker is reading the inbox */
+    struct lost_line *skipping;  /* the line that is coming found no memory */
+    bool short_of_memory;        /* the next frame waits until a reply has left */
+    bool at_end;                 /* the client will send no more */
+    bool finished;               /* no further frame will be read; whatever comes is dropped */
+};
+
+/* Makes one read. False if the connection is broken. */
+MUST_CHECK bool reader_receive(struct connection *connection);
+
+/* Takes as many frames from the inbox as the limits allow. */
+void reader_advance(struct connection *connection);
+
+/* Whether frames could be taken now, if the bytes were there. */
+bool reader_may_advance(const struct connection *connection);
+bool reader_is_mid_frame(const struct reader *reader);
+
+/* Answers the frame being read, or else no frame, with `error`, after which the connection will close. */
+void reader_abort(struct connection *connection, const struct error *error);
+
+/* For a connection that has closed, once no worker is reading its inbox. */
+void reader_release(struct reader *reader);
+
+#endif

@@ -1,0 +1,154 @@
+#include "daemon/front/socket/text.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void text_init(struct text *text) {
+    text->data = text->short_data;
+    text->bytes = 0;
+    text->capacity = sizeof text->short_data;
+    text->incomplete = false;
+}
+
+size_t text_heap_bytes(const struct text *text) {
+    return text->data == text->short_data ? 0 : text->capacity;
+}
+
+void text_free(struct text *text) {
+    if (text_heap_bytes(text) != 0)
+        free(text->data);
+    text_init(text);
+}
+
+bool text_resize(struct text *text, size_t capacity) {
+    bool is_short = text_heap_bytes(text) == 0;
+    if (capacity < text->bytes || (is_short && capacity <= text->capacity))
+        return true;
+    char *data = realloc(is_short ? NULL : text->data, capacity);
+    if (data == NULL)
+        return false;
+    if (is_short)
+        memcpy(data, text->short_data, text->bytes);
+    text->data = data;
+    text->capacity = capacity;
+    return true;
+}
+
+static bool make_room(struct text *text, size_t count) {
+    if (count > text->capacity - text->bytes && !text_resize(text, 2 * text->bytes + count))
+        text->incomplete = true;
+    return !text->incomplete;
+}
+
+void text_add_bytes(struct text *text, const char *bytes, size_t count) {
+    if (!make_room(text, count))
+        return;
+    memcpy(text->data + text->bytes, bytes, count);
+    text->bytes += count;
+}
+
+void text_add(struct text *text, const char *json) {
+    text_add_bytes(text, json, strlen(json));
+}
+
+void text_add_count(struct text *text, uint64_t count) {
+    char digits[20];
+    size_t first = sizeof digits;
+    do
+        digits[--first] = (char)('0' + count % 10);
+    while ((count /= 10) != 0);
+    text_add_bytes(text, digits + first, sizeof digits - first);
+}
+
+void text_format(struct text *text, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    size_t count = (size_t)vsnprintf(NULL, 0, format, arguments);
+    va_end(arguments);
+    if (!make_room(text, count + 1))
+        return;
+    va_start(arguments, format);
+    text->bytes += (size_t)vsnprintf(text->data + text->bytes, count + 1, format, arguments);
+    va_end(arguments);
+}
+
+/* The length of the well-formed sequence of two or more bytes that starts here, or 0. */
+static size_t sequence_bytes(const unsigned char *at) {
+    static const uint32_t least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    if (at[0] < 0xc0 || at[0] > 0xf4)
+        return 0;
+    size_t count = 2U + (at[0] >= 0xe0) + (at[0] >= 0xf0);
+    uint32_t point = at[0] & (0x7fU >> count);
+    for (size_t i = 1; i < count; i++) {
+        if ((at[i] & 0xc0) != 0x80)
+            return 0;
+        point = point << 6 | (at[i] & 0x3fU);
+    }
+    return point >= least[count] && point <= 0x10ffff && (point < 0xd800 || point > 0xdfff) ? count : 0;
+}
+
+static size_t plain_bytes(const unsigned char *at) {
+    size_t count = 0;
+    for (size_t step = 1; step != 0; count += step) {
+        unsigned char c = at[count];
+        step = c >= 0x80 ? sequence_bytes(at + count) : (size_t)(c >= 0x20 && c != '"' && c != '\\');
+    }
+    return count;
+}
+
+void text_add_string(struct text *text, const char *string) {
+    text_add(text, "\"");
+    for (;; string++) {
+        size_t count = plain_bytes((const unsigned char *)string);
+        text_add_bytes(text, string, count);
+        string += count;
+        unsigned char c = (unsigned char)*string;
+        if (c == '\0')
+            break;
+        if (c == '"' || c == '\\' || c == '\n')
+            text_format(text, "\\%c", c == '\n' ? 'n' : c);
+        else
+            text_format(text, "\\u%04x", c < 0x20 ? c : 0xfffdU);
+    }
+    text_add(text, "\"");
+}
+
+static void add_name(struct text *text, const char *name) {
+    text_add(text, ",\"");
+    text_add(text, name);
+    text_add(text, "\":");
+}
+
+void text_string_field(struct text *text, const char *name, const char *value) {
+    add_name(text, name);
+    text_add_string(text, value);
+}
+
+void text_count_field(struct text *text, const char *name, uint64_t value) {
+    add_name(text, name);
+    text_add_count(text, value);
+}
+
+void text_shape_field(struct text *text, uint64_t rows, uint64_t columns) {
+    text_add(text, ",\"shape\":[");
+    text_add_count(text, rows);
+    text_add(text, ",");
+    text_add_count(text, columns);
+    text_add(text, "]");
+}
+
+void text_version_field(struct text *text, uint64_t version) {
+    char digits[17] = {0};
+    for (int i = 15; i >= 0; i--, version >>= 4)
+        digits[i] = "0123456789abcdef"[version & 15];
+    text_string_field(text, "version", digits);
+}
+
+void text_add_failure(struct text *text, const struct error *error) {
+    text_add(text, "\"ok\":false,\"error\":{\"code\":");
+    text_add_string(text, status_name(error->status));
+    text_string_field(text, "message", error->message);
+    text_add(text, status_worth_retry(error->status) ? ",\"retry\":true}" : "}");
+}

@@ -1,0 +1,15 @@
+/* Sends a connection's replies, in the order of its requests and many to a system call. Loop thread only. */
+#ifndef DAEMON_FRONT_SOCKET_WRITER_H
+#define DAEMON_FRONT_SOCKET_WRITER_H
+
+struct connection;
+
+enum writer_outcome {
+    WRITER_DONE,    /* nothing more is ready to go */
+    WRITER_BLOCKED, /* call again when the socket is writable */
+    WRITER_BROKEN,
+};
+
+enum writer_outcome writer_flush(struct connection *connection);
+
+#endif
