@@ -11,7 +11,8 @@ struct engine_source {
     /* Hands over what has arrived through engine_accept, and flushes completions. True if a client was
      * active, which extends spinning. Called on every turn, and at least once after each engine_wake. */
     bool (*poll)(struct engine_source *, const struct catalog *, uint64_t now_ns);
-    /* The engine is about to sleep: arrange for engine_wake or `fd` to end that. False if work has come. */
+    /* The engine is about to sleep: flush completions, and arrange for engine_wake or `fd` to end that.
+     * False if work has come; the engine then stays awake, and does not call `woke`. */
     bool (*sleep)(struct engine_source *);
     void (*woke)(struct engine_source *);
     int fd; /* readable when the engine must wake; an epoll descriptor serves for many */
@@ -27,8 +28,7 @@ struct engine_config {
     int cpu;           /* the core to pin the thread to, or -1 */
     uint64_t probe_ms; /* between checked products; 0 for none after the first */
     uint64_t hang_ms;  /* a slice that runs for longer fails the device; 0 for no limit */
-    /* Called once, on the engine thread, when the device fails; every request then gets STATUS_DEVICE_FAILED.
-     */
+    /* Called once, on the engine thread, when the device fails. Every request then gets that status. */
     void (*failed)(void *context, const struct error *error);
     void *context;
 };
@@ -42,7 +42,7 @@ void engine_stop(struct engine *engine);
 
 /* Any thread; lock-free, and makes a system call only if the engine sleeps. */
 void engine_submit(struct engine *engine, struct request *request);
-/* Engine thread only, from a source's poll. */
+/* Engine thread only, from a source's poll. It may call `done` before it returns. */
 void engine_accept(struct engine *engine, struct request *request);
 /* Any thread: makes the engine take one turn, without starting it spinning. */
 void engine_wake(struct engine *engine);

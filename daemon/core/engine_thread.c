@@ -101,20 +101,14 @@ void engine_accept(struct engine *engine, struct request *request) {
     add_request(engine, request);
 }
 
-static bool poll_source(struct engine *engine) {
-    struct engine_source *source = engine->config.source;
-    if (source == NULL || !source->poll(source, registry_view_catalog(&engine->view), engine->now_ns))
-        return false;
-    keep_spinning(engine);
-    return true;
-}
-
 static void take_requests(struct engine *engine) {
     for (struct request *request = inbox_take(&engine->mail.inbox), *next; request != NULL; request = next) {
         next = request->next;
         add_request(engine, request);
     }
-    poll_source(engine);
+    struct engine_source *source = engine->config.source;
+    if (source != NULL && source->poll(source, registry_view_catalog(&engine->view), engine->now_ns))
+        keep_spinning(engine);
 }
 
 static bool submit_slices(struct engine *engine) {
@@ -172,8 +166,7 @@ static void sleep_until_needed(struct engine *engine) {
     struct engine_source *source = engine->config.source;
     if (!engine->failed)
         engine->config.backend->ops->rest(engine->config.backend);
-    /* The extra poll flushes the answers to requests that were dropped after this turn's first one. */
-    if (source != NULL && (poll_source(engine) || !source->sleep(source)))
+    if (source != NULL && !source->sleep(source))
         return;
     uint64_t due_ns = batcher_due_ns(engine->batcher);
     if (engine->probe_due_ns < due_ns)
