@@ -1,0 +1,98 @@
+/* The inside of an mmd_client, which one thread uses at a time. */
+#ifndef CLIENTS_C_CLIENT_H
+#define CLIENTS_C_CLIENT_H
+
+#include <sys/types.h>
+#include <sys/un.h>
+
+#include "clients/c/heap.h"
+#include "clients/c/ring_client.h"
+
+#define CLIENT_NO_DEADLINE UINT64_MAX
+
+/* A gemm between its submission and its collection. */
+struct product {
+    uint64_t tag, rows;
+    size_t room_bytes;
+    bool with_indices, on_ring;
+    mmd_buffer *a_buffer, *c_buffer; /* in use; NULL for a payload */
+    void *copy_to;                   /* the caller's C, if `c_buffer` only stands in for it */
+};
+
+/* What a product needs besides when it goes through the socket. */
+struct socket_product {
+    const struct product *product;
+    mmd_result result;
+    struct exchange exchange;
+};
+
+/* The one request in progress that is no gemm. */
+struct control {
+    size_t slab_bytes, buffer_bytes; /* of an alloc */
+    char *reply;                     /* of the others */
+    struct exchange exchange;
+};
+
+struct mmd_client {
+    mmd_transport transport;
+    bool interruptible;
+    uint64_t spin_ns;   /* UINT64_MAX for always */
+    int64_t timeout_us; /* as a wait_us */
+    unsigned generation;
+    pid_t pid;
+
+    /* A circular queue of `slot_count`, a power of two. Its first `abandoned` have nobody waiting. */
+    struct product *products;
+    struct socket_product *socket_products;
+    uint32_t depth, slot_count, first, count, abandoned;
+
+    struct heap *heap;
+    struct ring_client ring;
+    uint64_t check_peer_ns;                 /* when a spinning wait next looks at the socket; 0 if unset */
+    uint64_t retry_ring_ns, retry_alloc_ns; /* until then, the automatic transport does not ask again */
+    int poll_fd;                            /* -1 until the caller asks for it */
+    uint32_t polled_socket, polled_ring;    /* the events that it watches for */
+
+    struct channel channel;
+    struct control control;
+    char path[sizeof((struct sockaddr_un *)NULL)->sun_path];
+};
+
+/* client.c */
+
+/* Begins a public call: checks the client, and takes back freed buffers. */
+MUST_CHECK mmd_status client_enter(mmd_client *client);
+/* MMD_OK, or why the connection has ended. */
+MUST_CHECK mmd_status client_check_connection(const mmd_client *client);
+
+/* wait.c */
+
+/* Reads no clock for MMD_FOREVER and 0. */
+uint64_t wait_deadline(int64_t wait_us);
+/* Waits until `exchange` is not open, or for NULL until the ring has a completion or the connection ends.
+ * Otherwise MMD_PENDING or MMD_INTERRUPTED. */
+MUST_CHECK mmd_status wait_for(mmd_client *client, const struct exchange *exchange, uint64_t spin_ns,
+                               uint64_t deadline_ns);
+/* With nothing outstanding: leaves the caller's poll descriptor unreadable. */
+void wait_settle(mmd_client *client);
+
+/* control.c */
+
+MUST_CHECK mmd_status control_open_ring(mmd_client *client, uint64_t deadline_ns);
+/* A buffer from the heap, grown if need be. Then either lend or use it. */
+MUST_CHECK mmd_status control_take_buffer(mmd_client *client, size_t bytes, uint64_t deadline_ns,
+                                          mmd_buffer **buffer);
+
+/* submit.c */
+
+/* Checks a shape and an mmd_dtype, and gives the size of such a tensor. */
+MUST_CHECK mmd_status submit_check_tensor(uint64_t rows, uint64_t columns, uint32_t dtype, size_t *bytes);
+MUST_CHECK mmd_status submit_product(mmd_client *client, const mmd_request *request, uint64_t deadline_ns);
+
+static inline uint64_t product_result_bytes(const struct product *product, const mmd_result *result) {
+    size_t value_bytes =
+        dtype_bytes((enum dtype)result->dtype) + (product->with_indices ? sizeof(int32_t) : 0);
+    return product->rows * result->columns * value_bytes;
+}
+
+#endif

@@ -1,0 +1,244 @@
+/* The requests that are no gemm. One is in progress at a time. Its reply takes effect whenever it comes, so a
+ * region or ring that a caller gave up waiting for is there for the next call. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "clients/c/client.h"
+
+static mmd_client *client_of(struct exchange *exchange) {
+    return CONTAINER_OF(exchange, mmd_client, control.exchange);
+}
+
+/* Waits out a request that an earlier call gave up on. */
+static mmd_status await_turn(mmd_client *client, uint64_t deadline_ns) {
+    return wait_for(client, &client->control.exchange, 0, deadline_ns);
+}
+
+static struct message *begin(mmd_client *client, const char *op) {
+    client->control.exchange.payload_bytes = 0;
+    message_begin(&client->control.exchange.request, op);
+    return &client->control.exchange.request;
+}
+
+static mmd_status call(mmd_client *client, mmd_status (*on_reply)(struct exchange *, struct scan),
+                       uint64_t deadline_ns) {
+    struct exchange *exchange = &client->control.exchange;
+    exchange->on_reply = on_reply;
+    message_end(&exchange->request);
+    channel_send(&client->channel, exchange);
+    mmd_status status = wait_for(client, exchange, 0, deadline_ns);
+    if (status == MMD_OK)
+        return exchange_outcome(exchange);
+    channel_let_go(&client->channel, exchange);
+    return status;
+}
+
+static mmd_status on_ring(struct exchange *exchange, struct scan reply) {
+    (void)reply; /* the ring's own header says the same */
+    mmd_client *client = client_of(exchange);
+    int memory_fd = channel_take_fd(&client->channel);
+    int wake_fd = channel_take_fd(&client->channel);
+    return ring_client_open(&client->ring, memory_fd, wake_fd, client->slot_count);
+}
+
+mmd_status control_open_ring(mmd_client *client, uint64_t deadline_ns) {
+    mmd_status status = await_turn(client, deadline_ns);
+    if (status != MMD_OK || ring_client_is_open(&client->ring))
+        return status;
+    message_add_count(begin(client, "ring"), "entries", client->slot_count);
+    return call(client, on_ring, deadline_ns);
+}
+
+static mmd_status on_region(struct exchange *exchange, struct scan reply) {
+    mmd_client *client = client_of(exchange);
+    const struct control *control = &client->control;
+    uint64_t region, size;
+    if (!scan_count(scan_member(reply, "region"), &region) ||
+        !scan_count(scan_member(reply, "size"), &size) || size < control->slab_bytes)
+        return FAIL(MMD_PROTOCOL, "the reply to alloc lacks its region or its size");
+    return heap_add(client->heap, region, channel_take_fd(&client->channel),
+                    control->buffer_bytes != 0 ? control->slab_bytes : size, control->buffer_bytes);
+}
+
+static mmd_status add_slab(mmd_client *client, size_t slab_bytes, size_t buffer_bytes, uint64_t deadline_ns) {
+    struct message *request = begin(client, "alloc");
+    message_add_count(request, "size", slab_bytes);
+    message_add_text(request, "memory", buffer_bytes == 0 ? "device" : NULL);
+    client->control.slab_bytes = slab_bytes;
+    client->control.buffer_bytes = buffer_bytes;
+    return call(client, on_region, deadline_ns);
+}
+
+static mmd_status check_buffer_bytes(size_t bytes) {
+    if (bytes > HEAP_BUFFER_BYTES_MAX)
+        return FAIL(MMD_TOO_LARGE, "a buffer may have %zu bytes, got %zu", HEAP_BUFFER_BYTES_MAX, bytes);
+    return MMD_OK;
+}
+
+mmd_status control_take_buffer(mmd_client *client, size_t bytes, uint64_t deadline_ns, mmd_buffer **buffer) {
+    mmd_status status = check_buffer_bytes(bytes);
+    if (status != MMD_OK || (*buffer = heap_take(client->heap, bytes)) != NULL)
+        return status;
+    status = await_turn(client, deadline_ns);
+    if (status != MMD_OK || (*buffer = heap_take(client->heap, bytes)) != NULL)
+        return status;
+
+    size_t buffer_bytes = heap_buffer_bytes(bytes);
+    status = add_slab(client, heap_slab_bytes(client->heap, bytes), buffer_bytes, deadline_ns);
+    if (status == MMD_OVERLOADED || status == MMD_TOO_LARGE) {
+        heap_trim(client->heap, 0);
+        status = add_slab(client, buffer_bytes, buffer_bytes, deadline_ns);
+    }
+    if (status == MMD_OK)
+        *buffer = heap_take(client->heap, bytes);
+    return status;
+}
+
+static mmd_status begin_alloc(mmd_client *client, size_t bytes, mmd_buffer **buffer) {
+    if (buffer == NULL)
+        return FAIL(MMD_INVALID, "wanted a place for the buffer, got NULL");
+    *buffer = NULL;
+    mmd_status status = client_enter(client);
+    if (status == MMD_OK)
+        status = client_check_connection(client);
+    return status == MMD_OK ? check_buffer_bytes(bytes) : status;
+}
+
+mmd_status mmd_buffer_alloc(mmd_client *client, size_t bytes, mmd_buffer **buffer) {
+    mmd_status status = begin_alloc(client, bytes, buffer);
+    if (status == MMD_OK)
+        status = control_take_buffer(client, bytes, wait_deadline(client->timeout_us), buffer);
+    if (status == MMD_OK)
+        heap_lend(*buffer);
+    return status;
+}
+
+mmd_status mmd_buffer_alloc_device(mmd_client *client, size_t bytes, mmd_buffer **buffer) {
+    mmd_status status = begin_alloc(client, bytes, buffer);
+    if (status != MMD_OK)
+        return status;
+    uint64_t deadline_ns = wait_deadline(client->timeout_us);
+    status = await_turn(client, deadline_ns);
+    if (status == MMD_OK && (*buffer = heap_take_device(client->heap, bytes)) == NULL) {
+        status = add_slab(client, bytes != 0 ? bytes : 1, 0, deadline_ns);
+        *buffer = status == MMD_OK ? heap_take_device(client->heap, bytes) : NULL;
+    }
+    if (status == MMD_OK)
+        heap_lend(*buffer);
+    return status;
+}
+
+static mmd_status keep_reply(struct exchange *exchange, struct scan reply) {
+    struct control *control = &client_of(exchange)->control;
+    free(control->reply);
+    control->reply = strndup(reply.at, (size_t)(reply.end - reply.at));
+    return control->reply != NULL ? MMD_OK : FAIL(MMD_NO_RESOURCES, "out of memory for a reply");
+}
+
+static struct scan kept_reply(const mmd_client *client) {
+    return (struct scan){client->control.reply, client->control.reply + strlen(client->control.reply)};
+}
+
+static mmd_status ask(mmd_client *client, const char *op, const char **json) {
+    mmd_status status = client_enter(client);
+    if (status != MMD_OK)
+        return status;
+    uint64_t deadline_ns = wait_deadline(client->timeout_us);
+    status = await_turn(client, deadline_ns);
+    if (status == MMD_OK) {
+        begin(client, op);
+        status = call(client, keep_reply, deadline_ns);
+    }
+    if (json != NULL)
+        *json = status == MMD_OK ? client->control.reply : NULL;
+    return status;
+}
+
+mmd_status mmd_info(mmd_client *client, const char **json) {
+    return ask(client, "info", json);
+}
+
+mmd_status mmd_stats(mmd_client *client, const char **json) {
+    return ask(client, "stats", json);
+}
+
+mmd_status mmd_reload(mmd_client *client, const char **json) {
+    return ask(client, "reload", json);
+}
+
+mmd_status mmd_health(mmd_client *client, int *ready, const char **json) {
+    mmd_status status = ask(client, "health", json);
+    if (ready != NULL)
+        *ready = status == MMD_OK && scan_is(scan_member(kept_reply(client), "status"), "\"ready\"");
+    return status;
+}
+
+static mmd_status read_matrix(struct scan entry, mmd_matrix *matrix) {
+    scan_text(scan_member(entry, "label"), matrix->label, sizeof matrix->label);
+    if (message_shape(entry, &matrix->n, &matrix->k) && message_dtype(entry, &matrix->dtype) &&
+        message_version(entry, &matrix->version))
+        return MMD_OK;
+    return FAIL(MMD_PROTOCOL, "cannot read the daemon's description of matrix \"%s\"", matrix->name);
+}
+
+mmd_status mmd_describe(mmd_client *client, const char *name, mmd_matrix *matrix) {
+    mmd_status status = failure_check_struct(matrix, sizeof *matrix, false, "mmd_matrix");
+    if (status != MMD_OK || (status = ask(client, "info", NULL)) != MMD_OK)
+        return status;
+    char wanted[ERROR_MESSAGE_BYTES / 4], names[ERROR_MESSAGE_BYTES / 2] = "";
+    if (name != NULL)
+        (void)snprintf(wanted, sizeof wanted, "%s", name);
+    else
+        scan_text(scan_member(kept_reply(client), "default_matrix"), wanted, sizeof wanted);
+
+    struct scan list = scan_member(kept_reply(client), "matrices");
+    for (struct scan entry = scan_next(&list); scan_found(entry); entry = scan_next(&list)) {
+        scan_text(scan_member(entry, "name"), matrix->name, sizeof matrix->name);
+        if (strcmp(matrix->name, wanted) == 0)
+            return read_matrix(entry, matrix);
+        size_t used = strlen(names);
+        (void)snprintf(names + used, sizeof names - used, "%s%s", used != 0 ? ", " : "", matrix->name);
+    }
+    if (name == NULL && names[0] != '\0')
+        return FAIL(MMD_UNKNOWN_MATRIX, "the daemon has no default matrix; name one of %s", names);
+    return FAIL(MMD_UNKNOWN_MATRIX, "there is no matrix \"%s\"; the daemon serves %s", wanted,
+                names[0] != '\0' ? names : "none");
+}
+
+static mmd_status check_weights(const mmd_weights *weights, size_t *bytes) {
+    mmd_status status = failure_check_struct(weights, sizeof *weights, true, "mmd_weights");
+    if (status == MMD_OK)
+        status = message_check_text(weights->matrix, MMD_NAME_BYTES, "matrix");
+    if (status == MMD_OK)
+        status = message_check_text(weights->label, MMD_LABEL_BYTES, "label");
+    if (status == MMD_OK)
+        status = submit_check_tensor(weights->n, weights->k, weights->dtype, bytes);
+    if (status == MMD_OK && weights->b == NULL && *bytes != 0)
+        return FAIL(MMD_INVALID, "wanted the weights at b, got NULL");
+    return status;
+}
+
+mmd_status mmd_put(mmd_client *client, const mmd_weights *weights, uint64_t *version) {
+    size_t bytes = 0;
+    mmd_status status = client_enter(client);
+    if (status != MMD_OK || (status = check_weights(weights, &bytes)) != MMD_OK)
+        return status;
+    uint64_t deadline_ns = wait_deadline(client->timeout_us);
+    status = await_turn(client, deadline_ns);
+    if (status != MMD_OK)
+        return status;
+
+    struct message *request = begin(client, "put");
+    message_add_text(request, "matrix", weights->matrix);
+    message_add_text(request, "label", weights->label);
+    message_add_shape(request, weights->n, weights->k);
+    message_add_text(request, "dtype", dtype_name((enum dtype)weights->dtype));
+    message_add_count(request, "bytes", bytes);
+    client->control.exchange.payload = weights->b;
+    client->control.exchange.payload_bytes = bytes;
+    status = call(client, keep_reply, deadline_ns);
+    if (status == MMD_OK && version != NULL && !message_version(kept_reply(client), version))
+        return FAIL(MMD_PROTOCOL, "the reply to put lacks its version");
+    return status;
+}

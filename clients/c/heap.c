@@ -1,0 +1,297 @@
+#include "clients/c/heap.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "clients/c/process.h"
+
+enum {
+    UNIT_BYTES = 256,
+    DEVICE_CLASS = 160, /* past the class of HEAP_BUFFER_BYTES_MAX */
+    SLAB_BYTES_MIN = 256 << 10,
+    SLAB_BYTES_MAX = 32 << 20, /* unless one buffer is bigger */
+    IDLE_BYTES_MAX = 256 << 20,
+};
+
+struct heap {
+    _Atomic(mmd_buffer *) returned; /* pushed by any thread; `&closed` once the client is gone */
+    atomic_uint references;         /* the client's, and one for each slab */
+    struct channel *channel;
+    struct slab **slabs; /* by address */
+    size_t slab_count;
+    mmd_buffer *free[DEVICE_CLASS + 1];
+};
+
+static mmd_buffer closed;
+
+/* Sizes rise in four steps to a doubling, so at most a fifth of a big buffer is waste. */
+static size_t last_unit(size_t bytes, unsigned *shift) {
+    size_t last = bytes == 0 ? 0 : (bytes - 1) / UNIT_BYTES;
+    *shift = last < 4 ? 0 : 61U - (unsigned)__builtin_clzll(last);
+    return last >> *shift;
+}
+
+static size_t class_of(size_t bytes) {
+    unsigned shift;
+    size_t step = last_unit(bytes, &shift);
+    return 4 * shift + step;
+}
+
+size_t heap_buffer_bytes(size_t bytes) {
+    unsigned shift;
+    size_t step = last_unit(bytes, &shift);
+    return ((step + 1) << shift) * UNIT_BYTES;
+}
+
+static mmd_buffer **free_list_of(const struct slab *slab) {
+    return &slab->heap->free[slab->memory != NULL ? class_of(slab->buffer_bytes) : DEVICE_CLASS];
+}
+
+struct heap *heap_create(struct channel *channel) {
+    struct heap *heap = calloc(1, sizeof *heap);
+    if (heap != NULL) {
+        heap->channel = channel;
+        heap->references = 1;
+    }
+    return heap;
+}
+
+static void release_heap(struct heap *heap) {
+    if (atomic_fetch_sub(&heap->references, 1) == 1)
+        free(heap);
+}
+
+static void release_slab(struct slab *slab) {
+    if (atomic_fetch_sub(&slab->references, 1) != 1)
+        return;
+    if (slab->memory != NULL)
+        munmap(slab->memory, slab->bytes);
+    else
+        close(slab->device_fd);
+    release_heap(slab->heap);
+    free(slab);
+}
+
+void heap_close(struct heap *heap) {
+    for (mmd_buffer *buffer = atomic_exchange(&heap->returned, &closed); buffer; buffer = buffer->next)
+        atomic_fetch_sub(&buffer->slab->references, 1);
+    for (size_t i = 0; i < heap->slab_count; i++)
+        release_slab(heap->slabs[i]);
+    free(heap->slabs);
+    release_heap(heap);
+}
+
+/* Without memory for the request, the region lasts until the connection ends. */
+static void send_free(struct heap *heap, uint64_t region) {
+    struct exchange *exchange = calloc(1, sizeof *exchange);
+    if (exchange == NULL)
+        return;
+    exchange->detached = true;
+    message_begin(&exchange->request, "free");
+    message_add_count(&exchange->request, "region", region);
+    message_end(&exchange->request);
+    channel_send(heap->channel, exchange);
+}
+
+static void remove_slab(struct heap *heap, size_t index) {
+    struct slab *slab = heap->slabs[index];
+    memmove(heap->slabs + index, heap->slabs + index + 1, (--heap->slab_count - index) * sizeof(void *));
+    for (mmd_buffer **link = free_list_of(slab); *link != NULL;) {
+        if ((*link)->slab == slab)
+            *link = (*link)->next;
+        else
+            link = &(*link)->next;
+    }
+    send_free(heap, slab->region);
+    release_slab(slab);
+}
+
+void heap_trim(struct heap *heap, size_t keep_bytes) {
+    for (size_t i = 0; i < heap->slab_count;) {
+        const struct slab *slab = heap->slabs[i];
+        if (slab->taken != 0) {
+            i++;
+        } else if (slab->memory != NULL && !slab->spoilt && slab->bytes <= keep_bytes) {
+            keep_bytes -= slab->bytes;
+            i++;
+        } else {
+            remove_slab(heap, i);
+        }
+    }
+}
+
+static void push_free(mmd_buffer *buffer) {
+    mmd_buffer **list = free_list_of(buffer->slab);
+    buffer->next = *list;
+    *list = buffer;
+}
+
+/* A child may still be reading a buffer that was lent when it forked, and device memory is promised zeroed,
+ * so neither is used again. A staging buffer is kept whatever its size: the next request wants the same. */
+static void recycle(mmd_buffer *buffer) {
+    struct slab *slab = buffer->slab;
+    if (slab->memory == NULL || (!buffer->staging && buffer->forks != process_forks()))
+        slab->spoilt = true;
+    else
+        push_free(buffer);
+    if (--slab->taken == 0 && (slab->spoilt || !buffer->staging))
+        heap_trim(slab->heap, IDLE_BYTES_MAX);
+}
+
+void heap_end_use(mmd_buffer *buffer) {
+    unsigned uses = atomic_load_explicit(&buffer->uses, memory_order_relaxed) - 1;
+    atomic_store_explicit(&buffer->uses, uses, memory_order_relaxed);
+    if (uses == 0 && !buffer->lent)
+        recycle(buffer);
+}
+
+void heap_collect(struct heap *heap) {
+    if (atomic_load_explicit(&heap->returned, memory_order_relaxed) == NULL)
+        return;
+    for (mmd_buffer *buffer = atomic_exchange(&heap->returned, NULL), *next; buffer; buffer = next) {
+        next = buffer->next;
+        buffer->lent = false;
+        atomic_fetch_sub(&buffer->slab->references, 1);
+        if (!mmd_buffer_busy(buffer))
+            recycle(buffer);
+    }
+}
+
+static mmd_buffer *pop_free(mmd_buffer **list) {
+    mmd_buffer *buffer = *list;
+    if (buffer != NULL) {
+        *list = buffer->next;
+        buffer->slab->taken++;
+        buffer->staging = true;
+    }
+    return buffer;
+}
+
+mmd_buffer *heap_take(struct heap *heap, size_t bytes) {
+    return pop_free(&heap->free[class_of(bytes)]);
+}
+
+mmd_buffer *heap_take_device(struct heap *heap, size_t bytes) {
+    mmd_buffer **list = &heap->free[DEVICE_CLASS];
+    return *list != NULL && (*list)->slab->bytes >= bytes ? pop_free(list) : NULL;
+}
+
+void heap_lend(mmd_buffer *buffer) {
+    buffer->lent = true;
+    buffer->staging = false;
+    buffer->forks = process_forks();
+    atomic_fetch_add(&buffer->slab->references, 1);
+}
+
+/* How many slabs start at or below `pointer`. */
+static size_t slabs_up_to(const struct heap *heap, const void *pointer) {
+    size_t low = 0, high = heap->slab_count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if ((uintptr_t)heap->slabs[middle]->memory <= (uintptr_t)pointer)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+mmd_buffer *heap_find(const struct heap *heap, const void *pointer) {
+    size_t count = slabs_up_to(heap, pointer);
+    if (count == 0)
+        return NULL;
+    struct slab *slab = heap->slabs[count - 1];
+    size_t offset = (uintptr_t)pointer - (uintptr_t)slab->memory;
+    return slab->memory != NULL && offset < slab->bytes ? &slab->buffers[offset / slab->buffer_bytes] : NULL;
+}
+
+/* Each slab doubles its class, so that few regions serve many buffers. */
+size_t heap_slab_bytes(struct heap *heap, size_t bytes) {
+    heap_trim(heap, IDLE_BYTES_MAX);
+    size_t buffer_bytes = heap_buffer_bytes(bytes), wanted = 0;
+    for (size_t i = 0; i < heap->slab_count; i++)
+        wanted += heap->slabs[i]->buffer_bytes == buffer_bytes ? heap->slabs[i]->bytes : 0;
+    wanted = wanted < SLAB_BYTES_MIN ? SLAB_BYTES_MIN : wanted;
+    wanted = wanted > SLAB_BYTES_MAX ? SLAB_BYTES_MAX : wanted;
+    return wanted < buffer_bytes ? buffer_bytes : wanted - wanted % buffer_bytes;
+}
+
+static struct slab *make_slab(int fd, size_t bytes, size_t buffer_bytes) {
+    bool device = buffer_bytes == 0;
+    struct slab *slab = calloc(1, sizeof *slab + (device ? 1 : bytes / buffer_bytes) * sizeof(mmd_buffer));
+    if (slab == NULL)
+        return NULL;
+    slab->references = 1;
+    slab->device_fd = device ? fd : -1;
+    slab->buffer_bytes = device ? bytes : buffer_bytes;
+    slab->bytes = bytes;
+    if (device)
+        return slab;
+    slab->memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
+    if (slab->memory == MAP_FAILED) {
+        free(slab);
+        return NULL;
+    }
+    close(fd);
+    return slab;
+}
+
+mmd_status heap_add(struct heap *heap, uint64_t region, int fd, size_t bytes, size_t buffer_bytes) {
+    struct slab **slabs = realloc(heap->slabs, (heap->slab_count + 1) * sizeof(void *));
+    if (slabs != NULL)
+        heap->slabs = slabs;
+    struct slab *slab = slabs != NULL && fd >= 0 ? make_slab(fd, bytes, buffer_bytes) : NULL;
+    if (slab == NULL) {
+        failure_describe("cannot map %zu bytes of shared memory: %s", bytes,
+                         strerror(fd < 0 ? EMFILE : errno));
+        if (fd >= 0)
+            close(fd);
+        send_free(heap, region);
+        return MMD_NO_RESOURCES;
+    }
+    slab->region = region;
+    slab->heap = heap;
+    atomic_fetch_add(&heap->references, 1);
+
+    size_t index = slabs_up_to(heap, slab->memory);
+    memmove(slabs + index + 1, slabs + index, (heap->slab_count++ - index) * sizeof(void *));
+    slabs[index] = slab;
+    for (size_t i = bytes / slab->buffer_bytes; i-- > 0;) {
+        slab->buffers[i].slab = slab;
+        slab->buffers[i].offset = i * slab->buffer_bytes;
+        push_free(&slab->buffers[i]);
+    }
+    return MMD_OK;
+}
+
+void mmd_buffer_free(mmd_buffer *buffer) {
+    if (buffer == NULL)
+        return;
+    struct heap *heap = buffer->slab->heap;
+    mmd_buffer *first = atomic_load(&heap->returned);
+    while (first != &closed) {
+        buffer->next = first;
+        if (atomic_compare_exchange_weak(&heap->returned, &first, buffer))
+            return;
+    }
+    release_slab(buffer->slab);
+}
+
+void *mmd_buffer_data(const mmd_buffer *buffer) {
+    return buffer->slab->memory != NULL ? buffer->slab->memory + buffer->offset : NULL;
+}
+
+size_t mmd_buffer_bytes(const mmd_buffer *buffer) {
+    return buffer->slab->buffer_bytes;
+}
+
+int mmd_buffer_fd(const mmd_buffer *buffer) {
+    return buffer->slab->device_fd;
+}
+
+int mmd_buffer_busy(const mmd_buffer *buffer) {
+    return atomic_load_explicit(&buffer->uses, memory_order_relaxed) != 0;
+}
