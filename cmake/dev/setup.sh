@@ -42,7 +42,7 @@ need_packages() {
         apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Makes .venv/ satisfy a requirements file.
+# Makes .venv/ satisfy a requirements file. Further arguments are for pip.
 need_python() {
     [[ -z ${MATMULD_PYTHON:-} ]] || return 0
     local installed=.venv/installed-${1//\//-}
@@ -50,7 +50,7 @@ need_python() {
     need_packages python3 python3-venv ca-certificates
     say "installing the Python packages of $1 into .venv/"
     [[ -x .venv/bin/pip ]] || python3 -m venv .venv
-    "$python" -m pip install --quiet --disable-pip-version-check --no-compile -r "$1"
+    "$python" -m pip install --quiet --disable-pip-version-check -r "$@"
     cp "$1" "$installed"
 }
 

@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # Runs the tests on each build, and counts them all in one last line.
 
-test_packages=(git procps systemd man-db socat haproxy prometheus)
+test_packages=(git procps systemd man-db socat haproxy prometheus libb64-0d)
 fuzz_packages=(clang-14 libclang-rt-14-dev)
 
 # Leaves the verdict to the report, so that one failing run does not hide the others.
@@ -19,6 +19,7 @@ dev_test() {
     rm -rf "$build/reports"
     need_packages "${build_packages[@]}" "${test_packages[@]}" "${fuzz_packages[@]}"
     need_python tests/requirements.txt
+    need_python tests/requirements-perf-analyzer.txt --no-deps --upgrade --target .venv/perf_analyzer
     dev_build
     run_pytest plain "$build" "$@"
     if (($# == 0)) && ! in_bundle; then
