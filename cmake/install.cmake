@@ -15,11 +15,12 @@ install(FILES cmake/matmuld-config.cmake ${PROJECT_BINARY_DIR}/matmuld-config-ve
 
 install(FILES systemd/matmuld.sysusers DESTINATION lib/sysusers.d RENAME matmuld.conf)
 install(FILES systemd/matmuld.socket systemd/matmuld@.socket DESTINATION lib/systemd/system)
-install(FILES docs/man/matmulctl.1 DESTINATION share/man/man1)
 install(FILES docs/man/libmatmuld.3 DESTINATION share/man/man3)
 install(DIRECTORY config/ DESTINATION share/doc/matmuld/config)
 install(DIRECTORY docs DESTINATION share/doc/matmuld PATTERN man EXCLUDE)
 install(FILES README.md DESTINATION share/doc/matmuld OPTIONAL)
 
-install(CODE "set(source [[${PROJECT_SOURCE_DIR}]])\nset(daemon [[$<TARGET_FILE:matmuld>]])")
-install(SCRIPT cmake/install_for_prefix.cmake)
+install(CODE "set(source [[${PROJECT_SOURCE_DIR}]])
+              set(daemon [[$<TARGET_FILE:matmuld>]])
+              set(cli [[$<TARGET_FILE:matmulctl>]])")
+install(SCRIPT cmake/install_generated.cmake)

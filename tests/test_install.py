@@ -95,7 +95,8 @@ def test_a_man_page_has_every_flag_of_its_program(prefix, page, program):
     assert flags - set(re.findall(r"--[a-z][a-z-]+", shown.stdout)) == set()
 
 
-def test_the_daemons_man_page_has_the_option_table(prefix):
+def test_the_man_pages_quote_the_programs(prefix):
+    assert "\\-\\-heights M" in (prefix / "share/man/man1/matmulctl.1").read_text()
     assert output(MATMULD, "--reference", "man") in (prefix / "share/man/man8/matmuld.8").read_text()
 
 

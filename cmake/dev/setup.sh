@@ -40,6 +40,11 @@ need_packages() {
     "${as_root[@]}" apt-get -qq update || say "apt-get update failed; trying the lists that it has"
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
+    # Debian starts the servers that it installs, but the tests run their own.
+    for package in "${missing[@]}"; do
+        [[ -d /run/systemd/system && $package =~ ^(haproxy|prometheus)$ ]] || continue
+        "${as_root[@]}" systemctl --quiet disable --now "$package"
+    done
 }
 
 # Makes .venv/ satisfy a requirements file. Further arguments are for pip.

@@ -1,4 +1,5 @@
-# Installs the files that name the prefix, which is known only now: `cmake --install --prefix` may change it.
+# Installs the files made at install time: those that name the prefix, which `cmake --install --prefix` may
+# change, and the man pages, which quote the programs.
 get_filename_component(prefix "${CMAKE_INSTALL_PREFIX}/" ABSOLUTE)
 string(REGEX REPLACE "/$" "" prefix "${prefix}")
 set(etc "${prefix}/etc")
@@ -32,6 +33,20 @@ file(READ "${source}/docs/man/matmuld.8.in" content)
 string(REPLACE "@OPTIONS@\n" "${OPTIONS}" content "${content}")
 string(REPLACE "/etc/matmuld" "${etc}/matmuld" content "${content}")
 install_text("${content}" "${prefix}/share/man/man8" matmuld.8)
+
+# Each command that `matmulctl --help` lists gets its own help as a subsection.
+execute_process(COMMAND "${cli}" --help OUTPUT_VARIABLE help COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "\n  [a-z]+" commands "${help}")
+list(TRANSFORM commands STRIP)
+foreach(command ${commands})
+  execute_process(COMMAND "${cli}" ${command} --help OUTPUT_VARIABLE help COMMAND_ERROR_IS_FATAL ANY)
+  string(REPLACE "\\" "\\e" help "${help}")
+  string(REPLACE "-" "\\-" help "${help}")
+  string(APPEND COMMANDS ".SS ${command}\n.nf\n${help}.fi\n")
+endforeach()
+file(READ "${source}/docs/man/matmulctl.1.in" content)
+string(REPLACE "@COMMANDS@\n" "${COMMANDS}" content "${content}")
+install_text("${content}" "${prefix}/share/man/man1" matmulctl.1)
 
 if(EXISTS "$ENV{DESTDIR}${etc}/matmuld/matmuld.json")
   message(STATUS "Keeping: $ENV{DESTDIR}${etc}/matmuld/matmuld.json")
