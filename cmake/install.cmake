@@ -3,9 +3,8 @@
 include(CMakePackageConfigHelpers)
 
 install(TARGETS matmuld matmulctl RUNTIME DESTINATION bin)
-install(TARGETS libmatmuld LIBRARY DESTINATION lib)
+install(TARGETS libmatmuld matmuld_static LIBRARY DESTINATION lib ARCHIVE DESTINATION lib)
 install(FILES clients/c/matmuld.h DESTINATION include)
-set_target_properties(matmulctl PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
 
 configure_file(cmake/matmuld.pc.in matmuld.pc @ONLY)
 write_basic_package_version_file(matmuld-config-version.cmake COMPATIBILITY SameMajorVersion)

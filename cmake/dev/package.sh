@@ -6,7 +6,7 @@ package_depends() {
     local scratch=$1-shlibdeps
     mkdir -p "$scratch/debian"
     touch "$scratch/debian/control"
-    (cd "$scratch" && dpkg-shlibdeps -O --ignore-missing-info --warnings=0 -l"$1/usr/lib" \
+    (cd "$scratch" && dpkg-shlibdeps -O --ignore-missing-info --warnings=0 \
         "$1"/usr/bin/* "$1"/usr/lib/libmatmuld.so) | sed 's/^shlibs:Depends=//'
 }
 
