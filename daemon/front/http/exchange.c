@@ -74,14 +74,22 @@ static ssize_t read_reply(void *context, uint64_t offset, char *block, size_t ca
     return (ssize_t)count;
 }
 
-/* A short text leaves with its headers in one write. The rest go block by block, which shows progress. */
+/* A short reply leaves with its headers in one write, so that a balancer sees all of it or none, and can
+ * retry it if the daemon dies. The rest go block by block, which shows progress. */
 static struct MHD_Response *create_response(struct exchange *exchange) {
-    const struct reply_body *body = &exchange->turn.body;
+    struct reply_body *body = &exchange->turn.body;
     size_t bytes = body_bytes(body);
-    if (bytes == body->text_bytes && bytes <= PROGRESS_BYTES)
-        return MHD_create_response_from_buffer(bytes, body->text, MHD_RESPMEM_PERSISTENT);
-    return MHD_create_response_from_callback(bytes, bytes < BLOCK_BYTES ? bytes : BLOCK_BYTES, read_reply,
-                                             exchange, NULL);
+    if (bytes > PROGRESS_BYTES)
+        return MHD_create_response_from_callback(bytes, bytes < BLOCK_BYTES ? bytes : BLOCK_BYTES, read_reply,
+                                                 exchange, NULL);
+    if (bytes > body->text_bytes) {
+        char *whole = realloc(body->text, bytes);
+        if (whole == NULL)
+            return NULL;
+        tensor_read(body->tensor, 0, whole + body->text_bytes, body->tensor->bytes);
+        *body = (struct reply_body){.text = whole, .text_bytes = bytes};
+    }
+    return MHD_create_response_from_buffer(bytes, body->text, MHD_RESPMEM_PERSISTENT);
 }
 
 void exchange_add_header(struct exchange *exchange, const char *name, const char *value) {
