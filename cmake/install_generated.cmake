@@ -1,5 +1,6 @@
 # Installs the files made at install time: those that name the prefix, which `cmake --install --prefix` may
 # change, and the man pages, which quote the programs.
+cmake_policy(VERSION 3.25)
 get_filename_component(prefix "${CMAKE_INSTALL_PREFIX}/" ABSOLUTE)
 string(REGEX REPLACE "/$" "" prefix "${prefix}")
 set(etc "${prefix}/etc")
@@ -23,7 +24,7 @@ foreach(unit matmuld.service matmuld@.service)
   string(REPLACE "%" "%%" unit_prefix "${prefix}")
   string(REPLACE "%" "%%" unit_etc "${etc}")
   string(REGEX REPLACE "/usr/bin/(matmul[a-z]+)" "\"${unit_prefix}/bin/\\1\"" content "${content}")
-  string(REGEX REPLACE "(MATMULD_CONFIG=)?/etc/(matmuld/matmuld.json)" "\"\\1${unit_etc}/\\2\"" content
+  string(REGEX REPLACE "(MATMULD_CONFIG=|)/etc/(matmuld/matmuld.json)" "\"\\1${unit_etc}/\\2\"" content
                        "${content}")
   install_text("${content}" "${prefix}/lib/systemd/system" ${unit})
 endforeach()

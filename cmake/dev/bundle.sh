@@ -10,7 +10,7 @@ host_libraries='^(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|gcc_s|stdc\+\+|cu[a-z]*|
 
 elf_files() {
     local file magic
-    find "$@" -type f -print0 | while IFS= read -r -d '' file; do
+    find "$@" -name CMakeFiles -prune -o -type f ! -name "*.o" -print0 | while IFS= read -r -d '' file; do
         if LC_ALL=C read -r -n 4 magic <"$file" && [[ $magic == $'\x7fELF' ]]; then printf '%s\n' "$file"; fi
     done
 }
