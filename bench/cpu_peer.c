@@ -13,6 +13,7 @@
 #include "daemon/backend/cpu/pool.h"
 #include "daemon/core/batcher.h"
 #include "daemon/core/probe.h"
+#include "kernels/cpu/accumulate.h"
 #include "proto/clock.h"
 #include "proto/random_matrix.h"
 
@@ -114,9 +115,18 @@ static bool compare(struct bench *bench, uint32_t rows, json_t *results, struct 
                              rows, i, bench->trial.c[i], bench->c[i]);
     }
     json_array_append_new(results, json_pack("{s:i, s:s, s:f, s:f, s:f}", "m", (int)rows, "peer",
-                                             rows == 1 ? "sgemv" : "sgemm", "matmuld_us", ours_us,
-                                             "openblas_us", theirs_us, "speed_ratio", theirs_us / ours_us));
+                                             rows == 1 ? "sgemv" : "sgemm", "ours_us", ours_us, "openblas_us",
+                                             theirs_us, "speed_ratio", theirs_us / ours_us));
     return true;
+}
+
+/* OpenBLAS takes a processor newer than itself for an old one, and reads the remedy only as it loads. */
+static void give_openblas_its_best_kernels(char **argv) {
+    const char *core = openblas_get_corename();
+    bool too_old = strcmp(core, "Haswell") == 0 || strcmp(core, "Zen") == 0 || strcmp(core, "Prescott") == 0;
+    if (too_old && accumulator_find("avx512") != NULL && getenv("OPENBLAS_CORETYPE") == NULL &&
+        setenv("OPENBLAS_CORETYPE", "SkylakeX", 1) == 0)
+        execv("/proc/self/exe", argv);
 }
 
 int main(int argc, char **argv) {
@@ -129,6 +139,8 @@ int main(int argc, char **argv) {
     }
     struct backend_config config = {
         .spin_us = 2000, .cpu_threads = threads, .cpu_isa = argc > 2 ? argv[2] : NULL};
+    if (config.cpu_isa == NULL)
+        give_openblas_its_best_kernels(argv);
     openblas_set_num_threads(threads);
 
     struct error error;
@@ -142,7 +154,7 @@ int main(int argc, char **argv) {
     }
     json_t *report =
         json_pack("{s:i, s:i, s:i, s:s, s:s, s:o}", "n", N, "k", K, "threads", threads, "device",
-                  bench.backend->info.device, "openblas", openblas_get_config(), "results", results);
+                  bench.backend->info.device, "openblas", openblas_get_config(), "runs", results);
     json_dumpf(report, stdout, JSON_REAL_PRECISION(5));
     putchar('\n');
     json_decref(report);

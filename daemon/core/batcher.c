@@ -144,7 +144,8 @@ static struct slice first_slice(const struct matrix *matrix, struct segment *seg
 /* Judged by the first waiting request, since a pass that has been made cannot be put back. */
 static bool fits_one_slice(const struct batcher *batcher, const struct matrix *matrix, uint32_t rows,
                            uint32_t slot) {
-    struct segment segment = queue_segment(queue_peek(&matrix->queue), rows);
+    struct segment segment;
+    queue_segment(queue_peek(&matrix->queue), rows, &segment);
     struct slice slice = first_slice(matrix, &segment, slot);
     slice.segment_count = 1;
     slice.rows = segment.rows = rows;

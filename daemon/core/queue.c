@@ -92,23 +92,24 @@ static uint64_t drop_if_obsolete(struct request *request, struct culling *cullin
     return rows;
 }
 
-struct segment queue_segment(const struct request *request, uint64_t rows) {
+void queue_segment(const struct request *request, uint64_t rows, struct segment *segment) {
     uint64_t first = request->taken_rows;
     if (rows > request->rows - first)
         rows = request->rows - first;
-    struct segment segment = {.options = request->options};
-    segment.a = row_store_at(&request->a, request->a_row_bytes, first, &rows);
-    segment.c = row_store_at(&request->c, request->c_row_bytes, first, &rows);
-    if (request->options.top_k != 0)
-        segment.indices = row_store_at(&request->indices, request->indices_row_bytes, first, &rows);
-    segment.rows = (uint32_t)rows;
-    return segment;
+    segment->a = row_store_at(&request->a, request->a_row_bytes, first, &rows);
+    segment->c = row_store_at(&request->c, request->c_row_bytes, first, &rows);
+    segment->indices = request->options.top_k != 0
+                           ? row_store_at(&request->indices, request->indices_row_bytes, first, &rows)
+                           : (struct buffer_ref){0};
+    segment->rows = (uint32_t)rows;
+    segment->options = request->options;
+    segment->overflowed = false;
 }
 
 static uint32_t add_segment(struct pass *pass, struct request *request, uint32_t limit_rows) {
     struct slice *slice = &pass->slice;
     struct segment *segment = &pass->segments[slice->segment_count];
-    *segment = queue_segment(request, limit_rows - slice->rows);
+    queue_segment(request, limit_rows - slice->rows, segment);
     pass->owners[slice->segment_count++] = request;
     slice->rows += segment->rows;
     if (product_is_dense(&request->options))

@@ -34,7 +34,7 @@ void queue_add(struct matrix_queue *queue, struct request *request);
 const struct request *queue_peek(const struct matrix_queue *queue);
 
 /* Describes up to `rows` of a request's rows that no pass has taken yet. */
-struct segment queue_segment(const struct request *request, uint64_t rows);
+void queue_segment(const struct request *request, uint64_t rows, struct segment *segment);
 
 /* Moves waiting rows into `pass` until it has `rows` of them or none is left. */
 void queue_take(struct matrix_queue *queue, struct pass *pass, uint32_t rows, struct culling *culling);
