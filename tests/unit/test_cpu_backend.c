@@ -78,6 +78,38 @@ static void gives_the_reference_bits(void **state) {
     }
 }
 
+/* Only the first and the last panel are touched, so the 8 GiB between them cost nothing. */
+static void weights_past_2_to_the_32_are_reached(void **state) {
+    (void)state;
+    enum { K = 1 << 16, N = (1 << 16) + 64 };
+    static uint16_t a[K] = {[K - 1] = 0x4000}; /* 2 */
+    static float c[N];
+    struct backend *backend;
+    struct backend_matrix *matrix;
+    assert_true(cpu_backend_open(&(struct backend_config){.cpu_threads = 1}, &backend, &error));
+    const struct backend_ops *ops = backend->ops;
+    struct backend_matrix_spec spec = {.n = N, .k = K, .dtype = DTYPE_F16};
+    if (!ops->matrix_create(backend, &spec, &matrix, &error)) {
+        ops->close(backend);
+        print_message("%s\n", error.message);
+        skip();
+    }
+    assert_true(ops->matrix_upload(backend, matrix, N - 1, 1, a, &error));
+    struct segment segment = {.a = {&(struct backend_buffer){.host = a}, 0},
+                              .c = {&(struct backend_buffer){.host = c}, 0},
+                              .rows = 1,
+                              .options = {.a_dtype = DTYPE_F16, .out_dtype = DTYPE_F32}};
+    for (uint32_t column = 0; column < N; column += N - 64) {
+        ops->submit(backend, &(struct slice){matrix, &segment, .segment_count = 1, .rows = 1, .dense_rows = 1,
+                                             .first_column = column, .columns = 64});
+        while (ops->poll(backend, 0, &error) == 0)
+            continue;
+    }
+    assert_true(c[63] == 0 && c[N - 1] == 4);
+    ops->matrix_destroy(backend, matrix);
+    ops->close(backend);
+}
+
 static void selection_ranks_ties_zeros_and_nan_as_the_protocol_says(void **state) {
     (void)state;
     const float values[] = {NAN, -0.0F, 1, -INFINITY, 0, INFINITY, 1, -NAN, -0.0F, -1e-45F};
@@ -124,6 +156,7 @@ int main(void) {
         {"avx512_gives_the_reference_bits", gives_the_reference_bits, NULL, NULL, "avx512"},
         {"avx2_gives_the_reference_bits", gives_the_reference_bits, NULL, NULL, "avx2"},
         {"portable_gives_the_reference_bits", gives_the_reference_bits, NULL, NULL, "portable"},
+        cmocka_unit_test(weights_past_2_to_the_32_are_reached),
         cmocka_unit_test(selection_ranks_ties_zeros_and_nan_as_the_protocol_says),
         cmocka_unit_test(reductions_do_not_depend_on_where_slices_end),
     };
