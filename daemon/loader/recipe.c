@@ -26,7 +26,7 @@ bool recipe_create(const struct matrix_entry *entry, struct recipe **recipe, str
     return false;
 }
 
-/* `ir_fd` is the entry's open `epilogue_ir`, which this closes, or -1 for an expression. */
+/* `ir_fd` is the entry's open `epilogue_ir`, or -1 for an expression. */
 static bool make_epilogue(const struct matrix_entry *entry, int ir_fd, struct epilogue **epilogue,
                           uint64_t *hash, struct error *error) {
     const char *names[MATRIX_VECTORS_MAX];
@@ -45,7 +45,6 @@ static bool make_epilogue(const struct matrix_entry *entry, int ir_fd, struct ep
     }
     char *ir = NULL;
     bool ok = file_read_all(ir_fd, EPILOGUE_IR_BYTES_MAX, &ir, &spec.ir_bytes, error);
-    (void)close(ir_fd);
     if (ok) {
         spec.ir = ir;
         absorb(hash, ir, spec.ir_bytes);
@@ -129,10 +128,13 @@ static bool emit(const struct matrix_entry *entry, enum epilogue_form form, FILE
         return error_prefix(error, "%s: ", entry->epilogue_ir);
     struct epilogue *epilogue = NULL;
     uint64_t hash = 0;
-    if (!make_epilogue(entry, ir_fd, &epilogue, &hash, error))
+    bool ok = make_epilogue(entry, ir_fd, &epilogue, &hash, error);
+    if (ir_fd >= 0)
+        (void)close(ir_fd);
+    if (!ok)
         return false;
     char *text = NULL;
-    bool ok = epilogue_emit(epilogue, form, NULL, &text, error);
+    ok = epilogue_emit(epilogue, form, NULL, &text, error);
     if (ok) {
         log_warnings(entry, error);
         ok = (fputs(text, out) >= 0 && fflush(out) == 0) ||

@@ -146,7 +146,7 @@ static bool attempt(struct workshop *workshop, struct recipe *recipe, struct mat
     source_close(&source);
     recipe_trim(recipe);
 
-    const char *changed = stamps_find_changed(&recipe->stamps);
+    const char *changed = stamps_close(&recipe->stamps);
     *again =
         changed && (ok || (error->status != STATUS_UNAVAILABLE && error->status != STATUS_DEVICE_FAILED));
     if (ok && *again)
@@ -194,5 +194,5 @@ bool resident_from_put(struct resident *replaced, const struct load_put *put, st
 
 bool resident_is_current(const struct resident *resident, const struct matrix_entry *entry) {
     return matrix_entry_equal(&resident->recipe->entry, entry) &&
-           !stamps_find_changed(&resident->recipe->stamps);
+           stamps_are_current(&resident->recipe->stamps);
 }

@@ -153,7 +153,7 @@ static bool describe_file(const struct matrix_entry *entry, struct source *sourc
 
 bool source_open_entry(const struct matrix_entry *entry, struct stamps *stamps, struct worker *worker,
                        struct source *source, struct error *error) {
-    *source = (struct source){.file.fd = -1};
+    *source = (struct source){0};
     if (!entry->file) {
         source->format.element = ELEMENT_F32;
         source->dtype = entry->dtype == DTYPE_NONE ? DTYPE_F16 : entry->dtype;
@@ -163,17 +163,13 @@ bool source_open_entry(const struct matrix_entry *entry, struct stamps *stamps, 
         return set_shape(source, entry->random_n, entry->random_k, error);
     }
     struct tensor_query query = {entry->file, entry->tensor, 2, entry->dtype == DTYPE_BF16};
-    if (!tensor_file_open(&query, stamps, worker, &source->file, error))
-        return false;
-    if (describe_file(entry, source, error))
-        return true;
-    source_close(source);
-    return error_prefix(error, "%s: ", source->file.path);
+    return tensor_file_open(&query, stamps, worker, &source->file, error) &&
+           (describe_file(entry, source, error) || error_prefix(error, "%s: ", source->file.path));
 }
 
 bool source_open_put(const struct load_put *put, enum dtype dtype, struct source *source,
                      struct error *error) {
-    *source = (struct source){.origin = "a put", .read = read_put, .store = &put->rows, .file.fd = -1};
+    *source = (struct source){.origin = "a put", .read = read_put, .store = &put->rows};
     if (put->dtype != dtype && put->dtype != DTYPE_F32)
         return error_set(error, STATUS_DTYPE_MISMATCH, "B must be %s or f32, got %s", dtype_name(dtype),
                          dtype_name(put->dtype));
@@ -183,7 +179,6 @@ bool source_open_put(const struct load_put *put, enum dtype dtype, struct source
 }
 
 void source_close(struct source *source) {
-    tensor_file_close(&source->file);
     free(source->band);
     source->band = NULL;
 }

@@ -23,12 +23,22 @@ static bool same_time(struct timespec a, struct timespec b) {
     return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
 }
 
-static bool has_changed(const struct stamp *stamp) {
-    const struct stat *then = &stamp->status;
-    struct stat now;
-    return stat(stamp->path, &now) != 0 || now.st_dev != then->st_dev || now.st_ino != then->st_ino ||
-           now.st_size != then->st_size || !same_time(now.st_mtim, then->st_mtim) ||
-           !same_time(now.st_ctim, then->st_ctim);
+static bool same_file(const struct stat *a, const struct stat *b) {
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
+
+static bool same_content(const struct stat *a, const struct stat *b) {
+    return a->st_size == b->st_size && same_time(a->st_mtim, b->st_mtim);
+}
+
+/* A file that another was renamed over is still whole, although losing its name changed its ctime. */
+static bool was_rewritten(const struct stamp *stamp) {
+    struct stat held;
+    struct stat named;
+    if (fstat(stamp->fd, &held) != 0 || !same_content(&held, &stamp->status))
+        return true;
+    return !same_time(held.st_ctim, stamp->status.st_ctim) && stat(stamp->path, &named) == 0 &&
+           same_file(&named, &held);
 }
 
 /* The kernel refuses a read lease on a file that is open for writing. It tells only the file's owner and
@@ -44,9 +54,8 @@ static bool has_writer(int fd) {
 
 /* A write within the same tick as the last one leaves the times as they were, and some file systems count
  * whole seconds. A writer that keeps the file open may only be between two writes. */
-static bool wait_until_settled(struct worker *worker, const struct stamp *stamp, int fd,
-                               struct error *error) {
-    bool written = has_writer(fd);
+static bool wait_until_settled(struct worker *worker, const struct stamp *stamp, struct error *error) {
+    bool written = has_writer(stamp->fd);
     int64_t quiet_ns = written || stamp->status.st_ctim.tv_nsec == 0 ? SECOND_NS + TICK_NS : TICK_NS;
     struct timespec now;
     (void)clock_gettime(CLOCK_REALTIME, &now);
@@ -54,10 +63,10 @@ static bool wait_until_settled(struct worker *worker, const struct stamp *stamp,
     for (int64_t left_ns = age_ns < 0 ? quiet_ns : quiet_ns - age_ns; left_ns > 0; left_ns -= TICK_NS) {
         if (!worker_pause(worker, (uint64_t)(left_ns < TICK_NS ? left_ns : TICK_NS), error))
             return false;
-        if (has_changed(stamp))
+        if (was_rewritten(stamp))
             return error_set(error, STATUS_BAD_REQUEST, "it is being written");
     }
-    if (written && has_writer(fd))
+    if (written && has_writer(stamp->fd))
         log_line(LEVEL_WARNING,
                  "%s is open for writing in another process, but has been still for a second; "
                  "loading it as it is",
@@ -74,40 +83,71 @@ static bool check_regular(const struct stat *status, struct error *error) {
            error_set(error, STATUS_BAD_REQUEST, "it is a pipe, socket or device; save its content to a file");
 }
 
-static bool note(struct stamps *stamps, const char *path, const struct stat *status, struct error *error) {
+/* Takes over `fd` if it succeeds. */
+static bool note(struct stamps *stamps, const char *path, int fd, struct error *error) {
+    struct stat status;
+    if (fstat(fd, &status) != 0)
+        return error_set(error, STATUS_BAD_REQUEST, "cannot examine it: %m");
+    if (!check_regular(&status, error))
+        return false;
     struct stamp *grown = reallocarray(stamps->files, stamps->count + 1, sizeof *grown);
     if (grown)
         stamps->files = grown;
     char *copy = grown ? strdup(path) : NULL;
     if (!copy)
         return error_set(error, STATUS_OVERLOADED, "out of memory");
-    grown[stamps->count++] = (struct stamp){copy, *status};
+    grown[stamps->count++] = (struct stamp){copy, fd, status};
     return true;
+}
+
+static const struct stamp *find(const struct stamps *stamps, const char *path) {
+    for (size_t i = 0; i < stamps->count; i++) {
+        if (strcmp(stamps->files[i].path, path) == 0)
+            return &stamps->files[i];
+    }
+    return NULL;
 }
 
 bool stamps_open(struct stamps *stamps, struct worker *worker, const char *path, int *fd,
                  uint64_t *file_bytes, struct error *error) {
-    if (!file_open(path, fd, error))
-        return false;
-    struct stat status;
-    if (fstat(*fd, &status) != 0) {
-        error_set(error, STATUS_BAD_REQUEST, "cannot examine it: %m");
-    } else if (check_regular(&status, error) && note(stamps, path, &status, error) &&
-               wait_until_settled(worker, &stamps->files[stamps->count - 1], *fd, error)) {
-        *file_bytes = (uint64_t)status.st_size;
-        return true;
+    const struct stamp *stamp = find(stamps, path);
+    if (!stamp) {
+        int opened = -1;
+        if (!file_open(path, &opened, error))
+            return false;
+        if (!note(stamps, path, opened, error)) {
+            (void)close(opened);
+            return false;
+        }
+        stamp = &stamps->files[stamps->count - 1];
+        if (!wait_until_settled(worker, stamp, error))
+            return false;
     }
-    (void)close(*fd);
-    *fd = -1;
-    return false;
+    *fd = stamp->fd;
+    *file_bytes = (uint64_t)stamp->status.st_size;
+    return true;
 }
 
-const char *stamps_find_changed(const struct stamps *stamps) {
-    for (size_t i = 0; i < stamps->count; i++) {
-        if (has_changed(&stamps->files[i]))
-            return stamps->files[i].path;
+const char *stamps_close(struct stamps *stamps) {
+    const char *rewritten = NULL;
+    for (struct stamp *stamp = stamps->files; stamp && stamp < stamps->files + stamps->count; stamp++) {
+        if (was_rewritten(stamp))
+            rewritten = stamp->path;
+        (void)close(stamp->fd);
+        stamp->fd = -1;
     }
-    return NULL;
+    return rewritten;
+}
+
+bool stamps_are_current(const struct stamps *stamps) {
+    for (size_t i = 0; i < stamps->count; i++) {
+        const struct stat *then = &stamps->files[i].status;
+        struct stat now;
+        if (stat(stamps->files[i].path, &now) != 0 || !same_file(&now, then) || !same_content(&now, then) ||
+            !same_time(now.st_ctim, then->st_ctim))
+            return false;
+    }
+    return true;
 }
 
 void stamps_free(struct stamps *stamps) {

@@ -9,6 +9,7 @@
 
 struct stamp {
     char *path;
+    int fd;
     struct stat status;
 };
 
@@ -17,13 +18,17 @@ struct stamps {
     size_t count;
 };
 
-/* Opens a regular file and notes it. If it was only just written, waits until another write would show in its
- * times. Messages leave out the path. */
+/* Opens a regular file and notes it, or finds it open already, so that one load sees one version of each
+ * path. If it was only just written, waits until another write would show in its times. `*fd` stays the
+ * stamps' own. Messages leave out the path. */
 MUST_CHECK bool stamps_open(struct stamps *stamps, struct worker *worker, const char *path, int *fd,
                             uint64_t *file_bytes, struct error *error);
 
-/* The first path that is no longer the same file with the same size and times, or NULL. */
-const char *stamps_find_changed(const struct stamps *stamps);
+/* Call once, when all is read. Returns the path of a file that was written to meanwhile, or NULL. */
+const char *stamps_close(struct stamps *stamps);
+
+/* Whether every path still leads to the same file, with the same size and times. */
+bool stamps_are_current(const struct stamps *stamps);
 
 void stamps_free(struct stamps *stamps);
 

@@ -88,7 +88,7 @@ static bool is_index(const struct head *head) {
     return !safetensors_has_magic(head->bytes, head->size) && file_kind_is_json(head->bytes, head->size);
 }
 
-/* Closes the index, and leaves the shard's path in its place. */
+/* Leaves the shard's path in place of the index's. */
 static bool follow_index(const struct tensor_query *query, struct head *head, struct tensor_file *file,
                          struct error *error) {
     if (head->file_bytes > INDEX_BYTES_MAX)
@@ -106,7 +106,6 @@ static bool follow_index(const struct tensor_query *query, struct head *head, st
               safetensors_find_shard(index, query->name, &shard, error) &&
               file_resolve(folder, shard, file->path, error);
     json_decref(index);
-    tensor_file_close(file);
     return ok;
 }
 
@@ -123,17 +122,13 @@ static bool find(const struct tensor_query *query, struct head *head, struct ten
 bool tensor_file_open(const struct tensor_query *query, struct stamps *stamps, struct worker *worker,
                       struct tensor_file *file, struct error *error) {
     struct head head = {0};
-    file->fd = -1;
     (void)snprintf(file->path, sizeof file->path, "%s", query->path);
     bool ok = open_head(stamps, worker, file, &head, error);
     if (ok && is_index(&head))
         ok = follow_index(query, &head, file, error) && open_head(stamps, worker, file, &head, error);
     ok = ok && find(query, &head, file, error);
     free(head.bytes);
-    if (ok)
-        return true;
-    tensor_file_close(file);
-    return error_prefix(error, "%s: ", file->path);
+    return ok || error_prefix(error, "%s: ", file->path);
 }
 
 bool tensor_file_read(const struct tensor_file *file, uint64_t first, size_t count, void *to,
@@ -141,10 +136,4 @@ bool tensor_file_read(const struct tensor_file *file, uint64_t first, size_t cou
     size_t bytes = element_bytes(file->tensor.element);
     return read_exactly(file->fd, file->tensor.data_offset + first * bytes, count * bytes, to, error) ||
            error_prefix(error, "%s: ", file->path);
-}
-
-void tensor_file_close(struct tensor_file *file) {
-    if (file->fd >= 0)
-        (void)close(file->fd);
-    file->fd = -1;
 }

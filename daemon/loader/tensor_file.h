@@ -1,5 +1,5 @@
 /* One tensor in a .npy file, a safetensors file or a sharded model. A file is known by its content, not by
- * its name. Loader thread; whoever opens one closes it. Messages start with the path. */
+ * its name. Loader thread; it can be read until the stamps are closed. Messages start with the path. */
 #ifndef DAEMON_LOADER_TENSOR_FILE_H
 #define DAEMON_LOADER_TENSOR_FILE_H
 
@@ -19,14 +19,12 @@ struct tensor_file {
     struct tensor tensor;
 };
 
-/* The tensor may have any rank. Holds nothing after a failure. */
+/* The tensor may have any rank. */
 MUST_CHECK bool tensor_file_open(const struct tensor_query *query, struct stamps *stamps,
                                  struct worker *worker, struct tensor_file *file, struct error *error);
 
 /* Reads `count` elements from the `first` on, in the file's order. */
 MUST_CHECK bool tensor_file_read(const struct tensor_file *file, uint64_t first, size_t count, void *to,
                                  struct error *error);
-
-void tensor_file_close(struct tensor_file *file);
 
 #endif

@@ -58,7 +58,6 @@ bool vectors_read(const struct matrix_entry *entry, const struct source *source,
         bool ok = tensor_file_open(&query, stamps, worker, &file, error) &&
                   check_length(&file, source, error) &&
                   read_values(&file, source->n, worker, *table + i, entry->vector_count, error);
-        tensor_file_close(&file);
         if (!ok)
             return error_prefix(error, "vector \"%s\": ", vector->name);
     }

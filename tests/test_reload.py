@@ -1,0 +1,275 @@
+"""Reload and put change what is served wholly or not at all, and never under a request."""
+
+import contextlib
+import os
+import re
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import DTYPES, SANITIZER, assert_right, assert_same_bits, random_rows, reference, wait_until
+
+A = random_rows(2, 64)
+FIRST, SECOND, THIRD = (random_rows(48, 64, seed=seed) for seed in range(3))
+BIAS = random_rows(1, 48, "f32")[0]
+
+
+@pytest.fixture(scope="module")
+def daemon(start_shared_daemon):
+    return start_shared_daemon({"w": FIRST}, http=True)
+
+
+@pytest.fixture
+def wire(daemon):
+    with daemon.connect() as wire:
+        yield wire
+
+
+@pytest.fixture
+def serve(daemon, wire):
+    def serve(matrices, **config):
+        daemon.write_config(matrices, config)
+        return wire.request({"op": "reload"})
+
+    return serve
+
+
+def served(wire):
+    return {matrix["name"]: matrix for matrix in wire.call("info")["matrices"]}
+
+
+def counts(reply):
+    return reply.check()["loaded"], reply["kept"], reply["removed"]
+
+
+def put(wire, b, matrix="w", **fields):
+    dtype = next(name for name, dtype in DTYPES.items() if dtype == b.dtype)
+    return wire.request({"op": "put", "matrix": matrix, "shape": b.shape, "dtype": dtype, **fields}, b.tobytes())
+
+
+def save_by_rename(path, array):
+    np.save(path.with_suffix(".new.npy"), array)
+    path.with_suffix(".new.npy").rename(path)
+
+
+@contextlib.contextmanager
+def meanwhile(step):
+    """Repeats `step` on another thread, at least once."""
+    stop = threading.Event()
+
+    def repeat():
+        step()
+        while not stop.is_set():
+            step()
+
+    with ThreadPoolExecutor(1) as pool:
+        repeating = pool.submit(repeat)
+        try:
+            yield
+        finally:
+            stop.set()
+        repeating.result()
+
+
+def test_a_reload_adds_replaces_keeps_and_removes(serve, wire, tmp_path):
+    np.save(tmp_path / "stays.npy", FIRST)
+    stays = {"file": tmp_path / "stays.npy"}
+    serve({"stays": stays, "changes": FIRST, "goes": FIRST}).check()
+    reply = serve({"stays": stays, "changes": SECOND, "comes": THIRD}, default_matrix="comes")
+    assert counts(reply) == (2, 1, 1)
+    assert list(served(wire)) == ["changes", "comes", "stays"]
+    for fields, b in [({"matrix": "stays"}, FIRST), ({"matrix": "changes"}, SECOND), ({}, THIRD)]:
+        assert_right(wire.gemm(A, **fields), reference(A, b))
+
+
+def test_a_failed_reload_changes_nothing(daemon, serve, wire):
+    serve({"a": FIRST, "b": FIRST}).check()
+    before = served(wire)
+    reply = serve({"a": SECOND, "new": SECOND, "z": {"file": "absent.npy"}})
+    assert (reply.code, "absent.npy" in reply.message) == ("reload_failed", True)
+    daemon.config_path.write_text("{,}")
+    assert "line 1" in wire.request({"op": "reload"}).message
+    assert served(wire) == before
+    assert_right(wire.gemm(A, matrix="a"), reference(A, FIRST))
+
+
+def test_every_file_of_a_matrix_is_watched_whatever_its_size_and_mtime(serve, wire, tmp_path):
+    np.save(tmp_path / "w.npy", FIRST)
+    np.save(tmp_path / "b.npy", BIAS)
+    entry = {"file": tmp_path / "w.npy", "vectors": {"b": {"file": tmp_path / "b.npy"}}, "epilogue": "x + b"}
+    serve({"w": entry}).check()
+    assert counts(serve({"w": entry})) == (0, 1, 0)
+    for name, array in [("w.npy", SECOND), ("b.npy", -BIAS)]:
+        before = (tmp_path / name).stat()
+        np.save(tmp_path / name, array)
+        os.utime(tmp_path / name, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert counts(wire.request({"op": "reload"})) == (1, 0, 0)
+    assert_right(wire.gemm(A), reference(A, SECOND) - BIAS)
+    assert counts(serve({"w": {**entry, "label": "new"}})) == (1, 0, 0)
+    assert served(wire)["w"]["label"] == "new"
+
+
+def test_sighup_reloads(daemon, wire):
+    daemon.write_config({"by_signal": SECOND})
+    daemon.signal(signal.SIGHUP)
+    wait_until(lambda: list(served(wire)) == ["by_signal"], "the reload")
+
+
+def test_options_that_need_a_restart_are_named(daemon, serve, wire):
+    reply = serve({"w": FIRST}, spin_us=5, limits={"regions": 3}, default_matrix="w").check()
+    assert re.findall(r"[\w.]+", str(reply["needs_restart"])) == ["spin_us", "limits.regions"]
+    assert "need a restart to take effect: spin_us, limits.regions" in daemon.log
+    assert wire.call("info")["limits"]["regions"] == 1024
+    assert not serve({"w": FIRST}).check().header.get("needs_restart")
+
+
+def test_a_file_rewritten_during_a_load_is_never_half_served(serve, wire, tmp_path):
+    path = tmp_path / "w.npy"
+    contents = [np.full((2048, 1024), value, "f2") for value in (1, 2)]
+    np.save(path, contents[0])
+    serve({"w": {"file": path}}).check()
+    turn = iter(range(10**9))
+
+    def rewrite():
+        with path.open("r+b") as file:
+            np.save(file, contents[next(turn) % 2])
+        threading.Event().wait(0.001 * (next(turn) % 30))  # sometimes long enough for a load to begin
+        next(turn)
+
+    with meanwhile(rewrite):
+        for _ in range(12):
+            reply = wire.request({"op": "reload"})
+            assert reply["ok"] or "kept changing while it was read" in reply.message
+            assert len(np.unique(wire.gemm(np.ones((1, 1024), "f2")))) == 1
+
+
+def test_renaming_a_file_into_place_never_fails_a_reload(serve, wire, tmp_path):
+    save_by_rename(tmp_path / "w.npy", FIRST)
+
+    def replace():
+        save_by_rename(tmp_path / "w.npy", SECOND)
+        threading.Event().wait(0.002)
+
+    with meanwhile(replace):
+        for _ in range(4):
+            serve({"w": {"file": tmp_path / "w.npy"}}).check()
+    wire.call("reload")
+    assert_right(wire.gemm(A), reference(A, SECOND))
+
+
+def test_a_put_lasts_until_the_file_changes(serve, wire, tmp_path):
+    np.save(tmp_path / "w.npy", FIRST)
+    serve({"w": {"file": tmp_path / "w.npy", "writable": True, "label": "old"}, "twin": SECOND}).check()
+    version = put(wire, SECOND, label="new").check()["version"]
+    assert version == served(wire)["twin"]["version"]
+    assert counts(wire.request({"op": "reload"})) == (0, 2, 0)
+    assert_right(wire.gemm(A, matrix="w", version=version, label="new"), reference(A, SECOND))
+    wire.send_gemm(A, matrix="w", label="old")
+    assert wire.receive().code == "version_mismatch"
+
+    np.save(tmp_path / "w.npy", THIRD)
+    wire.call("reload")
+    assert_right(wire.gemm(A, matrix="w", label="old"), reference(A, THIRD))
+
+
+def test_a_put_takes_f32_another_shape_and_a_region(serve, wire):
+    serve({"w": {"weights": FIRST, "writable": True, "label": "old"}, "other": FIRST}, default_matrix="w").check()
+    tall = random_rows(3001, 300, "f32")
+    version = put(wire, tall).check()["version"]
+    a = random_rows(2, 300)
+    assert_right(wire.gemm(a), reference(a, tall.astype("f2")))
+    assert not served(wire)["w"]["label"]
+
+    region, memory = wire.alloc(16 + tall.size * 2)
+    memory[16:] = tall.astype("f2").tobytes()
+    place = {"in": {"region": region, "offset": 16}}
+    assert wire.call("put", matrix="w", shape=tall.shape, dtype="f16", **place)["version"] == version
+
+
+def test_a_put_gets_the_epilogue_and_the_scaling_of_its_matrix(serve, wire):
+    treatment = {"vectors": {"b": BIAS}, "epilogue": "x + b", "normalize": True, "writable": True}
+    serve({"w": {"weights": FIRST, **treatment}, "twin": {"weights": SECOND, **treatment}}).check()
+    assert put(wire, SECOND).check()["version"] == served(wire)["twin"]["version"]
+    assert_same_bits(wire.gemm(A, matrix="w"), wire.gemm(A, matrix="twin"))
+    reply = put(wire, SECOND[:47])
+    assert (reply.code, "N=48" in reply.message) == ("shape_mismatch", True)
+
+
+def test_a_refused_put_changes_nothing(serve, wire):
+    serve({"w": {"weights": FIRST, "writable": True}, "fixed": FIRST}).check()
+    before = served(wire)
+    spoilt = SECOND.copy()
+    spoilt[47, 63] = np.inf
+    for reply, code, words in [
+        (put(wire, SECOND, "fixed"), "forbidden", '"writable"'),
+        (put(wire, SECOND, "absent"), "unknown_matrix", "fixed, w"),
+        (put(wire, random_rows(48, 64, "bf16")), "dtype_mismatch", "bf16"),
+        (put(wire, spoilt), "bad_request", "row 47, column 63"),
+    ]:
+        assert (reply.code, words in reply.message) == (code, True), reply
+    assert put(wire, SECOND[:0]).code in ("shape_mismatch", "bad_request")
+    assert served(wire) == before
+
+
+@pytest.mark.cpu_only
+def test_products_regions_and_a_stop_do_not_wait_for_a_load(start_daemon):
+    daemon = start_daemon({"w": FIRST})
+    endless = {f"m{i}": {"random": "2048x4096"} for i in range(200)}
+    daemon.write_config({"w": FIRST, **endless})
+    with daemon.connect() as reloader, daemon.connect() as wire:
+        reloader.send({"op": "reload"})
+        daemon.wait_log('matrix "m0": loaded')
+        wire.alloc(4096)
+        assert_right(wire.gemm(A), reference(A, FIRST))
+        daemon.stop()
+        assert reloader.receive().code == "unavailable"
+
+
+def footprint(daemon):
+    """Resident bytes, device bytes and descriptors."""
+    pages = int(Path(f"/proc/{daemon.pid}/statm").read_text().split()[1])
+    device = re.search(rb"^matmuld_device_memory_bytes (\S+)", daemon.http("/metrics").body, re.MULTILINE)
+    files = [os.path.realpath(link) for link in Path(f"/proc/{daemon.pid}/fd").iterdir()]
+    return pages * os.sysconf("SC_PAGESIZE"), float(device[1]), sum(name.endswith(".npy") for name in files)
+
+
+def test_reloads_under_traffic_keep_replies_true_and_memory_flat(daemon, serve, wire, tmp_path):
+    """MATMULD_RELOADS=1000 makes this the long run: that many good reloads, and a fifth as many that fail."""
+    reloads = int(os.environ.get("MATMULD_RELOADS", "30"))
+    contents = [random_rows(512, 512, seed=seed) for seed in range(2)]
+    for i, content in enumerate(contents):
+        np.save(tmp_path / f"{i}.npy", content)
+    np.save(tmp_path / "bad.npy", np.vstack([contents[0][1:], np.full((1, 512), np.nan, "f2")]))
+    a = random_rows(1, 512)
+
+    def cycle(count):
+        for i in range(count):
+            good = {"w": {"file": tmp_path / f"{i % 2}.npy", "label": str(i % 2)}}
+            if i % 5 == 0:
+                assert serve({**good, "z": {"file": tmp_path / "bad.npy"}}).code == "reload_failed"
+            assert counts(serve(good))[0] == 1
+            yield served(wire)["w"]["version"]
+
+    expected = {version: (str(i), wire.gemm(a)) for i, version in enumerate(cycle(2))}
+    for label, result in expected.values():
+        assert_right(result, reference(a, contents[int(label)]))
+
+    def multiply():
+        client.send_gemm(a)
+        reply = client.receive().check()
+        assert reply["label"] == expected[reply["version"]][0]
+        assert_same_bits(reply.array, expected[reply["version"]][1])
+
+    with daemon.connect() as client, meanwhile(multiply):
+        assert set(cycle(6)) == set(expected)
+        host_before, device_before, _ = footprint(daemon)
+        assert set(cycle(reloads)) == set(expected)
+    wait_until(lambda: footprint(daemon)[1] <= device_before, "old versions to be freed")
+    host_after, device_after, open_files = footprint(daemon)
+    print(f"host {host_before} -> {host_after} bytes, device {device_before:.0f} -> {device_after:.0f}")
+    assert open_files == 0
+    assert SANITIZER or host_after - host_before < 8 * 2**20
