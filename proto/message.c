@@ -52,9 +52,15 @@ static size_t distance_between(const char *a, const char *b) {
 
 void nearest_offer(struct nearest *nearest, const char *name) {
     size_t distance = distance_between(nearest->word, name);
-    /* A name whose leading parts were left out, such as "listen" for "http.listen", is near too. */
-    for (const char *dot = strchr(name, '.'); dot; dot = strchr(dot + 1, '.'))
-        distance = least(distance, distance_between(nearest->word, dot + 1) + 1);
+    /* A name whose first or last part was left out is near too: "listen" is "http.listen", and "lm_head" is
+     * "lm_head.weight". */
+    const char *first_dot = strchr(name, '.');
+    if (first_dot) {
+        size_t stem_bytes = (size_t)(strrchr(name, '.') - name);
+        distance = least(distance, distance_between(nearest->word, first_dot + 1) + 1);
+        if (strlen(nearest->word) == stem_bytes && strncmp(nearest->word, name, stem_bytes) == 0)
+            distance = least(distance, 1);
+    }
     if (!nearest->name || distance < nearest->distance) {
         nearest->name = name;
         nearest->distance = distance;

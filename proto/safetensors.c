@@ -41,6 +41,23 @@ bool safetensors_header_bytes(const void *bytes, size_t size, uint64_t file_byte
     return *header_bytes <= file_bytes || cut_short(error, "its header", *header_bytes, file_bytes);
 }
 
+bool safetensors_check_json(const char *text, size_t size, struct error *error) {
+    size_t values = 0;
+    bool in_string = false;
+    for (size_t i = 0; i < size; i++) {
+        if (text[i] == '"')
+            in_string = !in_string;
+        else if (in_string)
+            i += text[i] == '\\';
+        else
+            values += text[i] == ',' || text[i] == '[' || text[i] == '{';
+    }
+    return values <= SAFETENSORS_JSON_VALUES_MAX ||
+           error_set(error, STATUS_BAD_REQUEST,
+                     "its JSON has %zu values, over the limit of %d; save the matrix to a file of its own",
+                     values, SAFETENSORS_JSON_VALUES_MAX);
+}
+
 bool safetensors_parse(const void *bytes, size_t size, uint64_t file_bytes, struct safetensors *file,
                        struct error *error) {
     *file = (struct safetensors){0};
@@ -49,10 +66,12 @@ bool safetensors_parse(const void *bytes, size_t size, uint64_t file_bytes, stru
         return false;
     if (header_bytes > size)
         return cut_short(error, "its header", header_bytes, size);
+    const char *text = (const char *)bytes + SAFETENSORS_LENGTH_BYTES;
+    size_t text_bytes = header_bytes - SAFETENSORS_LENGTH_BYTES;
+    if (!safetensors_check_json(text, text_bytes, error))
+        return false;
     json_error_t problem;
-    file->tensors =
-        json_loadb((const char *)bytes + SAFETENSORS_LENGTH_BYTES, header_bytes - SAFETENSORS_LENGTH_BYTES,
-                   JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);
+    file->tensors = json_loadb(text, text_bytes, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &problem);
     if (!file->tensors)
         return error_set(error, STATUS_BAD_REQUEST,
                          "its safetensors header is damaged at byte %d: %s; copy or download it again",

@@ -8,7 +8,11 @@
 #include "proto/status.h"
 #include "proto/tensor.h"
 
-enum { SAFETENSORS_LENGTH_BYTES = 8, SAFETENSORS_HEADER_BYTES_MAX = 100000000 };
+enum {
+    SAFETENSORS_LENGTH_BYTES = 8,
+    SAFETENSORS_HEADER_BYTES_MAX = 100000000,
+    SAFETENSORS_JSON_VALUES_MAX = 2000000, /* a tensor takes about nine in a header, and one in an index */
+};
 
 struct safetensors {
     json_t *tensors; /* by name */
@@ -23,6 +27,9 @@ MUST_CHECK bool safetensors_header_bytes(const void *bytes, size_t size, uint64_
 MUST_CHECK bool safetensors_parse(const void *bytes, size_t size, uint64_t file_bytes,
                                   struct safetensors *file, struct error *error);
 void safetensors_free(struct safetensors *file);
+
+/* Refuses a header or an index with so many values that parsing it would take gigabytes. */
+MUST_CHECK bool safetensors_check_json(const char *text, size_t size, struct error *error);
 
 /* Finds a tensor of floats whose values lie within the file. With a NULL `name` it is the only one of `rank`
  * dimensions. The other tensors are not judged. */

@@ -95,16 +95,29 @@ CASES = {
     "nan_in_f16": (with_value(np.nan, np.ones((600, 600), "f2")), {}, "row 5, column 2 is NaN"),
     "nan_in_kn": (with_value(np.nan), {"layout": "kn"}, "row 5, column 2 is NaN"),
     "infinity_to_scale": (with_value(np.inf), {"normalize": True}, "row 5, column 2 is infinite"),
-    "overflow": (with_value(65520), {}, 'is 65520, which overflows f16 (at most 65504); set the matrix\'s "dtype"'),
+    "overflow": (
+        with_value(65520),
+        {},
+        'is 65520, which overflows f16 (at most 65504); set the matrix\'s "dtype"',
+    ),
     "overflow_bf16": (with_value(1e300, B.astype("f8")), {"dtype": "bf16"}, "1e+300, which overflows both"),
     "unnamed": (TWO, {}, "several 2-D tensors"),
-    "misnamed": (TWO, {"tensor": "wte"}, 'is "wte.weight"); its 2-D tensors are wpe.weight [2,4], wte.weight [6,4]'),
+    "misnamed": (
+        TWO,
+        {"tensor": "wte"},
+        'is "wte.weight"); its 2-D tensors are wpe.weight [2,4], wte.weight [6,4]',
+    ),
     "metadata": (safetensors.numpy.save({"w": B}, {"a": "b"}), {"tensor": "__metadata__"}, "has no tensor"),
     "cut": (TWO[:-1], {"tensor": "wte.weight"}, "cut short"),
     "cut_in_header": (TWO[:30], {}, "cut short"),
     "huge_header": (struct.pack("<Q", 10**8 + 1) + b"{}", {}, "limit of 100000000"),
+    "crowded_header": (with_header({"w": [0] * 2_000_000}), {}, "over the limit of 2000000"),
     "quantised": (safetensors.numpy.save({"w": B.astype("i1")}), {}, "is I8, not F16"),
-    "wrong_size": (with_header({"w": {"dtype": "F16", "shape": [2, 2], "data_offsets": [0, 6]}}), {}, "6 bytes"),
+    "wrong_size": (
+        with_header({"w": {"dtype": "F16", "shape": [2, 2], "data_offsets": [0, 6]}}),
+        {},
+        "6 bytes",
+    ),
     "backwards": (with_header({"w": {"dtype": "F16", "shape": [2, 2], "data_offsets": [8, 0]}}), {}, "valid"),
     "missing_shard": (index(w="part-2.safetensors"), {}, "part-2.safetensors: cannot open it: No such file"),
     "unlisted": (index(weight="a"), {"tensor": "wieght"}, 'the nearest is "weight"'),
@@ -154,13 +167,19 @@ def test_refusal_names_the_matrix_the_file_and_the_cause(daemon, folder, name):
 
 def test_what_is_no_file_stops_a_start_with_78(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    for path, words in [(tmp_path, "a folder"), (tmp_path / "pipe", "a pipe"), (tmp_path / "gone", "No such file")]:
+    for path, words in [
+        (tmp_path, "a folder"),
+        (tmp_path / "pipe", "a pipe"),
+        (tmp_path / "gone", "No such file"),
+    ]:
         result = check("--matrix", f"w={path}")
         assert (result.returncode, words in result.stderr) == (78, True), result.stderr
 
 
 def test_raw_ir_is_refused_on_the_cpu(tmp_path):
-    (tmp_path / "e.ll").write_text("define float @matmuld_epilogue(float %x, i32 %n, float* %v) {\nret float %x\n}\n")
+    (tmp_path / "e.ll").write_text(
+        "define float @matmuld_epilogue(float %x, i32 %n, float* %v) {\nret float %x\n}\n"
+    )
     result = check("--matrix", "w=random:4x4", "--set", f"matrices.w.epilogue_ir={tmp_path}/e.ll")
     assert result.returncode == 78
     assert "needs the cuda backend" in result.stderr

@@ -10,7 +10,9 @@ from harness import MATMULD, ROOT, assert_right, random_rows, reference, run
 
 B = random_rows(5, 3)
 NAME = "poids é: 1.npy"
-TEXT = json.dumps({"limits": {"regions": 7}, "matrices": {"tête": {"file": NAME}}}, indent=2, ensure_ascii=False)
+TEXT = json.dumps(
+    {"limits": {"regions": 7}, "matrices": {"tête": {"file": NAME}}}, indent=2, ensure_ascii=False
+)
 MATRIX = ["--matrix", "w=random:2x2"]
 
 
@@ -40,7 +42,7 @@ def test_any_unicode_encoding_with_crlf_loads(folder, encoding, mark):
 
 MISTAKES = [
     ('{\n"spin_us": 1, // fast\n}', "line 2: JSON has no comments"),
-    ('# settings\n{}', "line 1: JSON has no comments"),
+    ("# settings\n{}", "line 1: JSON has no comments"),
     ('{"socket": "a//b#",\n"spin_us": 1,\n\n}', "line 2: JSON allows no trailing comma"),
     ("{'spin_us': 1}", "straight double quotes"),
     ("{\u201cspin_us\u201d: 1}", "straight double quotes"),
@@ -129,7 +131,12 @@ def test_flags_win_over_the_file(start_daemon, folder):
         flags=[f"--matrix=a={folder / NAME}"],
     )
     limits = daemon.call("info")["limits"]
-    assert [limits[key] for key in ("regions", "connections", "tensor_bytes", "line_bytes")] == [8, 9, 10**6, 2**21]
+    assert [limits[key] for key in ("regions", "connections", "tensor_bytes", "line_bytes")] == [
+        8,
+        9,
+        10**6,
+        2**21,
+    ]
     a = random_rows(2, 5)
     assert_right(daemon.gemm(a), reference(a, B.T))
 

@@ -1,17 +1,20 @@
 """Reload and put change what is served wholly or not at all, and never under a request."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from harness import DTYPES, SANITIZER, assert_right, assert_same_bits, random_rows, reference, wait_until
+from harness import SANITIZER, assert_right, assert_same_bits, random_rows, reference, wait_until
+from harness.wire import dtype_name
 
 A = random_rows(2, 64)
 FIRST, SECOND, THIRD = (random_rows(48, 64, seed=seed) for seed in range(3))
@@ -47,8 +50,10 @@ def counts(reply):
 
 
 def put(wire, b, matrix="w", **fields):
-    dtype = next(name for name, dtype in DTYPES.items() if dtype == b.dtype)
-    return wire.request({"op": "put", "matrix": matrix, "shape": b.shape, "dtype": dtype, **fields}, b.tobytes())
+    dtype = dtype_name(b)
+    return wire.request(
+        {"op": "put", "matrix": matrix, "shape": b.shape, "dtype": dtype, **fields}, b.tobytes()
+    )
 
 
 def save_by_rename(path, array):
@@ -89,8 +94,10 @@ def test_a_reload_adds_replaces_keeps_and_removes(serve, wire, tmp_path):
 def test_a_failed_reload_changes_nothing(daemon, serve, wire):
     serve({"a": FIRST, "b": FIRST}).check()
     before = served(wire)
-    reply = serve({"a": SECOND, "new": SECOND, "z": {"file": "absent.npy"}})
-    assert (reply.code, "absent.npy" in reply.message) == ("reload_failed", True)
+    reply = serve({"a": SECOND, "new": SECOND, "z": np.full((1, 1), np.nan)})
+    assert (reply.code, "NaN" in reply.message) == ("reload_failed", True)
+    assert "absent.npy" in serve({"never_begun": SECOND, "z": {"file": "absent.npy"}}).message
+    assert "never_begun" not in daemon.log
     daemon.config_path.write_text("{,}")
     assert "line 1" in wire.request({"op": "reload"}).message
     assert served(wire) == before
@@ -129,20 +136,20 @@ def test_options_that_need_a_restart_are_named(daemon, serve, wire):
 
 def test_a_file_rewritten_during_a_load_is_never_half_served(serve, wire, tmp_path):
     path = tmp_path / "w.npy"
-    contents = [np.full((2048, 1024), value, "f2") for value in (1, 2)]
+    contents = [np.full((8192, 1024), value, "f2") for value in (1, 2)]
     np.save(path, contents[0])
     serve({"w": {"file": path}}).check()
-    turn = iter(range(10**9))
+    turns = itertools.count()
 
     def rewrite():
+        turn = next(turns)
         with path.open("r+b") as file:
-            np.save(file, contents[next(turn) % 2])
-        threading.Event().wait(0.001 * (next(turn) % 30))  # sometimes long enough for a load to begin
-        next(turn)
+            np.save(file, contents[turn % 2])
+        time.sleep(0.012 + 0.002 * (turn % 6))  # about as long as a load waits before it begins
 
     with meanwhile(rewrite):
-        for _ in range(12):
-            reply = wire.request({"op": "reload"})
+        for i in range(12):
+            reply = serve({"w": {"file": path, "label": str(i)}})
             assert reply["ok"] or "kept changing while it was read" in reply.message
             assert len(np.unique(wire.gemm(np.ones((1, 1024), "f2")))) == 1
 
@@ -152,7 +159,7 @@ def test_renaming_a_file_into_place_never_fails_a_reload(serve, wire, tmp_path):
 
     def replace():
         save_by_rename(tmp_path / "w.npy", SECOND)
-        threading.Event().wait(0.002)
+        time.sleep(0.002)
 
     with meanwhile(replace):
         for _ in range(4):
@@ -177,7 +184,9 @@ def test_a_put_lasts_until_the_file_changes(serve, wire, tmp_path):
 
 
 def test_a_put_takes_f32_another_shape_and_a_region(serve, wire):
-    serve({"w": {"weights": FIRST, "writable": True, "label": "old"}, "other": FIRST}, default_matrix="w").check()
+    serve(
+        {"w": {"weights": FIRST, "writable": True, "label": "old"}, "other": FIRST}, default_matrix="w"
+    ).check()
     tall = random_rows(3001, 300, "f32")
     version = put(wire, tall).check()["version"]
     a = random_rows(2, 300)

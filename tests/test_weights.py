@@ -19,7 +19,9 @@ MASK = np.where(np.arange(33) % 2, -np.inf, 0)
 # Wide enough in f64 to need several bands when it is stored column by column, and several steps either way.
 LARGE = random_rows(1101, 1003)
 # Just above a tie of f16, by less than f32 can hold: rounding twice would go down.
-NEAR_TIES = np.array([[1 + 2.0**-11 + 2.0**-40, -(1 + 3 * 2.0**-11 - 2.0**-40), 2.0**-25 + 2.0**-60, 65519.999999]])
+NEAR_TIES = np.array(
+    [[1 + 2.0**-11 + 2.0**-40, -(1 + 3 * 2.0**-11 - 2.0**-40), 2.0**-25 + 2.0**-60, 65519.999999]]
+)
 EXTREMES = np.array([[3e38, -3e38, 3e38, 1e-40], [1e-38, 1e-39, 0, 0], [1e30, 1, -1e30, 1]], DTYPES["bf16"])
 
 
@@ -33,7 +35,9 @@ def save_npy(array, version=None):
 
 def save_npy_header(text):
     header = text.encode()
-    return lambda path: path.write_bytes(b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + B.tobytes())
+    return lambda path: path.write_bytes(
+        b"\x93NUMPY\1\0" + struct.pack("<H", len(header)) + header + B.tobytes()
+    )
 
 
 def save_tensors(**tensors):
@@ -106,7 +110,12 @@ def variations(folder):
         "cosine": {**plain, "normalize": True},
         "relu": {**plain, "epilogue": "relu(x)"},
         "fast_relu": {**plain, "epilogue": "relu(x)", "fastmath": True},
-        "bias": {"file": folder / "sharded", "tensor": "w", "vectors": {"v": {"tensor": "b"}}, "epilogue": "x+v"},
+        "bias": {
+            "file": folder / "sharded",
+            "tensor": "w",
+            "vectors": {"v": {"tensor": "b"}},
+            "epilogue": "x+v",
+        },
         "mask": {**plain, "vectors": {"v": {"file": folder / "mask.npy"}}, "epilogue": "x+v"},
     }
 
@@ -204,7 +213,10 @@ def test_random_matrices_are_roughly_standard_normal(daemon, info):
 
 
 def test_versions_are_the_same_on_every_machine_and_release(info):
-    assert (info["random"]["version"], info["random_seeded"]["version"]) == ("PIN1", "PIN2")
+    assert (info["random"]["version"], info["random_seeded"]["version"]) == (
+        "297795e444a47c78",
+        "71a28a63d73acfb8",
+    )
 
 
 def test_what_pytorch_saves_loads_right(start_daemon, tmp_path):
@@ -212,8 +224,12 @@ def test_what_pytorch_saves_loads_right(start_daemon, tmp_path):
     from safetensors.torch import save_model
 
     layer = torch.nn.Linear(17, 33, dtype=torch.bfloat16)
-    save_model(layer, tmp_path / "layer.safetensors")
-    entry = {"file": tmp_path / "layer.safetensors", "vectors": {"b": {"tensor": "bias"}}, "epilogue": "x + b"}
+    save_model(layer, str(tmp_path / "layer.safetensors"))
+    entry = {
+        "file": tmp_path / "layer.safetensors",
+        "vectors": {"b": {"tensor": "bias"}},
+        "epilogue": "x + b",
+    }
     a = random_rows(5, 17, "bf16")
     expected = layer.double()(torch.from_numpy(a.astype(float))).detach().numpy()
     assert_right(start_daemon({"layer": entry}).gemm(a), expected)

@@ -40,6 +40,15 @@ static bool publish(struct loader *loader, const struct draft *draft, const char
     return true;
 }
 
+static bool preview_missing(struct loader *loader, const struct config *config, const struct draft *draft,
+                            struct load *load) {
+    for (size_t i = 0; i < draft->count && draft->count - load->kept > 1; i++) {
+        if (!draft->matrices[i] && !resident_preview(&loader->workshop, &config->matrices[i], &load->error))
+            return error_prefix(&load->error, "matrix \"%s\": ", config->matrices[i].name);
+    }
+    return true;
+}
+
 /* Fills the places of the draft that are still empty. */
 static bool load_missing(struct loader *loader, const struct config *config, struct draft *draft,
                          struct load *load) {
@@ -85,7 +94,7 @@ static bool serve_config(struct loader *loader, const struct config *config, con
             load->kept++;
         }
     }
-    bool ok = load_missing(loader, config, &draft, load) &&
+    bool ok = preview_missing(loader, config, &draft, load) && load_missing(loader, config, &draft, load) &&
               publish(loader, &draft, config->options.default_matrix, &load->error);
     if (ok)
         log_departures(old, config, &draft, load);

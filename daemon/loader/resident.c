@@ -161,6 +161,16 @@ static bool attempt(struct workshop *workshop, struct recipe *recipe, struct mat
     return ok;
 }
 
+bool resident_preview(struct workshop *workshop, const struct matrix_entry *entry, struct error *error) {
+    struct stamps stamps = {0};
+    struct source source;
+    bool ok = source_open_entry(entry, &stamps, &workshop->worker, &source, error);
+    source_close(&source);
+    bool rewritten = stamps_close(&stamps) != NULL; /* then the load itself will judge */
+    stamps_free(&stamps);
+    return (ok || rewritten) && worker_step(&workshop->worker, error);
+}
+
 bool resident_from_entry(struct workshop *workshop, const struct matrix_entry *entry, struct matrix **matrix,
                          struct error *error) {
     bool ok = false;

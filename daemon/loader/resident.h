@@ -24,6 +24,10 @@ static inline struct resident *resident_of(struct matrix *matrix) {
     return CONTAINER_OF(matrix, struct resident, matrix);
 }
 
+/* Reads only the header of the entry's weights, to find a wrong path or tensor before a long load begins. */
+MUST_CHECK bool resident_preview(struct workshop *workshop, const struct matrix_entry *entry,
+                                 struct error *error);
+
 /* Each gives an unpublished matrix with one reference. */
 MUST_CHECK bool resident_from_entry(struct workshop *workshop, const struct matrix_entry *entry,
                                     struct matrix **matrix, struct error *error);

@@ -101,6 +101,7 @@ static bool follow_index(const struct tensor_query *query, struct head *head, st
     json_t *index = NULL;
     const char *shard = NULL;
     bool ok = extend_head(file->fd, head, head->file_bytes, error) &&
+              safetensors_check_json(head->bytes, head->size, error) &&
               (json_text_parse(head->bytes, head->size, &index, error) ||
                error_prefix(error, "it is not weights, and is damaged as a model's JSON index: ")) &&
               safetensors_find_shard(index, query->name, &shard, error) &&
