@@ -165,7 +165,7 @@ static bool start_listening(struct daemon *daemon, struct error *error) {
     struct service *service = &daemon->service;
     bool with_http = service->options->http.listen[0] != '\0';
     if (daemon->flags->action == ACTION_CHECK)
-        return !with_http || http_check(service->options, error);
+        return server_check(service->options, error) && (!with_http || http_check(service->options, error));
     int inherited_fd = -1;
     daemon->listening = systemd_take_listener(&inherited_fd, error) &&
                         server_start(service, inherited_fd, &service->server, error);

@@ -20,8 +20,8 @@ struct http {
     bool closed;
 };
 
-static struct exchange *exchange_at(struct list_node *node) {
-    return CONTAINER_OF(node, struct exchange, in_site);
+static struct visit *visit_at(struct list_node *node) {
+    return CONTAINER_OF(node, struct visit, in_site);
 }
 
 static void run_library(struct http *http) {
@@ -53,16 +53,16 @@ static void on_stall_sweep(uv_timer_t *timer) {
     struct http *http = CONTAINER_OF(timer, struct http, stall_sweep);
     uint64_t stall_ms = http->site.service->options->limits.stall_ms;
     bool any_begun = false;
-    for (struct list_node *node = http->site.exchanges.first; node != NULL; node = node->next) {
-        struct exchange *exchange = exchange_at(node);
-        const struct exchange_turn *turn = &exchange->turn;
+    for (struct list_node *node = http->site.visits.first; node != NULL; node = node->next) {
+        struct visit *visit = visit_at(node);
+        const struct visit_turn *turn = &visit->turn;
         any_begun |= turn->begun;
-        if (!turn->begun || turn->paused || exchange->closing ||
+        if (!turn->begun || turn->paused || visit->closing ||
             uv_now(timer->loop) - turn->progress_ms < stall_ms)
             continue;
         log_line(LEVEL_WARNING, "closing an HTTP connection that stalled in mid-%s (limits.stall_ms)",
                  turn->queued ? "reply" : "request");
-        exchange_hang_up(exchange);
+        visit_hang_up(visit);
     }
     if (!any_begun)
         uv_timer_stop(timer);
@@ -77,12 +77,12 @@ static void start_stall_sweep(struct http *http) {
 /* Closes the connection that has been quiet for longest, short of losing an accepted request. */
 static void make_room(struct acceptor *acceptor) {
     struct http *http = CONTAINER_OF(acceptor, struct http, acceptor);
-    for (struct list_node *node = http->site.exchanges.first; node != NULL; node = node->next) {
-        struct exchange *exchange = exchange_at(node);
-        if (!exchange->closing && !exchange->turn.accepted && !exchange->turn.paused) {
+    for (struct list_node *node = http->site.visits.first; node != NULL; node = node->next) {
+        struct visit *visit = visit_at(node);
+        if (!visit->closing && !visit->turn.accepted && !visit->turn.paused) {
             log_line(LEVEL_WARNING, "closing the quietest of %zu HTTP connections to make room",
                      http->site.connections);
-            exchange_hang_up(exchange);
+            visit_hang_up(visit);
             return;
         }
     }
@@ -100,19 +100,19 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
                           enum MHD_ConnectionNotificationCode event) {
     struct site *site = context;
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
-        struct exchange *exchange = malloc(sizeof *exchange);
-        if (exchange == NULL)
+        struct visit *visit = malloc(sizeof *visit);
+        if (visit == NULL)
             return;
-        *exchange = (struct exchange){.site = site, .connection = connection};
-        list_append(&site->exchanges, &exchange->in_site);
+        *visit = (struct visit){.site = site, .connection = connection};
+        list_append(&site->visits, &visit->in_site);
         site->connections++;
-        *slot = exchange;
+        *slot = visit;
     } else if (*slot != NULL) {
-        struct exchange *exchange = *slot;
-        exchange_finish(exchange);
-        list_remove(&site->exchanges, &exchange->in_site);
+        struct visit *visit = *slot;
+        visit_finish(visit);
+        list_remove(&site->visits, &visit->in_site);
         site->connections--;
-        free(exchange);
+        free(visit);
     }
 }
 
@@ -121,24 +121,24 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
                                   void **slot) {
     (void)version;
     if (*slot != NULL)
-        return exchange_advance(*slot, bytes, count) ? MHD_YES : MHD_NO;
-    struct exchange *exchange =
+        return visit_advance(*slot, bytes, count) ? MHD_YES : MHD_NO;
+    struct visit *visit =
         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
-    if (exchange == NULL)
+    if (visit == NULL)
         return MHD_NO;
-    *slot = exchange;
-    exchange->turn = (struct exchange_turn){.begun = true, .body_limit_bytes = SKIPPED_BODY_BYTES};
-    exchange_note_progress(exchange);
+    *slot = visit;
+    visit->turn = (struct visit_turn){.begun = true, .body_limit_bytes = SKIPPED_BODY_BYTES};
+    visit_note_progress(visit);
     start_stall_sweep(context);
-    routes_dispatch(exchange, method, path);
-    return exchange_begin_body(exchange) ? MHD_YES : MHD_NO;
+    routes_dispatch(visit, method, path);
+    return visit_begin_body(visit) ? MHD_YES : MHD_NO;
 }
 
 static void on_completed(void *context, struct MHD_Connection *connection, void **slot,
                          enum MHD_RequestTerminationCode why) {
     (void)context, (void)connection, (void)why;
     if (*slot != NULL)
-        exchange_finish(*slot);
+        visit_finish(*slot);
     *slot = NULL;
 }
 
@@ -184,11 +184,11 @@ bool http_start(struct service *service, struct http **started, struct error *er
 }
 
 void http_fail(struct http *http, const struct error *error) {
-    /* A reply moves its exchange to the end of the list, where it is no longer paused. */
-    for (struct list_node *node = http->site.exchanges.first, *next = NULL; node != NULL; node = next) {
+    /* A reply moves its visit to the end of the list, where it is no longer paused. */
+    for (struct list_node *node = http->site.visits.first, *next = NULL; node != NULL; node = next) {
         next = node->next;
-        if (exchange_at(node)->turn.paused)
-            exchange_reply_error(exchange_at(node), 0, error);
+        if (visit_at(node)->turn.paused)
+            visit_reply_error(visit_at(node), 0, error);
     }
 }
 

@@ -22,30 +22,29 @@ static json_t *list_names(const struct catalog *catalog) {
     return names;
 }
 
-void monitor_health(struct exchange *exchange, const char *model) {
+void monitor_health(struct visit *visit, const char *model) {
     (void)model;
-    struct service *service = exchange->site->service;
+    struct service *service = visit->site->service;
     char reason[ERROR_MESSAGE_BYTES];
     (void)log_escape(service->reason, reason, sizeof reason);
-    exchange_reply_json(
-        exchange, code_for(service->status == HEALTH_READY),
-        json_pack("{s:s, s:s, s:s, s:s?, s:o, s:o?}", "status", health_name(service->status), "reason",
-                  reason, "backend", service->options->backend, "device",
-                  service->backend != NULL ? service->backend->info.device : NULL, "matrices",
-                  list_names(service_catalog(service)), "checked_age_s",
-                  service->engine != NULL ? json_real(checked_age_s(service->engine)) : NULL));
+    visit_reply_json(visit, code_for(service->status == HEALTH_READY),
+                     json_pack("{s:s, s:s, s:s, s:s?, s:o, s:o?}", "status", health_name(service->status),
+                               "reason", reason, "backend", service->options->backend, "device",
+                               service->backend != NULL ? service->backend->info.device : NULL, "matrices",
+                               list_names(service_catalog(service)), "checked_age_s",
+                               service->engine != NULL ? json_real(checked_age_s(service->engine)) : NULL));
 }
 
-void monitor_live(struct exchange *exchange, const char *model) {
+void monitor_live(struct visit *visit, const char *model) {
     (void)model;
-    bool live = exchange->site->service->status != HEALTH_FAILED;
-    exchange_reply_json(exchange, code_for(live), json_pack("{s:b}", "live", live));
+    bool live = visit->site->service->status != HEALTH_FAILED;
+    visit_reply_json(visit, code_for(live), json_pack("{s:b}", "live", live));
 }
 
-void monitor_ready(struct exchange *exchange, const char *model) {
+void monitor_ready(struct visit *visit, const char *model) {
     (void)model;
-    bool ready = exchange->site->service->status == HEALTH_READY;
-    exchange_reply_json(exchange, code_for(ready), json_pack("{s:b}", "ready", ready));
+    bool ready = visit->site->service->status == HEALTH_READY;
+    visit_reply_json(visit, code_for(ready), json_pack("{s:b}", "ready", ready));
 }
 
 static void write_counters(FILE *out, const struct stats *stats) {
@@ -153,9 +152,9 @@ static void write_process(FILE *out, const struct service *service) {
                   (double)service->started_at);
 }
 
-void monitor_metrics(struct exchange *exchange, const char *model) {
+void monitor_metrics(struct visit *visit, const char *model) {
     (void)model;
-    struct service *service = exchange->site->service;
+    struct service *service = visit->site->service;
     const struct stats *stats = registry_stats(service->registry);
     char *text = NULL;
     size_t bytes = 0;
@@ -166,12 +165,12 @@ void monitor_metrics(struct exchange *exchange, const char *model) {
         write_counters(out, stats);
         write_errors(out, stats);
         write_histograms(out, &total);
-        write_gauges(out, exchange->site, &total);
+        write_gauges(out, visit->site, &total);
         write_matrices(out, service_catalog(service));
         if (service->engine != NULL)
             write_device(out, service);
         write_process(out, service);
         (void)fclose(out);
     }
-    exchange_reply_text(exchange, MHD_HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", text);
+    visit_reply_text(visit, MHD_HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", text);
 }

@@ -52,21 +52,20 @@ static const struct route *find_model_route(const char *path, char model[MATRIX_
     return model[0] != '\0' ? find_route(model_routes, rest) : NULL;
 }
 
-static void refuse(struct exchange *exchange, unsigned code, const struct error *error) {
-    request_count_refusal(NULL, service_catalog(exchange->site->service), error->status);
-    exchange_reply_error(exchange, code, error);
+static void refuse(struct visit *visit, unsigned code, const struct error *error) {
+    request_count_refusal(NULL, service_catalog(visit->site->service), error->status);
+    visit_reply_error(visit, code, error);
 }
 
-static bool admit(struct exchange *exchange) {
-    const struct endpoint *endpoint = &exchange->site->endpoint;
+static bool admit(struct visit *visit) {
+    const struct endpoint *endpoint = &visit->site->endpoint;
     struct error error;
-    if (!endpoint_check_origin(endpoint, exchange_header(exchange, MHD_HTTP_HEADER_HOST),
-                               exchange_header(exchange, MHD_HTTP_HEADER_ORIGIN), &error)) {
-        refuse(exchange, MHD_HTTP_FORBIDDEN, &error);
-    } else if (!endpoint_check_token(endpoint, exchange_header(exchange, MHD_HTTP_HEADER_AUTHORIZATION),
-                                     &error)) {
-        refuse(exchange, MHD_HTTP_UNAUTHORIZED, &error);
-        exchange_add_header(exchange, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
+    if (!endpoint_check_origin(endpoint, visit_header(visit, MHD_HTTP_HEADER_HOST),
+                               visit_header(visit, MHD_HTTP_HEADER_ORIGIN), &error)) {
+        refuse(visit, MHD_HTTP_FORBIDDEN, &error);
+    } else if (!endpoint_check_token(endpoint, visit_header(visit, MHD_HTTP_HEADER_AUTHORIZATION), &error)) {
+        refuse(visit, MHD_HTTP_UNAUTHORIZED, &error);
+        visit_add_header(visit, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
     } else {
         return true;
     }
@@ -74,7 +73,7 @@ static bool admit(struct exchange *exchange) {
     return false;
 }
 
-void routes_dispatch(struct exchange *exchange, const char *method, const char *path) {
+void routes_dispatch(struct visit *visit, const char *method, const char *path) {
     char model[MATRIX_NAME_MAX + 2] = "";
     const struct route *route = find_route(server_routes, path);
     if (route == NULL)
@@ -86,13 +85,13 @@ void routes_dispatch(struct exchange *exchange, const char *method, const char *
             "there is nothing at %.200s; there are /health, /metrics, /v2, /v2/health/{live,ready}, "
             "/v2/repository/index and /v2/models/NAME[/versions/1][/{ready,config,stats,infer}]",
             path);
-        exchange_reply_error(exchange, MHD_HTTP_NOT_FOUND, &error);
+        visit_reply_error(visit, MHD_HTTP_NOT_FOUND, &error);
     } else if (strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, route->method) != 0) {
         (void)error_set(&error, STATUS_BAD_REQUEST, "%.200s takes %s, got %.20s", path, route->method,
                         method);
-        exchange_reply_error(exchange, MHD_HTTP_METHOD_NOT_ALLOWED, &error);
-        exchange_add_header(exchange, MHD_HTTP_HEADER_ALLOW, route->method);
-    } else if (route->open || admit(exchange)) {
-        route->serve(exchange, model[0] != '\0' ? model : NULL);
+        visit_reply_error(visit, MHD_HTTP_METHOD_NOT_ALLOWED, &error);
+        visit_add_header(visit, MHD_HTTP_HEADER_ALLOW, route->method);
+    } else if (route->open || admit(visit)) {
+        route->serve(visit, model[0] != '\0' ? model : NULL);
     }
 }

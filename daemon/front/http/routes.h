@@ -2,11 +2,11 @@
 #ifndef DAEMON_FRONT_HTTP_ROUTES_H
 #define DAEMON_FRONT_HTTP_ROUTES_H
 
-#include "daemon/front/http/exchange.h"
+#include "daemon/front/http/visit.h"
 
-/* Replies, or sets the exchange's reader. `model` is the name in the path, or NULL where it has none. */
-typedef void route_fn(struct exchange *exchange, const char *model);
+/* Replies, or sets the visit's reader. `model` is the name in the path, or NULL where it has none. */
+typedef void route_fn(struct visit *visit, const char *model);
 
-void routes_dispatch(struct exchange *exchange, const char *method, const char *path);
+void routes_dispatch(struct visit *visit, const char *method, const char *path);
 
 #endif

@@ -16,9 +16,9 @@ enum { LOOP_RESPONSE_BYTES = 16 << 10 }; /* a longer response is written off the
 struct infer {
     struct body_reader reader;
     struct site *site;
-    struct exchange *exchange; /* NULL once it is over */
+    struct visit *visit; /* NULL once it is over */
     char model[MATRIX_NAME_MAX + 2];
-    bool away; /* another thread or the pool has it, and the exchange is paused */
+    bool away; /* another thread or the pool has it, and the visit is paused */
     struct error error;
 
     bool json_is_all; /* else `json_limit` is its length, and A may follow */
@@ -79,19 +79,19 @@ static void count_refusal(struct site *site, const char *model, enum status stat
 static void refuse(struct infer *infer) {
     count_refusal(infer->site, infer->model, infer->error.status);
     release_buffers(infer);
-    exchange_reply_error(infer->exchange, 0, &infer->error);
+    visit_reply_error(infer->visit, 0, &infer->error);
 }
 
 static void go_away(struct infer *infer) {
     infer->away = true;
-    exchange_pause(infer->exchange);
+    visit_pause(infer->visit);
 }
 
 /* False if nobody waits for it any longer, and then it may be gone. */
 static bool come_back(struct infer *infer) {
     infer->away = false;
-    if (infer->exchange != NULL)
-        return infer->exchange->turn.code == 0;
+    if (infer->visit != NULL)
+        return infer->visit->turn.code == 0;
     destroy(infer);
     return false;
 }
@@ -119,13 +119,13 @@ static void send_response(uv_work_t *work, int status) {
         return;
     }
     bool binary = infer->body.binary_output;
-    exchange_reply(
-        infer->exchange, MHD_HTTP_OK, binary ? "application/octet-stream" : "application/json",
+    visit_reply(
+        infer->visit, MHD_HTTP_OK, binary ? "application/octet-stream" : "application/json",
         (struct reply_body){response.text, response.text_bytes, response.c_follows ? &infer->c : NULL});
     char length[24];
     (void)snprintf(length, sizeof length, "%zu", response.json_bytes);
     if (binary)
-        exchange_add_header(infer->exchange, JSON_LENGTH_HEADER, length);
+        visit_add_header(infer->visit, JSON_LENGTH_HEADER, length);
     /* A slow reader must not keep a replaced matrix on the device. */
     matrix_release(infer->request.matrix);
     infer->request.matrix = NULL;
@@ -138,7 +138,7 @@ static void on_computed(struct letter *letter) {
     if (infer->request.status != STATUS_OK) {
         request_explain(&infer->request, &infer->error);
         release_buffers(infer);
-        exchange_reply_error(infer->exchange, 0, &infer->error);
+        visit_reply_error(infer->visit, 0, &infer->error);
         return;
     }
     tensor_release(&infer->a);
@@ -207,7 +207,7 @@ static void accept_request(struct infer *infer) {
     infer->letter.deliver = on_computed;
     infer->waiter.resume = on_registered;
     mailbox_stay_awake(service->mailbox, request->accepted_ns);
-    exchange_accept(infer->exchange);
+    visit_accept(infer->visit);
     submit_once_registered(infer);
 }
 
@@ -273,7 +273,7 @@ static void on_parsed(uv_work_t *work, int status) {
     if (!come_back(infer))
         return;
     use_json(infer);
-    exchange_resume(infer->exchange);
+    visit_resume(infer->visit);
 }
 
 static void end_json(struct infer *infer) {
@@ -311,7 +311,7 @@ static bool append_to_json(struct infer *infer, const char *bytes, size_t count)
 }
 
 static bool is_reading(const struct infer *infer) {
-    return !infer->away && infer->exchange->turn.code == 0;
+    return !infer->away && infer->visit->turn.code == 0;
 }
 
 static size_t take_body(struct body_reader *reader, const char *bytes, size_t count) {
@@ -357,7 +357,7 @@ static void end_body(struct body_reader *reader) {
 
 static void leave(struct body_reader *reader) {
     struct infer *infer = CONTAINER_OF(reader, struct infer, reader);
-    infer->exchange = NULL;
+    infer->visit = NULL;
     if (infer->away)
         infer->flow.cancelled = true;
     else
@@ -375,19 +375,18 @@ static bool check_admission(const struct site *site, struct error *error) {
 }
 
 /* Gives the JSON's length, or 0 if the whole body is JSON. */
-static bool check_headers(const struct exchange *exchange, uint64_t *json_bytes, struct error *error) {
-    const struct option_limits *limits = &exchange->site->service->options->limits;
-    const char *encoding = exchange_header(exchange, MHD_HTTP_HEADER_CONTENT_ENCODING);
+static bool check_headers(const struct visit *visit, uint64_t *json_bytes, struct error *error) {
+    const struct option_limits *limits = &visit->site->service->options->limits;
+    const char *encoding = visit_header(visit, MHD_HTTP_HEADER_CONTENT_ENCODING);
     if (encoding != NULL && strcmp(encoding, "identity") != 0)
         return error_set(error, STATUS_BAD_REQUEST,
                          "the body must not be compressed, got Content-Encoding: %.40s", encoding);
-    const char *length = exchange_header(exchange, JSON_LENGTH_HEADER);
-    if (length != NULL &&
-        (!exchange_header_count(exchange, JSON_LENGTH_HEADER, json_bytes) || *json_bytes == 0))
+    const char *length = visit_header(visit, JSON_LENGTH_HEADER);
+    if (length != NULL && (!visit_header_count(visit, JSON_LENGTH_HEADER, json_bytes) || *json_bytes == 0))
         return error_set(error, STATUS_BAD_REQUEST,
                          JSON_LENGTH_HEADER " must be a count above 0, got \"%.40s\"", length);
     uint64_t body_bytes = 0;
-    (void)exchange_header_count(exchange, MHD_HTTP_HEADER_CONTENT_LENGTH, &body_bytes);
+    (void)visit_header_count(visit, MHD_HTTP_HEADER_CONTENT_LENGTH, &body_bytes);
     if ((length != NULL ? *json_bytes : body_bytes) > limits->line_bytes)
         return refuse_long_json(limits->line_bytes, error);
     if (length != NULL && body_bytes > *json_bytes + limits->tensor_bytes)
@@ -398,26 +397,26 @@ static bool check_headers(const struct exchange *exchange, uint64_t *json_bytes,
     return true;
 }
 
-void infer_begin(struct exchange *exchange, const char *model) {
-    struct site *site = exchange->site;
+void infer_begin(struct visit *visit, const char *model) {
+    struct site *site = visit->site;
     const struct option_limits *limits = &site->service->options->limits;
-    exchange->turn.body_limit_bytes += limits->line_bytes + limits->tensor_bytes;
+    visit->turn.body_limit_bytes += limits->line_bytes + limits->tensor_bytes;
     struct error error = {.status = STATUS_OVERLOADED, .message = "no memory for the request"};
     uint64_t json_bytes = 0;
     struct infer *infer = NULL;
-    if (check_admission(site, &error) && check_headers(exchange, &json_bytes, &error))
+    if (check_admission(site, &error) && check_headers(visit, &json_bytes, &error))
         infer = calloc(1, sizeof *infer);
     if (infer == NULL) {
         count_refusal(site, model, error.status);
-        exchange_reply_error(exchange, 0, &error);
+        visit_reply_error(visit, 0, &error);
         return;
     }
     infer->reader = (struct body_reader){.take = take_body, .end = end_body, .leave = leave};
     infer->site = site;
-    infer->exchange = exchange;
+    infer->visit = visit;
     infer->json_is_all = json_bytes == 0;
     infer->json_limit = json_bytes != 0 ? json_bytes : limits->line_bytes;
     (void)snprintf(infer->model, sizeof infer->model, "%s", model);
-    exchange->turn.reader = &infer->reader;
+    visit->turn.reader = &infer->reader;
     site->products++;
 }

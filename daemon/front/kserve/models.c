@@ -5,8 +5,8 @@
 #include "daemon/front/kserve/body.h"
 
 /* Replies with the error if there is none. While starting, the answer is not yet known. */
-static const struct matrix *find_model(struct exchange *exchange, const char *model) {
-    struct service *service = exchange->site->service;
+static const struct matrix *find_model(struct visit *visit, const char *model) {
+    struct service *service = visit->site->service;
     const struct catalog *catalog = service_catalog(service);
     const struct matrix *matrix = catalog_find(catalog, model);
     struct error error;
@@ -16,36 +16,36 @@ static const struct matrix *find_model(struct exchange *exchange, const char *mo
         (void)error_set(&error, STATUS_UNKNOWN_MATRIX,
                         "there is no matrix \"%s\"; POST /v2/repository/index lists the %zu that there are",
                         model, catalog->count);
-    exchange_reply_error(exchange, 0, &error);
+    visit_reply_error(visit, 0, &error);
     return NULL;
 }
 
-void models_server(struct exchange *exchange, const char *model) {
+void models_server(struct visit *visit, const char *model) {
     (void)model;
-    exchange_reply_json(exchange, MHD_HTTP_OK,
-                        json_pack("{s:s, s:s, s:[s, s, s, s, s]}", "name", "matmuld", "version",
-                                  MATMULD_RELEASE, "extensions", "binary_tensor_data", "classification",
-                                  "model_configuration", "parameters", "statistics"));
+    visit_reply_json(visit, MHD_HTTP_OK,
+                     json_pack("{s:s, s:s, s:[s, s, s, s, s]}", "name", "matmuld", "version", MATMULD_RELEASE,
+                               "extensions", "binary_tensor_data", "classification", "model_configuration",
+                               "parameters", "statistics"));
 }
 
-void models_index(struct exchange *exchange, const char *model) {
+void models_index(struct visit *visit, const char *model) {
     (void)model;
-    struct service *service = exchange->site->service;
+    struct service *service = visit->site->service;
     const struct catalog *catalog = service_catalog(service);
     json_t *index = json_array();
     for (size_t i = 0; i < catalog->count; i++)
         json_array_append_new(index, json_pack("{s:s, s:s, s:s}", "name", catalog->matrices[i]->name,
                                                "version", MODEL_VERSION, "state",
                                                service->status == HEALTH_READY ? "READY" : "UNAVAILABLE"));
-    exchange_reply_json(exchange, MHD_HTTP_OK, index);
+    visit_reply_json(visit, MHD_HTTP_OK, index);
 }
 
-void models_ready(struct exchange *exchange, const char *model) {
+void models_ready(struct visit *visit, const char *model) {
     struct error error;
-    if (!service_admits(exchange->site->service, &error))
-        exchange_reply_error(exchange, 0, &error);
-    else if (find_model(exchange, model) != NULL)
-        exchange_reply_json(exchange, MHD_HTTP_OK, json_pack("{s:s, s:b}", "name", model, "ready", true));
+    if (!service_admits(visit->site->service, &error))
+        visit_reply_error(visit, 0, &error);
+    else if (find_model(visit, model) != NULL)
+        visit_reply_json(visit, MHD_HTTP_OK, json_pack("{s:s, s:b}", "name", model, "ready", true));
 }
 
 static json_t *describe_tensor(const char *name, enum dtype dtype, uint32_t columns) {
@@ -53,15 +53,15 @@ static json_t *describe_tensor(const char *name, enum dtype dtype, uint32_t colu
                      (json_int_t)columns);
 }
 
-void models_metadata(struct exchange *exchange, const char *model) {
-    const struct matrix *matrix = find_model(exchange, model);
+void models_metadata(struct visit *visit, const char *model) {
+    const struct matrix *matrix = find_model(visit, model);
     if (matrix == NULL)
         return;
-    exchange_reply_json(exchange, MHD_HTTP_OK,
-                        json_pack("{s:s, s:[s], s:s, s:o, s:o}", "name", model, "versions", MODEL_VERSION,
-                                  "platform", "matmuld", "inputs",
-                                  describe_tensor("A", matrix->dtype, matrix->k), "outputs",
-                                  describe_tensor("C", matrix->dtype, matrix->n)));
+    visit_reply_json(visit, MHD_HTTP_OK,
+                     json_pack("{s:s, s:[s], s:s, s:o, s:o}", "name", model, "versions", MODEL_VERSION,
+                               "platform", "matmuld", "inputs",
+                               describe_tensor("A", matrix->dtype, matrix->k), "outputs",
+                               describe_tensor("C", matrix->dtype, matrix->n)));
 }
 
 static json_t *configure_tensor(const char *name, enum dtype dtype, uint32_t columns) {
@@ -76,21 +76,21 @@ static json_int_t max_batch_size(const struct matrix *matrix, uint64_t tensor_by
     return rows < INT32_MAX ? (json_int_t)rows : INT32_MAX;
 }
 
-void models_config(struct exchange *exchange, const char *model) {
-    const struct matrix *matrix = find_model(exchange, model);
+void models_config(struct visit *visit, const char *model) {
+    const struct matrix *matrix = find_model(visit, model);
     if (matrix == NULL)
         return;
-    const struct options *options = exchange->site->service->options;
-    exchange_reply_json(exchange, MHD_HTTP_OK,
-                        json_pack("{s:s, s:s, s:s, s:I, s:o, s:o, s:{s:I}, s:{s:{s:o}, s:{s:s}}}", "name",
-                                  model, "platform", "matmuld", "backend", options->backend, "max_batch_size",
-                                  max_batch_size(matrix, options->limits.tensor_bytes), "input",
-                                  configure_tensor("A", matrix->dtype, matrix->k), "output",
-                                  configure_tensor("C", matrix->dtype, matrix->n), "dynamic_batching",
-                                  "max_queue_delay_microseconds", (json_int_t)options->batch.max_delay_us,
-                                  "parameters", "version", "string_value",
-                                  json_sprintf("%016" PRIx64, matrix->version), "label", "string_value",
-                                  matrix->label));
+    const struct options *options = visit->site->service->options;
+    visit_reply_json(visit, MHD_HTTP_OK,
+                     json_pack("{s:s, s:s, s:s, s:I, s:o, s:o, s:{s:I}, s:{s:{s:o}, s:{s:s}}}", "name", model,
+                               "platform", "matmuld", "backend", options->backend, "max_batch_size",
+                               max_batch_size(matrix, options->limits.tensor_bytes), "input",
+                               configure_tensor("A", matrix->dtype, matrix->k), "output",
+                               configure_tensor("C", matrix->dtype, matrix->n), "dynamic_batching",
+                               "max_queue_delay_microseconds", (json_int_t)options->batch.max_delay_us,
+                               "parameters", "version", "string_value",
+                               json_sprintf("%016" PRIx64, matrix->version), "label", "string_value",
+                               matrix->label));
 }
 
 static json_t *duration(uint64_t count, uint64_t ns) {
@@ -111,17 +111,17 @@ static json_t *model_statistics(const struct matrix *matrix) {
                      duration(count, 0), "cache_hit", duration(0, 0), "cache_miss", duration(0, 0));
 }
 
-void models_statistics(struct exchange *exchange, const char *model) {
-    const struct matrix *only = model != NULL ? find_model(exchange, model) : NULL;
+void models_statistics(struct visit *visit, const char *model) {
+    const struct matrix *only = model != NULL ? find_model(visit, model) : NULL;
     if (model != NULL && only == NULL)
         return;
     json_t *list = json_array();
     if (only != NULL) {
         json_array_append_new(list, model_statistics(only));
     } else {
-        const struct catalog *catalog = service_catalog(exchange->site->service);
+        const struct catalog *catalog = service_catalog(visit->site->service);
         for (size_t i = 0; i < catalog->count; i++)
             json_array_append_new(list, model_statistics(catalog->matrices[i]));
     }
-    exchange_reply_json(exchange, MHD_HTTP_OK, json_pack("{s:o}", "model_stats", list));
+    visit_reply_json(visit, MHD_HTTP_OK, json_pack("{s:o}", "model_stats", list));
 }
