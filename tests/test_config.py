@@ -51,6 +51,8 @@ MISTAKES = [
     ('{"spin_us": 1\n"device": 0}', "line 2"),
     ('{"device": 0, "device": 1}', "duplicate object key near '\"device\"'"),
     ('{"log.level": "info", "log": {"level": "debug"}}', "log.level is given both"),
+    ("```json\n{}\n```", "line 1: this is a Markdown fence"),
+    ('{"socket": "a\\u0000b"}', "may not hold a NUL"),
     (" \n", "it is empty"),
     ("[]", "it holds a list"),
     ('{"sokcet": "s"}', 'unknown key "sokcet"; the nearest is "socket"'),

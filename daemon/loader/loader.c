@@ -48,6 +48,8 @@ static void run_load(struct loader_job *job) {
 static void finish_load(struct loader_job *job) {
     struct load *load = CONTAINER_OF(job, struct load, job);
     const struct loader_config *config = &load->loader->config;
+    if (load->kind == LOAD_RELOAD)
+        load->loader->last_reload_failed = load->error.status != STATUS_OK;
     if (load->error.status == STATUS_OK && config->published)
         config->published(config->context);
     load->done(load);
@@ -57,6 +59,10 @@ void loader_load(struct loader *loader, struct load *load) {
     load->loader = loader;
     load->job = (struct loader_job){.run = run_load, .done = finish_load};
     worker_add_load(&loader->workshop.worker, &load->job);
+}
+
+bool loader_last_reload_failed(const struct loader *loader) {
+    return loader->last_reload_failed;
 }
 
 bool loader_progress(struct loader *loader, struct load_progress *progress) {

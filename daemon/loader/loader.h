@@ -78,6 +78,9 @@ struct load {
 
 void loader_load(struct loader *loader, struct load *load);
 
+/* Whether the last reload to finish failed, whoever asked for it. */
+bool loader_last_reload_failed(const struct loader *loader);
+
 struct load_progress {
     char matrix[MATRIX_NAME_MAX + 1];
     uint32_t index, count;            /* matrix `index`, from 1, of `count` */

@@ -9,6 +9,7 @@ struct loader {
     struct workshop workshop;
     struct loader_config config;
     char default_matrix[OPTION_TEXT_BYTES]; /* as last published */
+    bool last_reload_failed;                /* loop thread */
 };
 
 /* Carries out the load and fills in its results. */

@@ -58,6 +58,8 @@ static const char *mistake_at(const char *at, const char *end) {
         return "JSON quotes text with straight double quotes (\"); replace these quotes";
     if (starts_with(at, end, "\u00a0"))
         return "this is a no-break space, as pasting from a web page leaves; replace it with a plain one";
+    if (starts_with(at, end, "```"))
+        return "this is a Markdown fence, pasted with the JSON; remove it";
     if (starts_with(at, end, "True") || starts_with(at, end, "False") || starts_with(at, end, "None"))
         return "JSON spells these true, false and null";
     return NULL;
@@ -77,6 +79,10 @@ static bool explain(const char *text, const char *end, const json_error_t *probl
         else if (*at == '"')
             in_string = !in_string;
     }
+    if (json_error_code(problem) == json_error_null_character ||
+        json_error_code(problem) == json_error_null_byte_in_key)
+        return error_set(error, STATUS_BAD_REQUEST, "line %d: text may not hold a NUL (\\u0000); remove it",
+                         problem->line);
     const char *remedy = "";
     if (json_error_code(problem) == json_error_invalid_utf8)
         remedy = "; save the file as UTF-8";
