@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <malloc.h>
 
-enum { RESERVE_BYTES = 64 << 20, REFUSALS_BYTES = 8 << 20 };
+enum { RESERVE_BYTES = 64 << 20, REFUSALS_BYTES = 8 << 20, MARGIN_BYTES = 64 << 20 };
 
 void budget_init(struct budget *budget, uint64_t memory_bytes, uint64_t region_bytes) {
     *budget = (struct budget){.memory_bytes = memory_bytes, .region_bytes = region_bytes};
@@ -36,7 +36,12 @@ static bool take(_Atomic uint64_t *used, uint64_t bytes, uint64_t limit, const c
 }
 
 bool budget_could_hold(const struct budget *budget, uint64_t bytes, struct error *error) {
-    return check_fits(bytes, budget->memory_bytes, "limits.memory_bytes", error);
+    uint64_t margin_bytes = budget->memory_bytes / 8 < MARGIN_BYTES ? budget->memory_bytes / 8 : MARGIN_BYTES;
+    return bytes <= budget->memory_bytes - margin_bytes ||
+           error_set(error, STATUS_TOO_LARGE,
+                     "this needs %" PRIu64 " bytes of memory, and one request may have %" PRIu64
+                     " of limits.memory_bytes (%" PRIu64 "); ask for less at a time, or raise the limit",
+                     bytes, budget->memory_bytes - margin_bytes, budget->memory_bytes);
 }
 
 bool budget_take(struct budget *budget, enum budget_account account, uint64_t bytes, struct error *error) {

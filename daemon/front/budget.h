@@ -31,7 +31,8 @@ MUST_CHECK bool budget_take(struct budget *budget, enum budget_account account, 
 void budget_overdraw(struct budget *budget, enum budget_account account, uint64_t bytes);
 void budget_give(struct budget *budget, enum budget_account account, uint64_t bytes);
 
-/* Fails with STATUS_TOO_LARGE if one request's `bytes` exceed limits.memory_bytes. Takes nothing. */
+/* Fails with STATUS_TOO_LARGE if one request's `bytes` would not fit limits.memory_bytes even in an idle
+ * daemon, whose partly used slabs need a margin. Takes nothing. */
 MUST_CHECK bool budget_could_hold(const struct budget *budget, uint64_t bytes, struct error *error);
 
 /* For when malloc fails within the budget. Sets STATUS_OVERLOADED and returns false. */

@@ -1,5 +1,6 @@
 #include "daemon/front/document.h"
 
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,7 +17,8 @@ struct document_block {
 static _Thread_local struct parse {
     struct document *document;
     struct error *error;
-    bool refused;
+    size_t text_bytes; /* held by the caller meanwhile, in a buffer of up to twice that */
+    jmp_buf *refused;
 } parse;
 
 static bool add_block(struct document *document, size_t wanted_bytes, struct error *error) {
@@ -25,7 +27,7 @@ static bool add_block(struct document *document, size_t wanted_bytes, struct err
         bytes = LARGEST_STEP_BYTES;
     if (bytes < sizeof(struct document_block) + wanted_bytes)
         bytes = sizeof(struct document_block) + wanted_bytes;
-    if (!budget_could_hold(document->budget, document->charged_bytes + bytes, error) ||
+    if (!budget_could_hold(document->budget, 2 * parse.text_bytes + document->charged_bytes + bytes, error) ||
         !budget_take(document->budget, BUDGET_BUFFERS, bytes, error))
         return false;
     document->charged_bytes += bytes;
@@ -45,10 +47,10 @@ static void *allocate(size_t bytes) {
     if (document == NULL)
         return malloc(bytes);
     bytes = (bytes + 7) & ~(size_t)7; /* jansson's widest members are pointers and doubles */
-    if (parse.refused || (bytes > document->unused_bytes && !add_block(document, bytes, parse.error))) {
-        parse.refused = true;
-        return NULL;
-    }
+    /* jansson's lexer ignores a NULL, and then aborts or reads past its buffer. Leaving it by a jump is safe,
+     * because all of its state is on the stack or in the arena. */
+    if (bytes > document->unused_bytes && !add_block(document, bytes, parse.error))
+        longjmp(*parse.refused, 1);
     void *memory = document->unused;
     document->unused += bytes;
     document->unused_bytes -= bytes;
@@ -77,13 +79,17 @@ static void reset(struct document *document) {
 /* False if memory was refused. */
 static bool load(struct document *document, const char *text, size_t bytes, json_error_t *syntax,
                  struct error *error) {
-    size_t flags = JSON_REJECT_DUPLICATES | JSON_DECODE_ANY;
-    parse = (struct parse){.document = document, .error = error};
-    document->root =
-        json_loadb(text, bytes, flags | (document->integers_are_reals ? JSON_DECODE_INT_AS_REAL : 0), syntax);
-    bool refused = parse.refused;
+    jmp_buf refused;
+    if (setjmp(refused) != 0) {
+        parse = (struct parse){0};
+        return false;
+    }
+    size_t flags = JSON_REJECT_DUPLICATES | JSON_DECODE_ANY |
+                   (document->integers_are_reals ? JSON_DECODE_INT_AS_REAL : 0);
+    parse = (struct parse){.document = document, .error = error, .text_bytes = bytes, .refused = &refused};
+    document->root = json_loadb(text, bytes, flags, syntax);
     parse = (struct parse){0};
-    return !refused;
+    return true;
 }
 
 bool document_parse(struct document *document, const char *text, size_t bytes, struct budget *budget,

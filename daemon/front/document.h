@@ -9,6 +9,7 @@
 #include "daemon/front/budget.h"
 
 enum {
+    DOCUMENT_GROWTH = 80,        /* parsed JSON can take this many times its text */
     DOCUMENT_LOOP_BYTES = 4096,  /* longer text is parsed off the loop thread */
     DOCUMENT_INLINE_BYTES = 8192 /* enough for any ordinary header, which so costs no allocation */
 };

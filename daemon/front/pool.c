@@ -88,6 +88,11 @@ void pool_trim(struct pool *pool) {
     }
 }
 
+void pool_make_way(struct pool *pool, uint64_t bytes) {
+    if (pool != NULL && atomic_load(&pool->budget->used_bytes) + bytes > pool->budget->memory_bytes)
+        pool_trim(pool);
+}
+
 static void on_sweep(uv_timer_t *sweep) {
     struct pool *pool = sweep->data;
     bool more = false;
@@ -154,11 +159,9 @@ static struct slab *map_slab(size_t bytes, struct error *error) {
 }
 
 static struct slab *grow(struct pool *pool, size_t bytes, struct error *error) {
-    if (!budget_take(pool->budget, BUDGET_BUFFERS, bytes, error)) {
-        pool_trim(pool);
-        if (!budget_take(pool->budget, BUDGET_BUFFERS, bytes, error))
-            return NULL;
-    }
+    pool_make_way(pool, bytes);
+    if (!budget_take(pool->budget, BUDGET_BUFFERS, bytes, error))
+        return NULL;
     struct slab *slab = map_slab(bytes, error);
     if (slab == NULL) {
         budget_give(pool->budget, BUDGET_BUFFERS, bytes);

@@ -27,6 +27,8 @@ void pool_give(struct buffer_ref chunk, size_t bytes);
 
 /* Returns the empty slabs to the budget now. Otherwise they go after a second without use. */
 void pool_trim(struct pool *pool);
+/* The same, but only if the budget lacks `bytes`. `pool` may be NULL. */
+void pool_make_way(struct pool *pool, uint64_t bytes);
 
 enum pool_state { POOL_REGISTERED, POOL_REGISTERING, POOL_REFUSED };
 

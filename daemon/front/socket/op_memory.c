@@ -56,8 +56,6 @@ static bool start(struct memory_task *task) {
         return tenant_free(tenant, frame->region, &task->call);
     if (frame->op == OP_RING)
         return tenant_ring(tenant, frame->entries, &task->call);
-    if (atomic_load(&service->budget.used_bytes) + frame->size > service->budget.memory_bytes)
-        pool_trim(service->pool);
     return tenant_alloc(tenant, frame->size, frame->device_memory, &task->call);
 }
 

@@ -150,6 +150,7 @@ static void parse_line(struct connection *connection, size_t bytes) {
     if (job != NULL) {
         *job = (struct long_line){
             .work.data = job, .connection = connection, .text = inbox_front(inbox), .bytes = bytes};
+        pool_make_way(connection->service->pool, (uint64_t)bytes * DOCUMENT_GROWTH);
         connection->reader.parsing = job;
         connection->holders++;
         uv_queue_work(connection->service->loop, &job->work, parse_on_worker, on_parsed);
@@ -282,6 +283,8 @@ bool reader_receive(struct connection *connection) {
     struct iovec room;
     struct error error;
     bool direct = find_direct_room(reader, &room);
+    if (inbox_bytes(&reader->inbox) > 0)
+        pool_make_way(connection->service->pool, reader->inbox.capacity);
     if (!direct && !inbox_room(&reader->inbox, &room, &error))
         return start_skipping(reader, &error);
 

@@ -15,17 +15,15 @@ static struct connection *connection_at(struct list_node *node) {
     return node == NULL ? NULL : CONTAINER_OF(node, struct connection, in_roster);
 }
 
-static int raise_descriptor_limit(void) {
+static int descriptor_limit(void) {
     struct rlimit limit = {0};
     getrlimit(RLIMIT_NOFILE, &limit);
-    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
-        limit.rlim_cur = limit.rlim_max;
     return limit.rlim_cur < INT_MAX ? (int)limit.rlim_cur : INT_MAX;
 }
 
 void roster_init(struct roster *roster, struct service *service, gid_t admin_group,
                  void (*emptied)(struct roster *)) {
-    int descriptors = raise_descriptor_limit();
+    int descriptors = descriptor_limit();
     *roster = (struct roster){.service = service,
                               .admin_group = admin_group,
                               .fd_limit = descriptors,

@@ -23,7 +23,6 @@ struct roster {
     void (*emptied)(struct roster *); /* one of the last two counts has reached zero */
 };
 
-/* Also raises the process's soft limit on descriptors to the hard one. */
 void roster_init(struct roster *roster, struct service *service, gid_t admin_group,
                  void (*emptied)(struct roster *));
 

@@ -1,0 +1,268 @@
+"""Each of the socket's limits, at its value and just past it; and overload."""
+
+import contextlib
+import json
+import resource
+import select
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from harness import assert_same_bits, frame, gemm_frame, random_rows, wait_until
+from harness.witness import holdings, resident_bytes, wait_for_holdings, witness
+
+MIB = 1 << 20
+MATRICES = {"w": "random:64x512", "tall": "random:4096x8", "slot": {"random": "64x512", "writable": True}}
+A = random_rows(1, 512)
+
+
+def rows_of(payload_bytes):
+    return np.tile(A, (payload_bytes // A.nbytes, 1))
+
+
+def padded_health(line_bytes):
+    return b'{"op":"health"}'.ljust(line_bytes)
+
+
+def hung_up(wire, timeout_s=60):
+    """Waits, without reading, for the daemon to close."""
+    poll = select.poll()
+    poll.register(wire.socket, select.POLLRDHUP)
+    return bool(poll.poll(timeout_s * 1000))
+
+
+@pytest.fixture(scope="module")
+def small_daemon(start_shared_daemon):
+    limits = {"line_bytes": 100_000, "tensor_bytes": MIB, "pipeline_requests": 8, "pipeline_bytes": 4 * MIB}
+    return start_shared_daemon(MATRICES, options={f"limits.{key}": limit for key, limit in limits.items()})
+
+
+@pytest.mark.parametrize("ending", [b"\n", b""])
+def test_line_bytes(small_daemon, ending):
+    with small_daemon.connect() as wire:
+        wire.send_raw(padded_health(100_000) + b"\r\n" + padded_health(100_001) + ending)
+        assert wire.receive()["ok"]
+        reply = wire.receive()
+        assert reply.code == "too_large" and "limits.line_bytes" in reply.message
+        assert wire.at_end()
+
+
+def test_a_payload_over_tensor_bytes_is_refused_before_it_comes(small_daemon):
+    with small_daemon.connect() as wire:
+        assert len(wire.gemm(rows_of(MIB), matrix="w")) == 1024
+        reply = wire.request({"id": 1, "op": "gemm", "bytes": MIB + 1})
+        assert (reply["id"], reply.code) == (1, "too_large") and "limits.tensor_bytes" in reply.message
+        assert wire.at_end()
+
+
+def test_a_result_over_tensor_bytes_does_not_close(small_daemon):
+    with small_daemon.connect() as wire:
+        wire.send_gemm(random_rows(129, 8), matrix="tall")
+        reply = wire.receive()
+        assert reply.code == "too_large" and "limits.tensor_bytes" in reply.message
+        assert wire.gemm(random_rows(128, 8), matrix="tall").nbytes == MIB
+
+
+@pytest.mark.parametrize(("rows", "limit"), [(32, 8), (128, 4)], ids=["requests", "bytes"])
+def test_past_the_pipeline_limits_a_client_is_read_only_as_it_reads(small_daemon, rows, limit):
+    def answered():
+        return small_daemon.call("stats")["requests"] - before
+
+    before = small_daemon.call("stats")["requests"]
+    in_socket_buffer = 2 * MIB // (rows * 8192)  # at most
+    with small_daemon.connect() as wire:
+        wire.send_raw(b"".join(gemm_frame(random_rows(rows, 8), id=i, matrix="tall") for i in range(30)))
+        wait_until(lambda: answered() >= limit, "the pipeline to fill")
+        time.sleep(0.05)
+        assert answered() <= limit + in_socket_buffer
+        assert [wire.receive().check()["id"] for _ in range(30)] == list(range(30))
+
+
+@pytest.fixture(scope="module")
+def impatient_daemon(start_shared_daemon):
+    return start_shared_daemon(MATRICES, options={"limits.stall_ms": 600})
+
+
+def test_only_stalled_clients_are_closed(impatient_daemon):
+    with contextlib.ExitStack() as stack:
+        idle, line, payload, deaf, trickle, steady, slow = (
+            stack.enter_context(impatient_daemon.connect()) for _ in range(7)
+        )
+        idle.call("health")
+        line.send_raw(b'{"op":')
+        payload.send_raw(gemm_frame(A, id=5, matrix="w")[:-1])
+        for wire in (deaf, slow):
+            wire.send_gemm(random_rows(1200, 8), matrix="tall")
+        request, pieces, reply = gemm_frame(rows_of(8 * MIB), matrix="w"), 0, b""
+        while not all(hung_up(wire, 0) for wire in (line, payload, deaf, trickle)):
+            with contextlib.suppress(BrokenPipeError):
+                trickle.send_raw(request[pieces : pieces + 1])
+            steady.send_raw(request[pieces << 16 : (pieces + 1) << 16])
+            reply += slow.socket.makefile("rb", 0).read(1 << 16)
+            pieces += 1
+            time.sleep(0.02)
+
+        steady.send_raw(request[pieces << 16 :])
+        assert steady.receive()["shape"] == [8192, 64]
+        assert not hung_up(slow, 0) and idle.call("health")["ok"]
+        last = payload.receive()
+        assert (last["id"], last.code) == (5, "timeout") and "limits.stall_ms" in last.message
+
+
+@pytest.fixture(scope="module")
+def crowded_daemon(start_shared_daemon):
+    return start_shared_daemon(MATRICES, options={"limits.connections": 3})
+
+
+@pytest.fixture
+def members(crowded_daemon):
+    with (
+        crowded_daemon.connect() as first,
+        crowded_daemon.connect() as second,
+        crowded_daemon.connect() as third,
+    ):
+        assert all(wire.call("health")["ok"] for wire in (first, second, third))
+        yield first, second, third
+
+
+def test_the_next_is_refused_whether_it_speaks_or_not(crowded_daemon, members):
+    silent = [crowded_daemon.connect() for _ in range(40)]
+    with crowded_daemon.connect() as wire:
+        wire.send_gemm(rows_of(MIB), matrix="w")
+        for refused in (wire, *silent):
+            reply = refused.receive()
+            assert (reply.code, reply["error"]["retry"]) == ("overloaded", True)
+            assert "limits.connections" in reply.message and refused.at_end()
+            refused.close()
+    members[0].close()
+    wait_until(lambda: crowded_daemon.status() == "ready", "the freed place")
+
+
+def test_administrators_still_get_in(crowded_daemon, members):
+    assert crowded_daemon.call("reload")["kept"] == 3
+    assert crowded_daemon.call(
+        "put", rows_of(64 << 10).tobytes(), matrix="slot", shape=[64, 512], dtype="f16"
+    )["ok"]
+    assert members[0].call("stats")["connections"] == 3
+
+
+@pytest.mark.cpu_only
+def test_more_connections_than_descriptors(start_daemon):
+    daemon = start_daemon(MATRICES, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96)))
+    before = holdings(daemon)
+    with witness(daemon, "w", 512), contextlib.ExitStack() as stack:
+        codes = []
+        for _ in range(200):
+            wire = stack.enter_context(daemon.connect())
+            with contextlib.suppress(BrokenPipeError):
+                wire.send({"op": "health"})
+            codes.append(wire.receive().code)
+        assert set(codes) == {None, "overloaded"} and codes.count(None) > 40
+        assert daemon.call("reload")["ok"]
+    wait_for_holdings(daemon, before)
+
+
+MEMORY_BYTES = 16 * MIB
+
+
+@pytest.fixture(scope="module")
+def tight_daemon(start_shared_daemon):
+    options = {"limits.memory_bytes": MEMORY_BYTES, "limits.region_bytes": MEMORY_BYTES}
+    tight_daemon = start_shared_daemon(MATRICES, options=options)
+    before = holdings(tight_daemon)
+    yield tight_daemon
+    wait_for_holdings(tight_daemon, before)
+
+
+@contextlib.contextmanager
+def exhausted(daemon):
+    """All but the pool's first slab goes to regions."""
+    with daemon.connect() as hog:
+        for size in (8 * MIB, MIB, 64 << 10, 4096):
+            while hog.request({"op": "alloc", "size": size})["ok"]:
+                pass
+        yield
+    wait_until(lambda: daemon.call("stats")["region_bytes"] == 0, "the regions to go")
+
+
+def test_what_can_never_fit_is_too_large_and_the_rest_fits(tight_daemon):
+    with tight_daemon.connect() as wire:
+        assert wire.gemm(random_rows(1780, 8), matrix="tall").nbytes > 13 * MIB
+        wire.send_gemm(random_rows(1800, 8), matrix="tall")
+        assert wire.receive().code == "too_large"
+        reply = wire.request({"op": "gemm", "matrix": "tall", "a": [[1] * 8] * 200})
+        assert reply.code == "too_large" and "limits.memory_bytes" in reply.message
+
+
+def test_a_line_that_parses_to_too_much(tight_daemon):
+    with tight_daemon.connect() as wire:
+        reply = wire.request({"id": 3, "op": "gemm", "a": [{}] * 200_000})
+        assert (reply["id"], reply.code, wire.at_end()) == (3, "too_large", True)
+
+
+def test_without_memory_requests_are_refused_and_the_connection_goes_on(tight_daemon):
+    with tight_daemon.connect() as wire, exhausted(tight_daemon):
+        expected = wire.gemm(A, matrix="w")
+        long_line = {"op": "gemm", "a": [['"]}\\'] * 9999], "id": "after the rows"}
+        wire.send_raw(gemm_frame(rows_of(2 * MIB), id=1, matrix="w") + frame(long_line, b"payload\n"))
+        wire.send({"id": 2, "op": "gemm", "matrix": "w", "a": [[1] * 512]})
+        replies = [wire.receive() for _ in range(3)]
+        assert [reply["id"] for reply in replies] == [1, "after the rows", 2]
+        assert {reply.code for reply in replies} == {"overloaded"}
+        assert_same_bits(wire.gemm(A, matrix="w"), expected)
+
+
+def test_without_memory_administrators_are_served(tight_daemon):
+    b = rows_of(2 * MIB)
+    with exhausted(tight_daemon):
+        assert tight_daemon.call("put", b.tobytes(), matrix="slot", shape=list(b.shape), dtype="f16")[
+            "version"
+        ]
+        assert tight_daemon.call("reload")["ok"] and tight_daemon.status() == "ready"
+
+
+def test_a_client_may_fill_the_memory_without_reading(tight_daemon):
+    with tight_daemon.connect() as wire:
+        wire.send_raw(gemm_frame(random_rows(100, 8), matrix="tall") * 600)
+        assert {wire.receive().code for _ in range(600)} == {None, "overloaded"}
+
+
+def test_half_received_requests_never_deadlock(tight_daemon):
+    request = gemm_frame(rows_of(6 * MIB), matrix="w")
+    with contextlib.ExitStack() as stack:
+        wires = [stack.enter_context(tight_daemon.connect()) for _ in range(8)]
+        for part in (request[: 3 * MIB], request[3 * MIB :]):
+            for wire in wires:
+                wire.send_raw(part)
+        assert {wire.receive().code for wire in wires} == {None, "overloaded"}
+
+
+@pytest.mark.plain_build
+def test_at_ten_times_capacity_memory_stays_within_the_limit(tight_daemon):
+    expected = tight_daemon.gemm(A, matrix="w").tobytes()
+    requests = [
+        (gemm_frame(rows_of(4 * MIB), matrix="w"), 4096),
+        (json.dumps({"op": "gemm", "matrix": "w", "a": rows_of(64 << 10).tolist()}).encode() + b"\n", 64),
+    ]
+
+    def flood(index):
+        request, rows = requests[index % 4 == 0]
+        with tight_daemon.connect() as wire:
+            for _ in range(3):
+                wire.send_raw(request)
+                reply = wire.receive()
+                assert reply.code == "overloaded" or reply.array.tobytes() == expected * rows
+                codes.add(reply.code)
+
+    codes, peak_bytes = set(), 0
+    base_bytes = resident_bytes(tight_daemon) - tight_daemon.call("stats")["memory_bytes"]
+    with ThreadPoolExecutor(52) as threads:
+        floods = [threads.submit(flood, index) for index in range(52)]
+        while not all(each.done() for each in floods):
+            peak_bytes = max(peak_bytes, resident_bytes(tight_daemon) - base_bytes)
+            time.sleep(0.002)
+        assert [each.exception() for each in floods] == [None] * 52
+    assert codes == {None, "overloaded"}
+    assert peak_bytes < 2 * MEMORY_BYTES  # the rest is threads' stacks and heaps, and slabs being unmapped
