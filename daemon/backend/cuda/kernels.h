@@ -1,0 +1,54 @@
+/* The table of handles that every launch goes through. A matrix with an epilogue has a table of its own, in
+ * which the kernels that finish a batch are the linked ones. Loaded on the loader thread; launched from any. */
+#ifndef DAEMON_BACKEND_CUDA_KERNELS_H
+#define DAEMON_BACKEND_CUDA_KERNELS_H
+
+#include "daemon/backend/cuda/gpu.h"
+
+enum kernel_id {
+    KERNEL_TILE,
+    KERNEL_RESIDENT,
+    KERNEL_FEW_ROWS_8,
+    KERNEL_FEW_ROWS_16,
+    KERNEL_FEW_ROWS_24,
+    KERNEL_WARPGROUP_16,
+    KERNEL_WARPGROUP_32,
+    KERNEL_WARPGROUP_64,
+    KERNEL_WARPGROUP_128,
+    KERNEL_WARPGROUP_256,
+    KERNEL_GATHER, /* from here on, no epilogue changes them */
+    KERNEL_SELECT,
+    KERNEL_FILL,
+    KERNEL_REFERENCE,
+    KERNEL_COMPARE,
+    KERNEL_COUNT
+};
+
+struct kernel {
+    cudaKernel_t handle;   /* NULL where this device has no such kernel */
+    uint32_t shared_bytes; /* the most dynamic shared memory that a block can have */
+};
+
+struct kernels {
+    struct kernel table[KERNEL_COUNT];
+    cudaLibrary_t product, support; /* those that this table loaded itself */
+};
+
+/* Loads the built-in kernels, and tells `info` what epilogues are to be linked with. */
+MUST_CHECK bool kernels_load(struct kernels *kernels, const struct gpu *gpu, struct backend_info *info, struct error *error);
+MUST_CHECK bool kernels_load_linked(struct kernels *kernels, const struct kernels *built_in, const struct gpu *gpu,
+                                    const void *cubin, struct error *error);
+void kernels_unload(struct kernels *kernels);
+
+struct launch {
+    uint32_t blocks_x, blocks_y; /* blocks_y may be left 0 for 1 */
+    uint32_t threads, shared_bytes;
+    uint32_t cluster; /* blocks along x; 0 or 1 for none */
+    int priority;     /* 0 for the stream's */
+    bool early;       /* may start while the gather before it still runs */
+    bool all_at_once; /* fails unless every block can be resident */
+};
+
+MUST_CHECK cudaError_t kernel_launch(const struct kernel *kernel, struct launch launch, void *params, cudaStream_t stream);
+
+#endif

@@ -1,0 +1,47 @@
+/* What the slices of one pass share on the device: its rows of A, where their results go, and how far their
+ * selection has come. Opened and closed with the backend; otherwise for the engine thread. */
+#ifndef DAEMON_BACKEND_CUDA_PASS_H
+#define DAEMON_BACKEND_CUDA_PASS_H
+
+#include "daemon/backend/cuda/weights.h"
+
+enum {
+    PASS_A_BYTES = 4 << 20,
+    PASS_SLICED_ROWS = 256, /* the most in a pass of more than one slice */
+    PASS_COPIES_MAX = 4,    /* segments that are worth a copy call each */
+};
+
+/* In host memory, where the gather reads and writes it. */
+struct pass_notes {
+    struct row_entry table[BACKEND_PASS_ROWS];
+    uint8_t overflowed[BACKEND_PASS_ROWS];
+};
+
+struct pass {
+    struct gpu *gpu;
+    uint64_t a, state, table, thresholds; /* one allocation, starting at `a` */
+    struct pass_notes *notes;
+    cudaEvent_t arrived, selected;
+
+    struct row_map rows;
+    enum row_output common_output; /* if every row is dense and of one type, else OUTPUT_NONE */
+    bool has_f32;
+};
+
+MUST_CHECK bool pass_open(struct pass *pass, struct gpu *gpu, struct error *error);
+void pass_close(struct pass *pass);
+
+/* With a pass's first slice: describe it, then bring its rows in by one of the two ways. */
+void pass_describe(struct pass *pass, const struct slice *slice);
+bool pass_prefers_copies(const struct pass *pass, const struct slice *slice, bool alone);
+MUST_CHECK cudaError_t pass_copy(const struct pass *pass, const struct slice *slice, cudaStream_t stream);
+MUST_CHECK cudaError_t pass_gather(const struct pass *pass, const struct slice *slice, cudaStream_t stream);
+
+/* When its last slice is complete: marks the segments that overflowed. */
+void pass_conclude(struct pass *pass, const struct slice *slice);
+
+static inline bool slice_is_last(const struct slice *slice) {
+    return slice->first_column + slice->columns == slice->matrix->n;
+}
+
+#endif

@@ -1,0 +1,34 @@
+/* The engine's half of the CUDA backend: how big slices are, which way each runs, and when it is complete.
+ * The functions after pipeline_close are those of backend.h. */
+#ifndef DAEMON_BACKEND_CUDA_PIPELINE_H
+#define DAEMON_BACKEND_CUDA_PIPELINE_H
+
+#include "daemon/backend/cuda/lane.h"
+#include "daemon/backend/cuda/resident.h"
+
+struct flight {
+    struct lane lane;
+    struct slice slice;
+    bool is_resident;
+    uint64_t check_ns; /* when to ask the driver why it is not complete; 0 until first polled */
+};
+
+struct pipeline {
+    struct gpu *gpu;
+    struct resident resident;
+    struct pass passes[BACKEND_PASSES];
+    struct flight flights[BACKEND_IN_FLIGHT];
+    uint32_t oldest, in_flight;
+    cudaError_t failure;
+};
+
+/* `pipeline` starts zeroed. Close it even if this fails. */
+MUST_CHECK bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, bool may_spin, struct error *error);
+void pipeline_close(struct pipeline *pipeline);
+
+uint32_t pipeline_pass_rows(const struct pipeline *pipeline, const struct backend_matrix *matrix, uint64_t waiting_rows);
+uint32_t pipeline_slice_columns(const struct pipeline *pipeline, const struct slice *slice);
+void pipeline_submit(struct pipeline *pipeline, const struct slice *slice);
+int pipeline_poll(struct pipeline *pipeline, uint64_t now_ns, struct error *error);
+
+#endif

@@ -1,0 +1,54 @@
+/* Looking up a batch's rows, and the keys by which their values are ranked. */
+#pragma once
+
+#include "kernels/cuda/params.h"
+#include "kernels/cuda/ptx.cuh"
+
+constexpr uint32_t CANONICAL_NAN = 0x7fffffff;
+
+DEVICE row_entry row_at(const row_map &map, uint32_t row) {
+    if (map.table != 0)
+        return at<const row_entry>(map.table)[row];
+    row_entry entry = map.first;
+    entry.a += row * map.a_step_bytes;
+    entry.c += row * map.c_step_bytes;
+    entry.indices += row * map.c_step_bytes;
+    return entry;
+}
+
+DEVICE bool is_nan_bits(uint32_t bits) {
+    return (bits & 0x7fffffff) > 0x7f800000;
+}
+
+DEVICE float canonical(float value) {
+    return is_nan_bits(__float_as_uint(value)) ? __uint_as_float(CANONICAL_NAN) : value;
+}
+
+/* Every selection is a maximum over unsigned keys. Numbers lie between the two keys of NaN; 0 is "nothing".
+ */
+constexpr uint32_t KEY_NAN_LOSES = 1, KEY_NAN_WINS = 0xffffffff;
+
+DEVICE bool prefers_small(uint32_t output) {
+    return output == OUTPUT_MIN || output == OUTPUT_NANMIN;
+}
+
+/* Works on the bits, so that it means the same when linked with an epilogue that flushes denormals. */
+DEVICE uint32_t key_of(float value, uint32_t output) {
+    uint32_t bits = __float_as_uint(value);
+    if (is_nan_bits(bits)) {
+        bool loses = output == OUTPUT_TOP_K || output == OUTPUT_NANMIN || output == OUTPUT_NANMAX;
+        return loses ? KEY_NAN_LOSES : KEY_NAN_WINS;
+    }
+    if (output == OUTPUT_TOP_K && bits == 0x80000000)
+        bits = 0;
+    uint32_t key = bits & 0x80000000 ? ~bits : bits | 0x80000000;
+    return prefers_small(output) ? ~key : key;
+}
+
+DEVICE float value_of(uint32_t key, uint32_t output) {
+    if (key <= KEY_NAN_LOSES || key == KEY_NAN_WINS)
+        return __uint_as_float(CANONICAL_NAN);
+    if (prefers_small(output))
+        key = ~key;
+    return __uint_as_float(key & 0x80000000 ? key & 0x7fffffff : ~key);
+}

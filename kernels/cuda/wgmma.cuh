@@ -1,0 +1,68 @@
+/* wgmma for 64 columns × ROWS rows × 16 of K, with both operands in swizzled shared memory. sm_90a only. */
+#pragma once
+
+#include "kernels/cuda/params.h"
+#include "kernels/cuda/ptx.cuh"
+
+/* Describes an atom: groups of 8 rows lie 1024 bytes apart, with the 128-byte swizzle. */
+DEVICE uint64_t wgmma_operand(uint32_t offset) {
+    return (offset & 0x3ffff) >> 4 | 1ULL << 16 | (8ULL * ATOM_ROW_BYTES >> 4) << 32 | 1ULL << 62;
+}
+
+DEVICE void wgmma_begin() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+DEVICE void wgmma_commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int PENDING> DEVICE void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Keeps the compiler from moving other uses of the accumulators across this point. */
+template <int COUNT> DEVICE void wgmma_pin(float (&c)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+        asm volatile("" : "+f"(c[i])::"memory");
+}
+
+#define WGMMA_NAMES_16 "%2,%3,%4,%5,%6,%7,%8,%9"
+#define WGMMA_NAMES_32 WGMMA_NAMES_16 ",%10,%11,%12,%13,%14,%15,%16,%17"
+#define WGMMA_NAMES_64 WGMMA_NAMES_32 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
+#define WGMMA_NAMES_128                                                                                      \
+    WGMMA_NAMES_64 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49"                        \
+                   ",%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
+#define WGMMA_NAMES_256                                                                                      \
+    WGMMA_NAMES_128 ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81"                       \
+                    ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"                       \
+                    ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113"         \
+                    ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
+
+#define WGMMA_VALUES_16(i)                                                                                   \
+    "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3]), "+f"(c[i + 4]), "+f"(c[i + 5]),              \
+        "+f"(c[i + 6]), "+f"(c[i + 7])
+#define WGMMA_VALUES_32(i) WGMMA_VALUES_16(i), WGMMA_VALUES_16(i + 8)
+#define WGMMA_VALUES_64(i) WGMMA_VALUES_32(i), WGMMA_VALUES_32(i + 16)
+#define WGMMA_VALUES_128(i) WGMMA_VALUES_64(i), WGMMA_VALUES_64(i + 32)
+#define WGMMA_VALUES_256(i) WGMMA_VALUES_128(i), WGMMA_VALUES_128(i + 64)
+
+/* The operands are listed as outputs only so that their numbers come first, whatever the tile's size. */
+#define WGMMA(rows, type)                                                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type " {" WGMMA_NAMES_##rows  \
+                 "}, %0, %1, 1, 1, 1, 0, 0;"                                                                 \
+                 : "+l"(b), "+l"(a), WGMMA_VALUES_##rows(0))
+
+#define WGMMA_STEP(rows)                                                                                     \
+    template <bool BF16> DEVICE void wgmma_step(float(&c)[(rows) / 2], uint64_t a, uint64_t b) {             \
+        if constexpr (BF16)                                                                                  \
+            WGMMA(rows, "bf16");                                                                             \
+        else                                                                                                 \
+            WGMMA(rows, "f16");                                                                              \
+    }
+WGMMA_STEP(16)
+WGMMA_STEP(32)
+WGMMA_STEP(64)
+WGMMA_STEP(128)
+WGMMA_STEP(256)
