@@ -44,28 +44,32 @@ struct Stage {
     uint32_t a, b, a_atom_bytes, b_atom_bytes;
 };
 
-/* Each step waits for the one before, so the time is the chain's length unless a load is late. The loads
- * therefore run one atom ahead, also across stages. `source.next()` waits for a stage; `source.release(i)`
- * says that stage i has been read. */
+/* Each step waits for the one before, so the time is the chain's length unless something else holds the warp
+ * up. The loads therefore run one atom ahead, also across stages, and a stage's bookkeeping is done in the
+ * shadow of the stage before. A source has three calls: `upcoming()` gives the next stage's place, `await()`
+ * waits until that is filled, and `release(i)` says that stage i has been read. */
 template <bool BF16, int TILES, class Source>
 DEVICE void chain_run(float (&c)[TILES][4], Source &source, uint32_t stages) {
     static_assert(STAGE_ATOMS == 4, "the loop below is one stage");
     Atom<TILES> even, odd;
-    Stage stage = source.next();
+    Stage stage = source.upcoming();
+    source.await();
     atom_load(even, stage.a, stage.b);
 #pragma unroll 1
     for (uint32_t i = 0; i < stages; i++) {
         atom_load(odd, stage.a + stage.a_atom_bytes, stage.b + stage.b_atom_bytes);
         atom_multiply<BF16>(c, even);
+        if (i > 0)
+            source.release(i - 1);
         atom_load(even, stage.a + 2 * stage.a_atom_bytes, stage.b + 2 * stage.b_atom_bytes);
         atom_multiply<BF16>(c, odd);
         atom_load(odd, stage.a + 3 * stage.a_atom_bytes, stage.b + 3 * stage.b_atom_bytes);
+        stage = source.upcoming();
         atom_multiply<BF16>(c, even);
         if (i + 1 < stages)
-            stage = source.next();
+            source.await();
         atom_load(even, stage.a, stage.b);
         atom_multiply<BF16>(c, odd);
-        source.release(i);
     }
 }
 

@@ -10,6 +10,16 @@ DEVICE void barrier_init(uint32_t barrier, uint32_t arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+DEVICE bool barrier_test(uint32_t barrier, uint32_t parity) {
+    uint32_t passed;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(passed)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+    return passed;
+}
+
+/* The same, but it may wait a little. */
 DEVICE bool barrier_passed(uint32_t barrier, uint32_t parity) {
     uint32_t passed;
     asm volatile(
@@ -43,10 +53,11 @@ DEVICE void barrier_arrive(uint32_t barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE void barrier_arrive_in_block(uint32_t barrier, uint32_t block_in_cluster) {
-    asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-                 "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier),
-                 "r"(block_in_cluster)
+/* Predicated rather than branched around, so that the compiler may schedule other work across it. */
+DEVICE void barrier_arrive_in_block(uint32_t barrier, uint32_t block_in_cluster, bool wanted) {
+    asm volatile("{ .reg .b32 there; .reg .pred p; mapa.shared::cluster.u32 there, %0, %1; setp.ne.u32 p, %2, 0;"
+                 "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier),
+                 "r"(block_in_cluster), "r"(static_cast<uint32_t>(wanted))
                  : "memory");
 }
 

@@ -31,17 +31,24 @@ struct FewRowsSource {
     Ring filled, read;
     Stage own; /* relative to a stage's start */
     uint32_t refills, blocks;
+    uint32_t barrier, parity;
+    bool is_filled;
 
-    __device__ Stage next() {
-        barrier_wait(filled.full(), filled.parity);
+    __device__ Stage upcoming() {
         Stage stage = {filled.data() + own.a, filled.data() + own.b, own.a_atom_bytes, own.b_atom_bytes};
+        barrier = filled.full();
+        parity = filled.parity;
+        is_filled = barrier_test(barrier, parity);
         filled.advance();
         return stage;
     }
+    __device__ void await() const {
+        if (!is_filled)
+            barrier_wait(barrier, parity);
+    }
     /* Every block of the cluster writes into the stage, so every one is told. */
     __device__ void release(uint32_t i) {
-        if (i < refills && lane_id() < blocks)
-            barrier_arrive_in_block(read.empty(), lane_id());
+        barrier_arrive_in_block(read.empty(), lane_id() & (blocks - 1), i < refills && lane_id() < blocks);
         read.advance();
     }
 };
@@ -53,7 +60,12 @@ template <int TILES> DEVICE void few_rows_multiply(const fed_params &p, Ring rin
     uint32_t column = warp % column_warps * 16, row = warp / column_warps * TILES * 8;
     Stage own = {(STAGE_ATOMS * p.block_columns + row) * ATOM_ROW_BYTES, column * ATOM_ROW_BYTES,
                  p.block_rows * ATOM_ROW_BYTES, p.block_columns * ATOM_ROW_BYTES};
-    FewRowsSource source = {ring, ring, own, k_stages - min(k_stages, ring.stages), cluster_blocks()};
+    own.a_atom_bytes = in_register(own.a_atom_bytes);
+    own.b_atom_bytes = in_register(own.b_atom_bytes);
+    ring.stages = in_register(ring.stages);
+    ring.stage_bytes = in_register(ring.stage_bytes);
+    k_stages = in_register(k_stages);
+    FewRowsSource source = {ring, ring, own, k_stages - min(k_stages, ring.stages), in_register(cluster_blocks())};
     row += blockIdx.y * p.block_rows;
     column += blockIdx.x * p.block_columns;
     if (lane < TILES * 8)

@@ -163,7 +163,7 @@ struct resident_board {
 struct resident_params {
     struct finish_params finish; /* its rows are unused */
     uint64_t mailbox, board;
-    uint64_t a;       /* rows × whole stages of K */
+    uint64_t a;       /* for each group of 8 rows, its stages */
     uint64_t results; /* float[rows][tiles × 16] */
     uint64_t b;
     uint64_t first_sequence, patience_ns;

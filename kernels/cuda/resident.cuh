@@ -114,8 +114,9 @@ DEVICE void table_fetch(const resident_params &p, const Post &post, resident_row
     sync_some(LINK_BARRIER, 32 * RESIDENT_LINK_WARPS);
 }
 
-DEVICE uint64_t relayed_row(const resident_params &p, uint32_t row) {
-    return p.a + row * p.k_stages * STAGE_K * 2;
+/* This lane's 16 bytes of the first row of a group's stage. The group's other rows follow. */
+DEVICE uint64_t relayed_stage(const resident_params &p, uint32_t group, uint32_t stage) {
+    return p.a + (group * p.k_stages + stage) * RESIDENT_STAGE_BYTES + lane_id() * 16;
 }
 
 /* A warp takes one stage of one group. Neighbouring stages go to different SMs: one alone cannot fill the
@@ -134,7 +135,7 @@ DEVICE void relay(const resident_params &p, const Post &post, const resident_row
 #pragma unroll
         for (uint32_t i = 0; i < 8; i++)
             if (i < rows)
-                __stcg(at<uint4>(relayed_row(p, 8 * group + i) + 2 * k), values[i]);
+                __stcg(at<uint4>(relayed_stage(p, group, stage) + i * STAGE_K * 2), values[i]);
         __syncwarp();
         if (lane_id() == 0)
             store_release(&at<resident_board>(p.board)->arrived[group][stage], post.sequence());
@@ -170,23 +171,26 @@ DEVICE void weights_load(const resident_params &p, uint32_t warp) {
  * they held before, which touches only accumulators that nobody reads. */
 struct ResidentSource {
     uint64_t from;
-    uint32_t row_bytes, rows, k_stages, ring, weights;
+    uint32_t rows, k_stages, ring, weights;
     uint32_t taken = 0;
 
     __device__ void fetch(uint32_t stage) const {
         uint32_t to = ring + stage % RESIDENT_STAGES * RESIDENT_STAGE_BYTES;
+        uint32_t wanted = stage < k_stages ? rows : 0;
+        uint64_t start = from + stage * RESIDENT_STAGE_BYTES;
 #pragma unroll
         for (uint32_t i = 0; i < 8; i++)
-            if (i < rows && stage < k_stages)
-                copy_async(to + stage_offset(8, i), from + (i * row_bytes + stage * STAGE_K * 2));
+            copy_async_if(i < wanted, to + stage_offset(8, i), start + i * STAGE_K * 2);
         copies_commit();
     }
-    __device__ Stage next() {
+    __device__ Stage upcoming() {
+        uint32_t i = taken++;
+        return {ring + i % RESIDENT_STAGES * RESIDENT_STAGE_BYTES, weights + min(i, k_stages - 1) * TILE_STAGE_BYTES,
+                8 * ATOM_ROW_BYTES, 16 * ATOM_ROW_BYTES};
+    }
+    __device__ void await() const {
         copies_wait<RESIDENT_STAGES - 2>();
         __syncwarp();
-        uint32_t i = taken++;
-        return {ring + i % RESIDENT_STAGES * RESIDENT_STAGE_BYTES, weights + i * TILE_STAGE_BYTES,
-                8 * ATOM_ROW_BYTES, 16 * ATOM_ROW_BYTES};
     }
     __device__ void release(uint32_t stage) const {
         __syncwarp();
@@ -202,10 +206,9 @@ DEVICE bool work(const resident_params &p, const Post &post, uint32_t warp) {
     uint32_t tiles = own_tiles(p), shares = (post.rows() + 7) / 8 * tiles;
     for (uint32_t share = warp; share < shares; share += RESIDENT_WORKER_WARPS) {
         uint32_t group = share / tiles, tile = share % tiles;
-        ResidentSource source = {relayed_row(p, 8 * group) + lane_id() * 16,
-                                 p.k_stages * STAGE_K * 2,
+        ResidentSource source = {relayed_stage(p, group, 0),
                                  min(8, post.rows() - 8 * group),
-                                 p.k_stages,
+                                 in_register(p.k_stages),
                                  dynamic_shared() + warp * RESIDENT_STAGES * RESIDENT_STAGE_BYTES,
                                  weights_start() + tile * p.k_stages * TILE_STAGE_BYTES};
         const uint64_t *arrived =
@@ -218,9 +221,9 @@ DEVICE bool work(const resident_params &p, const Post &post, uint32_t warp) {
 
         float c[1][4] = {};
         if (p.finish.bf16)
-            chain_run<true>(c, source, p.k_stages);
+            chain_run<true>(c, source, source.k_stages);
         else
-            chain_run<false>(c, source, p.k_stages);
+            chain_run<false>(c, source, source.k_stages);
 
         uint32_t column = (blockIdx.x * p.block_tiles + tile) * 16;
 #pragma unroll

@@ -2,7 +2,8 @@
 
 bool buffer_register(struct backend_buffer *buffer, struct error *error) {
     void *address = NULL;
-    if (!gpu_check(cudaHostRegister(buffer->host, buffer->bytes, cudaHostRegisterMapped), "pinning host memory", error))
+    if (!gpu_check(cudaHostRegister(buffer->host, buffer->bytes, cudaHostRegisterMapped),
+                   "pinning host memory", error))
         return false;
     if (!gpu_check(cudaHostGetDevicePointer(&address, buffer->host, 0), "mapping host memory", error)) {
         buffer_unregister(buffer);
@@ -16,7 +17,8 @@ void buffer_unregister(struct backend_buffer *buffer) {
     (void)cudaHostUnregister(buffer->host);
 }
 
-static bool map_and_clear(struct gpu *gpu, struct backend_buffer *buffer, CUmemLocation location, struct error *error) {
+static bool map_and_clear(struct gpu *gpu, struct backend_buffer *buffer, CUmemLocation location,
+                          struct error *error) {
     const char *doing = "mapping a region on the GPU";
     CUmemAccessDesc access = {.location = location, .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     CUdeviceptr address = 0;
@@ -25,17 +27,21 @@ static bool map_and_clear(struct gpu *gpu, struct backend_buffer *buffer, CUmemL
     buffer->address = address;
     return gpu_check(gpu->driver.cuMemMap(address, buffer->bytes, 0, buffer->handle, 0), doing, error) &&
            gpu_check(gpu->driver.cuMemSetAccess(address, buffer->bytes, &access, 1), doing, error) &&
-           gpu_check(cudaMemsetAsync(gpu_pointer(address), 0, buffer->bytes, gpu->loader_stream), doing, error) &&
+           gpu_check(cudaMemsetAsync(gpu_pointer(address), 0, buffer->bytes, gpu->loader_stream), doing,
+                     error) &&
            gpu_check(cudaStreamSynchronize(gpu->loader_stream), doing, error);
 }
 
-bool buffer_export(struct gpu *gpu, size_t bytes, struct backend_buffer *buffer, int *fd, struct error *error) {
+bool buffer_export(struct gpu *gpu, size_t bytes, struct backend_buffer *buffer, int *fd,
+                   struct error *error) {
     const char *doing = "allocating a region on the GPU";
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                       .requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
                                       .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = gpu->ordinal}};
     size_t page_bytes = 0;
-    if (!gpu_check(gpu->driver.cuMemGetAllocationGranularity(&page_bytes, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM), doing, error))
+    if (!gpu_check(gpu->driver.cuMemGetAllocationGranularity(&page_bytes, &properties,
+                                                             CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+                   doing, error))
         return false;
     bytes = (bytes + page_bytes - 1) / page_bytes * page_bytes;
 
@@ -45,8 +51,9 @@ bool buffer_export(struct gpu *gpu, size_t bytes, struct backend_buffer *buffer,
     *buffer = (struct backend_buffer){.bytes = bytes, .handle = handle};
     atomic_fetch_add(&gpu->memory_bytes, bytes);
     if (map_and_clear(gpu, buffer, properties.location, error) &&
-        gpu_check(gpu->driver.cuMemExportToShareableHandle(fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
-                  "exporting a region on the GPU", error))
+        gpu_check(
+            gpu->driver.cuMemExportToShareableHandle(fd, handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
+            "exporting a region on the GPU", error))
         return true;
     buffer_withdraw(gpu, buffer);
     return false;

@@ -7,7 +7,8 @@
 MUST_CHECK bool buffer_register(struct backend_buffer *buffer, struct error *error);
 void buffer_unregister(struct backend_buffer *buffer);
 
-MUST_CHECK bool buffer_export(struct gpu *gpu, size_t bytes, struct backend_buffer *buffer, int *fd, struct error *error);
+MUST_CHECK bool buffer_export(struct gpu *gpu, size_t bytes, struct backend_buffer *buffer, int *fd,
+                              struct error *error);
 void buffer_withdraw(struct gpu *gpu, struct backend_buffer *buffer);
 
 static inline uint64_t buffer_address(struct buffer_ref ref) {

@@ -14,7 +14,8 @@ enum { POOL_KEPT_BYTES = 320 << 20 };
 
 /* After these the context is useless, and only a new process helps. */
 static bool is_fatal(int result) {
-    static const int fatal[] = {214, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999};
+    static const int fatal[] = {214, 226, 700, 702, 709, 710, 714, 715,
+                                716, 717, 718, 719, 721, 810, 911, 999};
     for (size_t i = 0; i < COUNT_OF(fatal); i++)
         if (result == fatal[i])
             return true;
@@ -55,7 +56,8 @@ static bool find_device(struct gpu *gpu, struct error *error) {
     int driver = 0;
     int count = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
-        return error_set(error, STATUS_UNAVAILABLE, "no NVIDIA driver is loaded; install one, or pass --backend cpu");
+        return error_set(error, STATUS_UNAVAILABLE,
+                         "no NVIDIA driver is loaded; install one, or pass --backend cpu");
     cudaError_t result = cudaGetDeviceCount(&count);
     if (result == cudaErrorInsufficientDriver)
         return error_set(error, STATUS_UNAVAILABLE,
@@ -63,13 +65,15 @@ static bool find_device(struct gpu *gpu, struct error *error) {
                          "--backend cpu",
                          driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     if (result != cudaSuccess)
-        return error_set(error, STATUS_UNAVAILABLE, "no usable GPU: %s; check nvidia-smi, or pass --backend cpu",
+        return error_set(error, STATUS_UNAVAILABLE,
+                         "no usable GPU: %s; check nvidia-smi, or pass --backend cpu",
                          cudaGetErrorString(result));
     if (gpu->ordinal >= count)
         return error_set(error, STATUS_UNAVAILABLE,
                          "there is no GPU %d, only 0 to %d; choose one with --device, or pass --backend cpu",
                          gpu->ordinal, count - 1);
-    return gpu_check(cudaGetDeviceProperties(&gpu->properties, gpu->ordinal), "reading the GPU's properties", error);
+    return gpu_check(cudaGetDeviceProperties(&gpu->properties, gpu->ordinal), "reading the GPU's properties",
+                     error);
 }
 
 static bool check_targets(const struct gpu *gpu, struct error *error) {
@@ -83,10 +87,12 @@ static bool check_targets(const struct gpu *gpu, struct error *error) {
 
 static bool find_driver_function(const char *name, void **function, struct error *error) {
     enum cudaDriverEntryPointQueryResult found = cudaDriverEntryPointSymbolNotFound;
-    if (!gpu_check(cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault, &found), name, error))
+    if (!gpu_check(cudaGetDriverEntryPointByVersion(name, function, 12000, cudaEnableDefault, &found), name,
+                   error))
         return false;
     return found == cudaDriverEntryPointSuccess ||
-           error_set(error, STATUS_UNAVAILABLE, "the NVIDIA driver lacks %s; upgrade it, or pass --backend cpu", name);
+           error_set(error, STATUS_UNAVAILABLE,
+                     "the NVIDIA driver lacks %s; upgrade it, or pass --backend cpu", name);
 }
 
 static bool create_context(struct gpu *gpu, struct error *error) {
@@ -105,10 +111,13 @@ static bool create_context(struct gpu *gpu, struct error *error) {
     uint64_t kept_bytes = POOL_KEPT_BYTES;
     struct cudaMemPoolProps pool = {.allocType = cudaMemAllocationTypePinned,
                                     .location = {.type = cudaMemLocationTypeDevice, .id = gpu->ordinal}};
-    return gpu_check(cudaDeviceGetStreamPriorityRange(&lowest, &gpu->top_priority), "reading stream priorities", error) &&
-           gpu_check(cudaStreamCreateWithPriority(&gpu->loader_stream, cudaStreamNonBlocking, lowest), "creating a stream", error) &&
+    return gpu_check(cudaDeviceGetStreamPriorityRange(&lowest, &gpu->top_priority),
+                     "reading stream priorities", error) &&
+           gpu_check(cudaStreamCreateWithPriority(&gpu->loader_stream, cudaStreamNonBlocking, lowest),
+                     "creating a stream", error) &&
            gpu_check(cudaMemPoolCreate(&gpu->pool, &pool), "creating a memory pool", error) &&
-           gpu_check(cudaMemPoolSetAttribute(gpu->pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes), "setting up the memory pool", error);
+           gpu_check(cudaMemPoolSetAttribute(gpu->pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes),
+                     "setting up the memory pool", error);
 }
 
 static void describe(const struct gpu *gpu, struct backend_info *info) {
@@ -116,7 +125,8 @@ static void describe(const struct gpu *gpu, struct backend_info *info) {
     info->name = "cuda";
     info->device_memory = true;
     (void)snprintf(info->device, sizeof info->device, "%.100s", properties->name);
-    (void)snprintf(info->arithmetic, sizeof info->arithmetic, "cuda/%.100s/%d", properties->name, NUMERICS_REVISION);
+    (void)snprintf(info->arithmetic, sizeof info->arithmetic, "cuda/%.100s/%d", properties->name,
+                   NUMERICS_REVISION);
     int used = snprintf(info->device_uuid, sizeof info->device_uuid, "GPU");
     for (int i = 0; i < 16; i++) {
         bool starts_field = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
@@ -125,7 +135,8 @@ static void describe(const struct gpu *gpu, struct backend_info *info) {
     }
 }
 
-bool gpu_open(struct gpu *gpu, const struct backend_config *config, struct backend_info *info, struct error *error) {
+bool gpu_open(struct gpu *gpu, const struct backend_config *config, struct backend_info *info,
+              struct error *error) {
     gpu->ordinal = config->device;
     gpu->note = config->note;
     if (!find_device(gpu, error) || !check_targets(gpu, error) || !create_context(gpu, error))

@@ -9,7 +9,8 @@
 
 #include "daemon/backend/backend.h"
 
-/* Driver functions that the runtime does not wrap. They are looked up, so the module links without a driver. */
+/* Driver functions that the runtime does not wrap. They are looked up, so the module links without a driver.
+ */
 #define GPU_DRIVER_FUNCTIONS(X)                                                                              \
     X(cuTensorMapEncodeTiled)                                                                                \
     X(cuStreamWriteValue32)                                                                                  \

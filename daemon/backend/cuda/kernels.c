@@ -5,10 +5,10 @@
 
 #include "daemon/backend/targets.h"
 
-/* Embeds a fatbin that the build has left on the assembler's include path. */
+/* Embeds a fatbin that the build has made. */
 #define EMBED(name)                                                                                          \
-    __asm__(".pushsection .rodata\n.balign 16\n" #name "_image:\n.incbin \"" #name ".fatbin\"\n" #name       \
-            "_image_end:\n.popsection");                                                                     \
+    __asm__(".pushsection .rodata\n.balign 16\n" #name "_image:\n.incbin \"" FATBIN_FOLDER "/" #name         \
+            ".fatbin\"\n" #name "_image_end:\n.popsection");                                                 \
     extern const char name##_image[] __attribute__((visibility("hidden")));                                  \
     extern const char name##_image_end[] __attribute__((visibility("hidden")))
 EMBED(product);
@@ -38,22 +38,28 @@ static bool is_optional(int id) {
 }
 
 /* Reading the attributes loads the code now, rather than at a launch that might have to wait for it. An SM
- * drains before it changes its split between L1 and shared memory, so every kernel asks for the same split. */
+ * drains before it changes its split between L1 and shared memory, so every kernel asks for the same split.
+ */
 static bool prepare(struct kernel *kernel, int id, const struct gpu *gpu, struct error *error) {
     struct cudaFuncAttributes attributes;
     if (!gpu_check(cudaFuncGetAttributes(&attributes, kernel->handle), names[id], error))
         return false;
     kernel->shared_bytes = (uint32_t)(gpu->properties.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
-    return gpu_check(cudaKernelSetAttributeForDevice(kernel->handle, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                     (int)kernel->shared_bytes, gpu->ordinal), names[id], error) &&
-           gpu_check(cudaKernelSetAttributeForDevice(kernel->handle, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                                     cudaSharedmemCarveoutMaxShared, gpu->ordinal), names[id], error);
+    return gpu_check(cudaKernelSetAttributeForDevice(kernel->handle,
+                                                     cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                     (int)kernel->shared_bytes, gpu->ordinal),
+                     names[id], error) &&
+           gpu_check(cudaKernelSetAttributeForDevice(kernel->handle,
+                                                     cudaFuncAttributePreferredSharedMemoryCarveout,
+                                                     cudaSharedmemCarveoutMaxShared, gpu->ordinal),
+                     names[id], error);
 }
 
 /* Loads kernels `first` to `end`. With `like`, exactly those that it has. */
 static bool load(struct kernels *kernels, cudaLibrary_t *library, const void *image, int first, int end,
                  const struct kernels *like, const struct gpu *gpu, struct error *error) {
-    if (!gpu_check(cudaLibraryLoadData(library, image, NULL, NULL, 0, NULL, NULL, 0), "loading kernels", error))
+    if (!gpu_check(cudaLibraryLoadData(library, image, NULL, NULL, 0, NULL, NULL, 0), "loading kernels",
+                   error))
         return false;
     for (int id = first; id < end; id++) {
         struct kernel *kernel = &kernels->table[id];
@@ -70,7 +76,8 @@ static bool load(struct kernels *kernels, cudaLibrary_t *library, const void *im
     return true;
 }
 
-bool kernels_load(struct kernels *kernels, const struct gpu *gpu, struct backend_info *info, struct error *error) {
+bool kernels_load(struct kernels *kernels, const struct gpu *gpu, struct backend_info *info,
+                  struct error *error) {
     info->kernel_ir = product_ir_image;
     info->kernel_ir_bytes = (uintptr_t)product_ir_image_end - (uintptr_t)product_ir_image;
     (void)snprintf(info->link_target, sizeof info->link_target, "sm_%d%da", gpu->properties.major % 100,
@@ -94,18 +101,22 @@ void kernels_unload(struct kernels *kernels) {
         (void)cudaLibraryUnload(kernels->support);
 }
 
-cudaError_t kernel_launch(const struct kernel *kernel, struct launch launch, void *params, cudaStream_t stream) {
+cudaError_t kernel_launch(const struct kernel *kernel, struct launch launch, void *params,
+                          cudaStream_t stream) {
     cudaLaunchAttribute attributes[4];
     unsigned count = 0;
     if (launch.cluster > 1)
-        attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {launch.cluster, 1, 1}};
+        attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension,
+                                                    .val.clusterDim = {launch.cluster, 1, 1}};
     if (launch.priority != 0)
-        attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributePriority, .val.priority = launch.priority};
+        attributes[count++] =
+            (cudaLaunchAttribute){.id = cudaLaunchAttributePriority, .val.priority = launch.priority};
     if (launch.early)
         attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                                     .val.programmaticStreamSerializationAllowed = 1};
     if (launch.all_at_once)
-        attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeCooperative, .val.cooperative = 1};
+        attributes[count++] =
+            (cudaLaunchAttribute){.id = cudaLaunchAttributeCooperative, .val.cooperative = 1};
     cudaLaunchConfig_t config = {.gridDim = {launch.blocks_x, launch.blocks_y != 0 ? launch.blocks_y : 1, 1},
                                  .blockDim = {launch.threads, 1, 1},
                                  .dynamicSmemBytes = launch.shared_bytes,

@@ -1,5 +1,6 @@
 /* The table of handles that every launch goes through. A matrix with an epilogue has a table of its own, in
- * which the kernels that finish a batch are the linked ones. Loaded on the loader thread; launched from any. */
+ * which the kernels that finish a batch are the linked ones. Loaded on the loader thread; launched from any.
+ */
 #ifndef DAEMON_BACKEND_CUDA_KERNELS_H
 #define DAEMON_BACKEND_CUDA_KERNELS_H
 
@@ -35,9 +36,10 @@ struct kernels {
 };
 
 /* Loads the built-in kernels, and tells `info` what epilogues are to be linked with. */
-MUST_CHECK bool kernels_load(struct kernels *kernels, const struct gpu *gpu, struct backend_info *info, struct error *error);
-MUST_CHECK bool kernels_load_linked(struct kernels *kernels, const struct kernels *built_in, const struct gpu *gpu,
-                                    const void *cubin, struct error *error);
+MUST_CHECK bool kernels_load(struct kernels *kernels, const struct gpu *gpu, struct backend_info *info,
+                             struct error *error);
+MUST_CHECK bool kernels_load_linked(struct kernels *kernels, const struct kernels *built_in,
+                                    const struct gpu *gpu, const void *cubin, struct error *error);
 void kernels_unload(struct kernels *kernels);
 
 struct launch {
@@ -49,6 +51,7 @@ struct launch {
     bool all_at_once; /* fails unless every block can be resident */
 };
 
-MUST_CHECK cudaError_t kernel_launch(const struct kernel *kernel, struct launch launch, void *params, cudaStream_t stream);
+MUST_CHECK cudaError_t kernel_launch(const struct kernel *kernel, struct launch launch, void *params,
+                                     cudaStream_t stream);
 
 #endif

@@ -13,7 +13,9 @@ static uint32_t DIRECT_BYTES;
 bool lane_open(struct lane *lane, struct gpu *gpu, struct error *error) {
     DIRECT_BYTES = TUNE(DIRECT_KB, 512) << 10;
     lane->gpu = gpu;
-    return gpu_check(cudaStreamCreateWithPriority(&lane->stream, cudaStreamNonBlocking, gpu->top_priority + 1), "creating a stream", error) &&
+    return gpu_check(
+               cudaStreamCreateWithPriority(&lane->stream, cudaStreamNonBlocking, gpu->top_priority + 1),
+               "creating a stream", error) &&
            gpu_allocate_host(sizeof *lane->flag, (void **)&lane->flag, error) &&
            gpu_allocate(gpu, MEMORY_BYTES, 0, &lane->memory, error);
 }
@@ -26,8 +28,9 @@ void lane_close(struct lane *lane) {
     gpu_free(lane->gpu, lane->memory, MEMORY_BYTES);
 }
 
-/* A kernel that writes across the link holds its SMs meanwhile, which is worth it for little output or for many
- * destinations. Long rows that start at odd addresses would cross it a value at a time, so they are staged. */
+/* A kernel that writes across the link holds its SMs meanwhile, which is worth it for little output or for
+ * many destinations. Long rows that start at odd addresses would cross it a value at a time, so they are
+ * staged. */
 static bool is_staged(const struct pass *pass, const struct slice *slice) {
     if (pass->common_output == OUTPUT_NONE)
         return false;
@@ -37,7 +40,8 @@ static bool is_staged(const struct pass *pass, const struct slice *slice) {
     return slice->segment_count <= PASS_COPIES_MAX && slice->rows * row_bytes > DIRECT_BYTES;
 }
 
-static cudaError_t copy_out(const struct lane *lane, const struct slice *slice, const struct row_map *staged) {
+static cudaError_t copy_out(const struct lane *lane, const struct slice *slice,
+                            const struct row_map *staged) {
     size_t value_bytes = dtype_bytes(slice->segments->options.out_dtype);
     size_t row_bytes = value_bytes * slice->matrix->n;
     size_t width_bytes = value_bytes * slice->columns;
@@ -47,35 +51,42 @@ static cudaError_t copy_out(const struct lane *lane, const struct slice *slice, 
         const struct segment *segment = &slice->segments[i];
         void *to = gpu_pointer(buffer_address(segment->c) + value_bytes * slice->first_column);
         if (segment->rows == 1 || (width_bytes == row_bytes && staged->c_step_bytes == row_bytes))
-            result = cudaMemcpyAsync(to, gpu_pointer(from), segment->rows * width_bytes, cudaMemcpyDefault, lane->stream);
+            result = cudaMemcpyAsync(to, gpu_pointer(from), segment->rows * width_bytes, cudaMemcpyDefault,
+                                     lane->stream);
         else
-            result = cudaMemcpy2DAsync(to, row_bytes, gpu_pointer(from), staged->c_step_bytes, width_bytes, segment->rows, cudaMemcpyDefault, lane->stream);
+            result = cudaMemcpy2DAsync(to, row_bytes, gpu_pointer(from), staged->c_step_bytes, width_bytes,
+                                       segment->rows, cudaMemcpyDefault, lane->stream);
         from += segment->rows * staged->c_step_bytes;
     }
     return result;
 }
 
 /* cuBLASLt may read and write more rows than the slice has, and was admitted for exactly one alignment. */
-static const struct method *choose_staged(const struct pass *pass, const struct slice *slice, uint32_t pitch) {
+static const struct method *choose_staged(const struct pass *pass, const struct slice *slice,
+                                          uint32_t pitch) {
     const struct backend_matrix *matrix = slice->matrix;
     const struct method *fastest = plan_fastest(matrix->plan, slice->rows);
     const struct library_shape *shape = fastest->library != NULL ? &fastest->library->shape : NULL;
-    if (shape != NULL && matrix->cubin == NULL && pass->common_output == OUTPUT_NARROW && shape->columns == pitch &&
-        2ULL * shape->rows * shape->pitch <= PASS_A_BYTES && 2ULL * shape->rows * pitch <= SCORES_BYTES)
+    if (shape != NULL && matrix->cubin == NULL && pass->common_output == OUTPUT_NARROW &&
+        shape->columns == pitch && 2ULL * shape->rows * shape->pitch <= PASS_A_BYTES &&
+        2ULL * shape->rows * pitch <= SCORES_BYTES)
         return fastest;
     return plan_own(matrix->plan, slice->rows);
 }
 
 /* A pass's slices multiply side by side on their lanes, but select one after another. */
-static cudaError_t select_rows(const struct lane *lane, struct pass *pass, const struct slice *slice, struct selection selection) {
+static cudaError_t select_rows(const struct lane *lane, struct pass *pass, const struct slice *slice,
+                               struct selection selection) {
     struct select_params params = {.rows = pass->rows,
                                    .selection = selection,
                                    .state = pass->state,
                                    .first_column = slice->first_column,
                                    .columns = slice->columns,
                                    .is_last = slice_is_last(slice)};
-    struct launch launch = {.blocks_x = slice->rows, .threads = SELECT_THREADS, .priority = lane->gpu->top_priority};
-    cudaError_t result = slice->first_column > 0 ? cudaStreamWaitEvent(lane->stream, pass->selected, 0) : cudaSuccess;
+    struct launch launch = {
+        .blocks_x = slice->rows, .threads = SELECT_THREADS, .priority = lane->gpu->top_priority};
+    cudaError_t result =
+        slice->first_column > 0 ? cudaStreamWaitEvent(lane->stream, pass->selected, 0) : cudaSuccess;
     if (result == cudaSuccess)
         result = kernel_launch(&slice->matrix->kernels.table[KERNEL_SELECT], launch, &params, lane->stream);
     if (result == cudaSuccess && !params.is_last)
@@ -83,7 +94,8 @@ static cudaError_t select_rows(const struct lane *lane, struct pass *pass, const
     return result;
 }
 
-static cudaError_t multiply(const struct lane *lane, struct pass *pass, const struct slice *slice, bool follows_gather) {
+static cudaError_t multiply(const struct lane *lane, struct pass *pass, const struct slice *slice,
+                            bool follows_gather) {
     const struct backend_matrix *matrix = slice->matrix;
     uint32_t pitch = round_up(slice->columns, COLUMN_ALIGNMENT);
     struct product product = {.kernels = &matrix->kernels,
@@ -94,8 +106,10 @@ static cudaError_t multiply(const struct lane *lane, struct pass *pass, const st
                               .workspace = lane->memory + SCORES_BYTES + SUMMARIES_BYTES,
                               .follows_gather = follows_gather};
     if (is_staged(pass, slice)) {
-        product.finish.rows = packed_results(lane->memory, slice->rows, slice->first_column, pitch, pass->common_output);
-        cudaError_t result = method_launch(lane->gpu, choose_staged(pass, slice, pitch), &product, lane->stream);
+        product.finish.rows =
+            packed_results(lane->memory, slice->rows, slice->first_column, pitch, pass->common_output);
+        cudaError_t result =
+            method_launch(lane->gpu, choose_staged(pass, slice, pitch), &product, lane->stream);
         return result != cudaSuccess ? result : copy_out(lane, slice, &product.finish.rows);
     }
 
@@ -106,8 +120,10 @@ static cudaError_t multiply(const struct lane *lane, struct pass *pass, const st
                                                       .summaries = lane->memory + SCORES_BYTES,
                                                       .thresholds = pass->thresholds,
                                                       .pitch = pitch};
-    cudaError_t result = method_launch(lane->gpu, plan_own(matrix->plan, slice->rows), &product, lane->stream);
-    return result != cudaSuccess || !selects ? result : select_rows(lane, pass, slice, product.finish.selection);
+    cudaError_t result =
+        method_launch(lane->gpu, plan_own(matrix->plan, slice->rows), &product, lane->stream);
+    return result != cudaSuccess || !selects ? result
+                                             : select_rows(lane, pass, slice, product.finish.selection);
 }
 
 cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice *slice, bool alone) {
@@ -117,7 +133,8 @@ cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice
         result = cudaStreamWaitEvent(lane->stream, pass->arrived, 0);
     } else {
         pass_describe(pass, slice);
-        /* Only the gather brings the table of rows to the device, so several segments need it unless staged. */
+        /* Only the gather brings the table of rows to the device, so several segments need it unless staged.
+         */
         bool needs_table = slice->segment_count > 1 && !(slice_is_last(slice) && is_staged(pass, slice));
         gathered = needs_table || !pass_prefers_copies(pass, slice, alone);
         result = gathered ? pass_gather(pass, slice, lane->stream) : pass_copy(pass, slice, lane->stream);
@@ -128,5 +145,6 @@ cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice
         result = multiply(lane, pass, slice, gathered && alone && slice_is_last(slice));
     if (result != cudaSuccess)
         return result;
-    return (cudaError_t)lane->gpu->driver.cuStreamWriteValue32(lane->stream, (uintptr_t)lane->flag, ++lane->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
+    return (cudaError_t)lane->gpu->driver.cuStreamWriteValue32(
+        lane->stream, (uintptr_t)lane->flag, ++lane->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
 }

@@ -1,5 +1,5 @@
-/* Runs a slice by launches on one stream: bring the rows in, multiply, select, send the results out, and raise
- * a flag in host memory. Opened and closed with the backend; otherwise for the engine thread. */
+/* Runs a slice by launches on one stream: bring the rows in, multiply, select, send the results out, and
+ * raise a flag in host memory. Opened and closed with the backend; otherwise for the engine thread. */
 #ifndef DAEMON_BACKEND_CUDA_LANE_H
 #define DAEMON_BACKEND_CUDA_LANE_H
 
@@ -20,7 +20,8 @@ MUST_CHECK bool lane_open(struct lane *lane, struct gpu *gpu, struct error *erro
 void lane_close(struct lane *lane);
 
 /* `alone` says that no other slice is in flight, so that latency counts for more than the link's rate. */
-MUST_CHECK cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice *slice, bool alone);
+MUST_CHECK cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice *slice,
+                                   bool alone);
 
 static inline bool lane_is_done(const struct lane *lane) {
     return __atomic_load_n(lane->flag, __ATOMIC_ACQUIRE) == lane->launched;

@@ -7,24 +7,33 @@ static bool describe(struct library_call *call) {
     const struct library_shape *shape = &call->shape;
     cudaDataType type = shape->dtype == DTYPE_BF16 ? CUDA_R_16BF : CUDA_R_16F;
     cublasOperation_t transposed = CUBLAS_OP_T;
-    return cublasLtMatmulDescCreate(&call->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F) == CUBLAS_STATUS_SUCCESS &&
-           cublasLtMatmulDescSetAttribute(call->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed, sizeof transposed) == CUBLAS_STATUS_SUCCESS &&
-           cublasLtMatrixLayoutCreate(&call->b, type, shape->pitch, shape->columns, shape->pitch) == CUBLAS_STATUS_SUCCESS &&
-           cublasLtMatrixLayoutCreate(&call->a, type, shape->pitch, shape->rows, shape->pitch) == CUBLAS_STATUS_SUCCESS &&
-           cublasLtMatrixLayoutCreate(&call->c, type, shape->columns, shape->rows, shape->columns) == CUBLAS_STATUS_SUCCESS;
+    return cublasLtMatmulDescCreate(&call->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F) ==
+               CUBLAS_STATUS_SUCCESS &&
+           cublasLtMatmulDescSetAttribute(call->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
+                                          sizeof transposed) == CUBLAS_STATUS_SUCCESS &&
+           cublasLtMatrixLayoutCreate(&call->b, type, shape->pitch, shape->columns, shape->pitch) ==
+               CUBLAS_STATUS_SUCCESS &&
+           cublasLtMatrixLayoutCreate(&call->a, type, shape->pitch, shape->rows, shape->pitch) ==
+               CUBLAS_STATUS_SUCCESS &&
+           cublasLtMatrixLayoutCreate(&call->c, type, shape->columns, shape->rows, shape->columns) ==
+               CUBLAS_STATUS_SUCCESS;
 }
 
 static bool find_algorithms(struct library_call *call) {
     cublasLtMatmulPreference_t preference = NULL;
     uint64_t workspace_bytes = call->shape.workspace_bytes;
-    uint32_t schemes = call->shape.may_split_k ? CUBLASLT_REDUCTION_SCHEME_MASK : CUBLASLT_REDUCTION_SCHEME_NONE;
+    uint32_t schemes =
+        call->shape.may_split_k ? CUBLASLT_REDUCTION_SCHEME_MASK : CUBLASLT_REDUCTION_SCHEME_NONE;
     if (cublasLtMatmulPreferenceCreate(&preference) != CUBLAS_STATUS_SUCCESS)
         return false;
-    bool found =
-        cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes, sizeof workspace_bytes) == CUBLAS_STATUS_SUCCESS &&
-        cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &schemes, sizeof schemes) == CUBLAS_STATUS_SUCCESS &&
-        cublasLtMatmulAlgoGetHeuristic(call->handle, call->operation, call->b, call->a, call->c, call->c, preference,
-                                       LIBRARY_ALGORITHMS_MAX, call->algorithms, &call->count) == CUBLAS_STATUS_SUCCESS;
+    bool found = cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                                      &workspace_bytes,
+                                                      sizeof workspace_bytes) == CUBLAS_STATUS_SUCCESS &&
+                 cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                                                      &schemes, sizeof schemes) == CUBLAS_STATUS_SUCCESS &&
+                 cublasLtMatmulAlgoGetHeuristic(call->handle, call->operation, call->b, call->a, call->c,
+                                                call->c, preference, LIBRARY_ALGORITHMS_MAX, call->algorithms,
+                                                &call->count) == CUBLAS_STATUS_SUCCESS;
     (void)cublasLtMatmulPreferenceDestroy(preference);
     return found && call->count > 0;
 }
@@ -57,10 +66,10 @@ cudaError_t library_run(const struct library_call *call, int algorithm, uint64_t
                         uint64_t workspace, cudaStream_t stream) {
     const float one = 1;
     const float zero = 0;
-    cublasStatus_t status = cublasLtMatmul(call->handle, call->operation, &one, gpu_pointer(b), call->b, gpu_pointer(a),
-                                           call->a, &zero, gpu_pointer(c), call->c, gpu_pointer(c), call->c,
-                                           &call->algorithms[algorithm].algo, gpu_pointer(workspace),
-                                           call->shape.workspace_bytes, stream);
+    cublasStatus_t status = cublasLtMatmul(call->handle, call->operation, &one, gpu_pointer(b), call->b,
+                                           gpu_pointer(a), call->a, &zero, gpu_pointer(c), call->c,
+                                           gpu_pointer(c), call->c, &call->algorithms[algorithm].algo,
+                                           gpu_pointer(workspace), call->shape.workspace_bytes, stream);
     if (status == CUBLAS_STATUS_SUCCESS)
         return cudaSuccess;
     cudaError_t cause = cudaGetLastError();

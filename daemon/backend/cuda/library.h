@@ -8,7 +8,8 @@
 
 enum { LIBRARY_ALGORITHMS_MAX = 32, LIBRARY_WORKSPACE_BYTES = 1 << 20 };
 
-/* C[rows, columns] = A[rows, pitch] · B[columns, pitch]ᵀ, all packed, of one dtype and aligned to 256 bytes. */
+/* C[rows, columns] = A[rows, pitch] · B[columns, pitch]ᵀ, all packed, of one dtype and aligned to 256 bytes.
+ */
 struct library_shape {
     uint32_t rows, columns, pitch;
     enum dtype dtype;

@@ -5,8 +5,8 @@
 
 _Static_assert(sizeof(struct tensor_map) == sizeof(CUtensorMap), "kernels take the driver's tensor maps");
 
-/* Up to this many rows a warpgroup block is short of registers for nothing else, so it leaves shared memory for
- * the previous slice's `select_rows` to run beside it. */
+/* Up to this many rows a warpgroup block is short of registers for nothing else, so it leaves shared memory
+ * for the previous slice's `select_rows` to run beside it. */
 enum { SHARING_ROWS = 64, SHARING_BYTES = 160 << 10 };
 
 static const struct method shapes[] = {
@@ -62,11 +62,12 @@ static bool is_promising(const struct gpu *gpu, const struct method *shape, uint
     uint32_t blocks = row_blocks * divide_up(columns, shape->block_columns);
     if (warp_rows(shape) != 0)
         return blocks <= sms && shape->block_rows <= rows;
-    return shape->block_rows < MAX(2 * rows, 17) && (blocks <= sms || row_blocks <= 2 || shape->block_rows >= 128);
+    return shape->block_rows < MAX(2 * rows, 17) &&
+           (blocks <= sms || row_blocks <= 2 || shape->block_rows >= 128);
 }
 
-size_t method_candidates(const struct gpu *gpu, const struct kernels *kernels, uint32_t rows, uint32_t columns,
-                         struct method methods[METHODS_MAX]) {
+size_t method_candidates(const struct gpu *gpu, const struct kernels *kernels, uint32_t rows,
+                         uint32_t columns, struct method methods[METHODS_MAX]) {
     bool multicasts = kernels->table[KERNEL_WARPGROUP_16].handle != NULL; /* both need sm_90a */
     size_t count = 0;
     methods[count++] = (struct method){.kernel = KERNEL_TILE};
@@ -89,13 +90,13 @@ static cudaError_t map_tensor(const struct gpu *gpu, struct tensor_map *map, uin
     const cuuint32_t box[] = {ATOM_K, box_rows, box_atoms};
     const cuuint32_t dense[] = {1, 1, 1};
     return (cudaError_t)gpu->driver.cuTensorMapEncodeTiled(
-        (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, gpu_pointer(address), sizes, strides_bytes, box, dense,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, gpu_pointer(address), sizes, strides_bytes,
+        box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-static cudaError_t launch_fed(const struct gpu *gpu, const struct method *method, const struct product *product,
-                              struct launch launch, cudaStream_t stream) {
+static cudaError_t launch_fed(const struct gpu *gpu, const struct method *method,
+                              const struct product *product, struct launch launch, cudaStream_t stream) {
     const struct finish_params *finish = &product->finish;
     struct fed_params params = {.finish = *finish,
                                 .atoms = product->pitch / ATOM_K,
@@ -110,17 +111,23 @@ static cudaError_t launch_fed(const struct gpu *gpu, const struct method *method
         launch.threads = 32 + 32 * (method->block_rows / warp_rows(method)) * (method->block_columns / 16);
     } else {
         launch.threads = 32 + 128 * (method->block_columns / 64);
-        launch.blocks_x = MIN(launch.blocks_x, MAX(1, (uint32_t)gpu->properties.multiProcessorCount / launch.blocks_y));
+        launch.blocks_x =
+            MIN(launch.blocks_x, MAX(1, (uint32_t)gpu->properties.multiProcessorCount / launch.blocks_y));
     }
 
     uint32_t atoms = stage_atoms(method);
-    cudaError_t result = map_tensor(gpu, &params.a, product->a, finish->rows.count, product->pitch, method->block_rows, atoms / method->cluster);
+    cudaError_t result = map_tensor(gpu, &params.a, product->a, finish->rows.count, product->pitch,
+                                    method->block_rows, atoms / method->cluster);
     if (result == cudaSuccess)
-        result = map_tensor(gpu, &params.b, product->b, finish->columns, product->pitch, method->block_columns, atoms);
-    return result != cudaSuccess ? result : kernel_launch(&product->kernels->table[method->kernel], launch, &params, stream);
+        result = map_tensor(gpu, &params.b, product->b, finish->columns, product->pitch,
+                            method->block_columns, atoms);
+    return result != cudaSuccess
+               ? result
+               : kernel_launch(&product->kernels->table[method->kernel], launch, &params, stream);
 }
 
-cudaError_t method_launch(const struct gpu *gpu, const struct method *method, const struct product *product, cudaStream_t stream) {
+cudaError_t method_launch(const struct gpu *gpu, const struct method *method, const struct product *product,
+                          cudaStream_t stream) {
     const struct finish_params *finish = &product->finish;
     if (method->library != NULL)
         return library_run(method->library, method->algorithm, product->a, product->b,
@@ -129,7 +136,8 @@ cudaError_t method_launch(const struct gpu *gpu, const struct method *method, co
     struct launch launch = {.early = product->follows_gather && gpu->properties.major >= 9};
     if (method->kernel != KERNEL_TILE)
         return launch_fed(gpu, method, product, launch, stream);
-    struct tile_params params = {.finish = *finish, .a = product->a, .b = product->b, .pitch = product->pitch};
+    struct tile_params params = {
+        .finish = *finish, .a = product->a, .b = product->b, .pitch = product->pitch};
     launch.blocks_x = divide_up(finish->columns, TILE_SIDE);
     launch.blocks_y = divide_up(finish->rows.count, TILE_SIDE);
     launch.threads = TILE_THREADS;
@@ -139,12 +147,13 @@ cudaError_t method_launch(const struct gpu *gpu, const struct method *method, co
 
 const char *method_name(const struct method *method, char name[METHOD_NAME_BYTES]) {
     if (method->library != NULL)
-        (void)snprintf(name, METHOD_NAME_BYTES, "cuBLASLt #%d for %u rows", method->algorithm, method->library->shape.rows);
+        (void)snprintf(name, METHOD_NAME_BYTES, "cuBLASLt #%d for %u rows", method->algorithm,
+                       method->library->shape.rows);
     else if (method->kernel == KERNEL_TILE)
         (void)snprintf(name, METHOD_NAME_BYTES, "tile");
     else if (warp_rows(method) != 0)
-        (void)snprintf(name, METHOD_NAME_BYTES, "few_rows_%u %ux%u cluster %u", warp_rows(method), method->block_rows,
-                       method->block_columns, method->cluster);
+        (void)snprintf(name, METHOD_NAME_BYTES, "few_rows_%u %ux%u cluster %u", warp_rows(method),
+                       method->block_rows, method->block_columns, method->cluster);
     else
         (void)snprintf(name, METHOD_NAME_BYTES, "warpgroup %ux%u", method->block_rows, method->block_columns);
     return name;

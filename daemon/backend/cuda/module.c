@@ -29,17 +29,20 @@ static bool return_device(struct backend *backend, bool outcome) {
     return outcome;
 }
 
-static bool matrix_create(struct backend *backend, const struct backend_matrix_spec *spec, struct backend_matrix **matrix, struct error *error) {
+static bool matrix_create(struct backend *backend, const struct backend_matrix_spec *spec,
+                          struct backend_matrix **matrix, struct error *error) {
     return return_device(backend, weights_create(&take_device(backend)->planner, spec, matrix, error));
 }
 
-static bool matrix_upload(struct backend *backend, struct backend_matrix *matrix, uint32_t first_row, uint32_t rows,
-                          const void *weights, struct error *error) {
-    return return_device(backend, weights_upload(&take_device(backend)->gpu, matrix, first_row, rows, weights, error));
+static bool matrix_upload(struct backend *backend, struct backend_matrix *matrix, uint32_t first_row,
+                          uint32_t rows, const void *weights, struct error *error) {
+    return return_device(backend,
+                         weights_upload(&take_device(backend)->gpu, matrix, first_row, rows, weights, error));
 }
 
 static bool matrix_plan(struct backend *backend, struct backend_matrix *matrix, struct error *error) {
-    return return_device(backend, planner_get(&take_device(backend)->planner, matrix->panel, &matrix->plan, error));
+    return return_device(backend,
+                         planner_get(&take_device(backend)->planner, matrix->panel, &matrix->plan, error));
 }
 
 static void matrix_destroy(struct backend *backend, struct backend_matrix *matrix) {
@@ -60,7 +63,8 @@ static void host_unregister(struct backend *backend, struct backend_buffer *buff
     return_device(backend, true);
 }
 
-static bool device_alloc(struct backend *backend, size_t bytes, struct backend_buffer *buffer, int *fd, struct error *error) {
+static bool device_alloc(struct backend *backend, size_t bytes, struct backend_buffer *buffer, int *fd,
+                         struct error *error) {
     return return_device(backend, buffer_export(&take_device(backend)->gpu, bytes, buffer, fd, error));
 }
 
@@ -69,7 +73,8 @@ static void device_free(struct backend *backend, struct backend_buffer *buffer) 
     return_device(backend, true);
 }
 
-static uint32_t pass_rows(struct backend *backend, const struct backend_matrix *matrix, uint64_t waiting_rows) {
+static uint32_t pass_rows(struct backend *backend, const struct backend_matrix *matrix,
+                          uint64_t waiting_rows) {
     return pipeline_pass_rows(&cuda_of(backend)->pipeline, matrix, waiting_rows);
 }
 
@@ -122,7 +127,8 @@ static const struct backend_ops operations = {
 
 __attribute__((visibility("default"))) backend_open_fn matmuld_backend_open;
 
-bool matmuld_backend_open(const struct backend_config *config, struct backend **backend, struct error *error) {
+bool matmuld_backend_open(const struct backend_config *config, struct backend **backend,
+                          struct error *error) {
     struct cuda_backend *cuda = calloc(1, sizeof *cuda);
     if (cuda == NULL)
         return error_set(error, STATUS_OVERLOADED, "out of memory for the CUDA backend");

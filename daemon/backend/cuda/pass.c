@@ -12,7 +12,7 @@ enum {
 };
 static uint32_t GATHER_BYTES, BUSY_GATHER_BYTES, GATHER_BLOCKS;
 _Static_assert(OUTPUT_LOGSUMEXP - OUTPUT_SUM == REDUCE_LOGSUMEXP - REDUCE_SUM, "reductions are in one order");
-_Static_assert(TOP_K_MAX <= SELECT_THREADS, "select_rows has a thread for each of the k");
+_Static_assert((int)TOP_K_MAX <= SELECT_THREADS, "select_rows has a thread for each of the k");
 
 bool pass_open(struct pass *pass, struct gpu *gpu, struct error *error) {
     GATHER_BYTES = TUNE(GATHER_KB, 1024) << 10;
@@ -25,8 +25,10 @@ bool pass_open(struct pass *pass, struct gpu *gpu, struct error *error) {
     pass->table = pass->state + STATE_BYTES;
     pass->thresholds = pass->table + TABLE_BYTES;
     return gpu_allocate_host(sizeof *pass->notes, (void **)&pass->notes, error) &&
-           gpu_check(cudaEventCreateWithFlags(&pass->arrived, cudaEventDisableTiming), "creating an event", error) &&
-           gpu_check(cudaEventCreateWithFlags(&pass->selected, cudaEventDisableTiming), "creating an event", error);
+           gpu_check(cudaEventCreateWithFlags(&pass->arrived, cudaEventDisableTiming), "creating an event",
+                     error) &&
+           gpu_check(cudaEventCreateWithFlags(&pass->selected, cudaEventDisableTiming), "creating an event",
+                     error);
 }
 
 void pass_close(struct pass *pass) {
@@ -56,7 +58,8 @@ static struct row_map map_of(const struct segment *segment, const struct backend
                                       .output = output_of(options),
                                       .a_is_f32 = options->a_dtype == DTYPE_F32},
                             .a_step_bytes = dtype_bytes(options->a_dtype) * matrix->k,
-                            .c_step_bytes = dtype_bytes(options->out_dtype) * product_columns(options, matrix->n),
+                            .c_step_bytes =
+                                dtype_bytes(options->out_dtype) * product_columns(options, matrix->n),
                             .count = segment->rows};
 }
 
@@ -84,11 +87,13 @@ void pass_describe(struct pass *pass, const struct slice *slice) {
     }
 }
 
-/* The copy engine fills the link better, but starts later, and can neither round, pad nor clear thresholds. */
+/* The copy engine fills the link better, but starts later, and can neither round, pad nor clear thresholds.
+ */
 bool pass_prefers_copies(const struct pass *pass, const struct slice *slice, bool alone) {
     const struct backend_matrix *matrix = slice->matrix;
-    return !pass->has_f32 && !matrix->normalize && matrix->k == matrix->panel.pitch && slice->dense_rows == slice->rows &&
-           slice->segment_count <= PASS_COPIES_MAX && 2ULL * slice->rows * matrix->k > (alone ? GATHER_BYTES : BUSY_GATHER_BYTES);
+    return !pass->has_f32 && !matrix->normalize && matrix->k == matrix->panel.pitch &&
+           slice->dense_rows == slice->rows && slice->segment_count <= PASS_COPIES_MAX &&
+           2ULL * slice->rows * matrix->k > (alone ? GATHER_BYTES : BUSY_GATHER_BYTES);
 }
 
 cudaError_t pass_copy(const struct pass *pass, const struct slice *slice, cudaStream_t stream) {
@@ -96,7 +101,8 @@ cudaError_t pass_copy(const struct pass *pass, const struct slice *slice, cudaSt
     cudaError_t result = cudaSuccess;
     for (uint32_t i = 0; i < slice->segment_count && result == cudaSuccess; i++) {
         size_t bytes = 2ULL * slice->segments[i].rows * slice->matrix->k;
-        result = cudaMemcpyAsync(gpu_pointer(to), gpu_pointer(buffer_address(slice->segments[i].a)), bytes, cudaMemcpyDefault, stream);
+        result = cudaMemcpyAsync(gpu_pointer(to), gpu_pointer(buffer_address(slice->segments[i].a)), bytes,
+                                 cudaMemcpyDefault, stream);
         to += bytes;
     }
     return result;
@@ -116,7 +122,8 @@ cudaError_t pass_gather(const struct pass *pass, const struct slice *slice, cuda
     if (params.rows.table != 0)
         params.rows.table = (uintptr_t)pass->notes->table;
     uint32_t parts = MIN(divide_up(params.pitch, GATHER_BLOCK_K), divide_up(GATHER_BLOCKS, slice->rows));
-    struct launch launch = {.blocks_x = slice->rows, .blocks_y = matrix->normalize ? 1 : parts, .threads = GATHER_THREADS};
+    struct launch launch = {
+        .blocks_x = slice->rows, .blocks_y = matrix->normalize ? 1 : parts, .threads = GATHER_THREADS};
     return kernel_launch(&matrix->kernels.table[KERNEL_GATHER], launch, &params, stream);
 }
 

@@ -45,16 +45,19 @@ static uint64_t columns_in_time(const struct backend_matrix *matrix, uint32_t ro
 
 uint32_t pipeline_slice_columns(const struct pipeline *pipeline, const struct slice *slice) {
     uint32_t left = slice->matrix->n - slice->first_column;
-    uint32_t columns = (uint32_t)MAX(columns_in_time(slice->matrix, slice->rows, slice->dense_rows), COLUMN_ALIGNMENT);
+    uint32_t columns =
+        (uint32_t)MAX(columns_in_time(slice->matrix, slice->rows, slice->dense_rows), COLUMN_ALIGNMENT);
     uint32_t wave = 128 * (uint32_t)pipeline->gpu->properties.multiProcessorCount;
     if (left <= columns)
         return left;
     return columns > wave ? columns - columns % wave : columns;
 }
 
-uint32_t pipeline_pass_rows(const struct pipeline *pipeline, const struct backend_matrix *matrix, uint64_t waiting_rows) {
+uint32_t pipeline_pass_rows(const struct pipeline *pipeline, const struct backend_matrix *matrix,
+                            uint64_t waiting_rows) {
     if (pipeline->in_flight > 0) {
-        const struct flight *newest = &pipeline->flights[(pipeline->oldest + pipeline->in_flight - 1) % BACKEND_IN_FLIGHT];
+        const struct flight *newest =
+            &pipeline->flights[(pipeline->oldest + pipeline->in_flight - 1) % BACKEND_IN_FLIGHT];
         if (newest->is_resident || (waiting_rows < COMPANY_ROWS && newest->slice.matrix == matrix))
             return 0;
     }
@@ -73,14 +76,16 @@ uint32_t pipeline_pass_rows(const struct pipeline *pipeline, const struct backen
 }
 
 static void launch(struct pipeline *pipeline, struct flight *flight, bool alone) {
-    pipeline->failure = lane_launch(&flight->lane, &pipeline->passes[flight->slice.pass], &flight->slice, alone);
+    pipeline->failure =
+        lane_launch(&flight->lane, &pipeline->passes[flight->slice.pass], &flight->slice, alone);
 }
 
 void pipeline_submit(struct pipeline *pipeline, const struct slice *slice) {
     bool alone = pipeline->in_flight == 0;
     if (alone)
         pipeline->oldest = 0; /* a lone caller keeps to one stream, whose state stays in the caches */
-    struct flight *flight = &pipeline->flights[(pipeline->oldest + pipeline->in_flight++) % BACKEND_IN_FLIGHT];
+    struct flight *flight =
+        &pipeline->flights[(pipeline->oldest + pipeline->in_flight++) % BACKEND_IN_FLIGHT];
     if (pipeline->failure != cudaSuccess)
         return;
     gpu_enter(pipeline->gpu);
@@ -92,7 +97,8 @@ void pipeline_submit(struct pipeline *pipeline, const struct slice *slice) {
 }
 
 static void check_overdue(struct pipeline *pipeline, struct flight *flight) {
-    cudaError_t result = flight->is_resident ? resident_check(&pipeline->resident) : cudaStreamQuery(flight->lane.stream);
+    cudaError_t result =
+        flight->is_resident ? resident_check(&pipeline->resident) : cudaStreamQuery(flight->lane.stream);
     if (result == cudaSuccess && flight->is_resident) {
         flight->is_resident = false;
         launch(pipeline, flight, false);

@@ -26,7 +26,8 @@ struct pipeline {
 MUST_CHECK bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, bool may_spin, struct error *error);
 void pipeline_close(struct pipeline *pipeline);
 
-uint32_t pipeline_pass_rows(const struct pipeline *pipeline, const struct backend_matrix *matrix, uint64_t waiting_rows);
+uint32_t pipeline_pass_rows(const struct pipeline *pipeline, const struct backend_matrix *matrix,
+                            uint64_t waiting_rows);
 uint32_t pipeline_slice_columns(const struct pipeline *pipeline, const struct slice *slice);
 void pipeline_submit(struct pipeline *pipeline, const struct slice *slice);
 int pipeline_poll(struct pipeline *pipeline, uint64_t now_ns, struct error *error);

@@ -6,12 +6,13 @@
 
 #include "proto/clock.h"
 
-static const uint32_t heights[] = {8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 896, BACKEND_PASS_ROWS};
+static const uint32_t heights[] = {
+    8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 896, BACKEND_PASS_ROWS};
 enum { HEIGHTS = COUNT_OF(heights) };
 
 enum {
-    PLAN_TIME_MS = 900,           /* no trial starts after this, which keeps a plan under a second */
-    PANEL_BYTES_MAX = 256 << 20,  /* a matrix beyond either of these is tall */
+    PLAN_TIME_MS = 900,          /* no trial starts after this, which keeps a plan under a second */
+    PANEL_BYTES_MAX = 256 << 20, /* a matrix beyond either of these is tall */
     PANEL_COLUMNS_MAX = 1 << 16,
     TRIAL_VALUES_MAX = 32 << 20,  /* in A, and in the results */
     LIBRARY_VALUES_MIN = 1 << 18, /* a smaller panel takes no longer than a launch, whoever multiplies it */
@@ -39,7 +40,8 @@ struct planning {
 };
 
 struct panel panel_of(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype dtype) {
-    struct panel panel = {.columns = round_up(n, COLUMN_ALIGNMENT), .pitch = round_up(k, ATOM_K), .dtype = dtype};
+    struct panel panel = {
+        .columns = round_up(n, COLUMN_ALIGNMENT), .pitch = round_up(k, ATOM_K), .dtype = dtype};
     uint32_t most = MIN(PANEL_BYTES_MAX / (2 * panel.pitch), PANEL_COLUMNS_MAX);
     uint32_t wave = 128 * (uint32_t)gpu->properties.multiProcessorCount;
     if (panel.columns > most)
@@ -55,8 +57,8 @@ static cudaError_t run_candidate(void *context, int call, cudaStream_t stream) {
 }
 
 /* Replaces `best` if the method has the reference's bits and is faster. */
-static bool consider(struct planning *planning, const struct method *method, uint32_t rows, struct timed_method *best,
-                     struct error *error) {
+static bool consider(struct planning *planning, const struct method *method, uint32_t rows,
+                     struct timed_method *best, struct error *error) {
     if (clock_now_ns() > planning->deadline_ns)
         return true;
     bool same = false;
@@ -72,9 +74,11 @@ static bool consider(struct planning *planning, const struct method *method, uin
 
     char name[METHOD_NAME_BYTES];
     if (same)
-        gpu_note(planning->trial.gpu, "plan %ux%u, %u rows: %s takes %.2f us", panel->columns, panel->pitch, rows, method_name(method, name), time_us);
+        gpu_note(planning->trial.gpu, "plan %ux%u, %u rows: %s takes %.2f us", panel->columns, panel->pitch,
+                 rows, method_name(method, name), time_us);
     else
-        gpu_note(planning->trial.gpu, "plan %ux%u, %u rows: %s is not admitted", panel->columns, panel->pitch, rows, method_name(method, name));
+        gpu_note(planning->trial.gpu, "plan %ux%u, %u rows: %s is not admitted", panel->columns, panel->pitch,
+                 rows, method_name(method, name));
     if (time_us < best->time_us)
         *best = (struct timed_method){*method, time_us};
     return true;
@@ -84,7 +88,8 @@ static bool try_own(struct planning *planning, size_t step, struct error *error)
     const struct trial *trial = &planning->trial;
     struct timed_method *best = &planning->plan->own[step];
     struct method methods[METHODS_MAX];
-    size_t count = method_candidates(trial->gpu, trial->kernels, heights[step], trial->panel.columns, methods);
+    size_t count =
+        method_candidates(trial->gpu, trial->kernels, heights[step], trial->panel.columns, methods);
     /* The tile kernel goes last: on a big panel it is the slowest to try, and the least likely to win. */
     while (count-- > 0)
         if (!consider(planning, &methods[count], heights[step], best, error))
@@ -92,18 +97,21 @@ static bool try_own(struct planning *planning, size_t step, struct error *error)
     return true;
 }
 
-static bool try_library(struct planning *planning, cublasLtHandle_t library, size_t step, struct error *error) {
+static bool try_library(struct planning *planning, cublasLtHandle_t library, size_t step,
+                        struct error *error) {
     struct plan *plan = planning->plan;
     if (clock_now_ns() > planning->deadline_ns)
         return true;
-    struct library_call *call = library_call_create(library, (struct library_shape){.rows = heights[step],
-                                                                                    .columns = plan->panel.columns,
-                                                                                    .pitch = plan->panel.pitch,
-                                                                                    .dtype = plan->panel.dtype,
-                                                                                    .workspace_bytes = LIBRARY_WORKSPACE_BYTES});
+    struct library_call *call =
+        library_call_create(library, (struct library_shape){.rows = heights[step],
+                                                            .columns = plan->panel.columns,
+                                                            .pitch = plan->panel.pitch,
+                                                            .dtype = plan->panel.dtype,
+                                                            .workspace_bytes = LIBRARY_WORKSPACE_BYTES});
     plan->calls[step] = call;
     for (int i = 0; call != NULL && i < call->count; i++)
-        if (!consider(planning, &(struct method){.library = call, .algorithm = i}, heights[step], &plan->fastest[step], error))
+        if (!consider(planning, &(struct method){.library = call, .algorithm = i}, heights[step],
+                      &plan->fastest[step], error))
             return false;
     return true;
 }
@@ -117,11 +125,13 @@ static void settle(struct plan *plan) {
             plan->fastest[step] = plan->own[step];
     }
     for (size_t step = HEIGHTS - 1; step > 0; step--)
-        if (plan->fastest[step].method.library != NULL && plan->fastest[step].time_us < plan->fastest[step - 1].time_us)
+        if (plan->fastest[step].method.library != NULL &&
+            plan->fastest[step].time_us < plan->fastest[step - 1].time_us)
             plan->fastest[step - 1] = plan->fastest[step];
 }
 
-static bool run_trials(struct planner *planner, struct planning *planning, size_t steps, struct error *error) {
+static bool run_trials(struct planner *planner, struct planning *planning, size_t steps,
+                       struct error *error) {
     const struct panel *panel = &planning->plan->panel;
     bool same = false;
     if (!trial_check(&planning->trial, &(struct method){.kernel = KERNEL_TILE}, heights[0], &same, error))
@@ -154,8 +164,9 @@ static bool make_plan(struct planner *planner, struct plan *plan, struct error *
     while ((uint64_t)heights[steps - 1] * MAX(plan->panel.columns, plan->panel.pitch) > TRIAL_VALUES_MAX)
         steps--;
 
-    bool made = trial_open(&planning.trial, planner->gpu, planner->kernels, plan->panel, heights[steps - 1], error) &&
-                run_trials(planner, &planning, steps, error);
+    bool made =
+        trial_open(&planning.trial, planner->gpu, planner->kernels, plan->panel, heights[steps - 1], error) &&
+        run_trials(planner, &planning, steps, error);
     trial_close(&planning.trial);
     settle(plan);
     if (!made && error->status == STATUS_OVERLOADED) {
@@ -167,7 +178,8 @@ static bool make_plan(struct planner *planner, struct plan *plan, struct error *
 
 bool planner_get(struct planner *planner, struct panel panel, struct plan **plan, struct error *error) {
     for (struct plan *known = planner->plans; known != NULL; known = known->next) {
-        if (known->panel.columns == panel.columns && known->panel.pitch == panel.pitch && known->panel.dtype == panel.dtype) {
+        if (known->panel.columns == panel.columns && known->panel.pitch == panel.pitch &&
+            known->panel.dtype == panel.dtype) {
             known->references++;
             *plan = known;
             return true;

@@ -18,12 +18,13 @@ struct planner {
 /* The panel that a matrix of this shape is planned by: all of it, unless it is tall. */
 struct panel panel_of(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype dtype);
 
-MUST_CHECK bool planner_get(struct planner *planner, struct panel panel, struct plan **plan, struct error *error);
+MUST_CHECK bool planner_get(struct planner *planner, struct panel panel, struct plan **plan,
+                            struct error *error);
 void planner_put(struct planner *planner, struct plan *plan);
 void planner_close(struct planner *planner);
 
-/* For up to BACKEND_PASS_ROWS rows. Our own kernels take any columns and any outputs; the fastest of all may be
- * cuBLASLt, and then takes only the whole panel, under the terms that method.h gives. */
+/* For up to BACKEND_PASS_ROWS rows. Our own kernels take any columns and any outputs; the fastest of all may
+ * be cuBLASLt, and then takes only the whole panel, under the terms that method.h gives. */
 const struct method *plan_own(const struct plan *plan, uint32_t rows);
 const struct method *plan_fastest(const struct plan *plan, uint32_t rows);
 

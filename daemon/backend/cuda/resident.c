@@ -14,8 +14,8 @@ enum {
     PATIENCE_MS = 200,
     KEEPALIVE_MS = 50,
 
-    /* It starts on the second of a run of slices. Each time it is sent away before it has served a few, the run
-     * must be twice as long, so traffic that alternates soon stops paying for it. */
+    /* It starts on the second of a run of slices. Each time it is sent away before it has served a few, the
+     * run must be twice as long, so traffic that alternates soon stops paying for it. */
     STREAK_MIN = 2,
     STREAK_MAX = 256,
     WORTHWHILE_SERVED = 8,
@@ -35,10 +35,14 @@ bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, str
     *resident = (struct resident){.gpu = gpu, .streak_needed = STREAK_MIN};
     resident->allowed = allowed && gpu->properties.cooperativeLaunch &&
                         (uint32_t)gpu->properties.multiProcessorCount >= RELAYS + COLLECTORS;
-    return gpu_check(cudaStreamCreateWithPriority(&resident->stream, cudaStreamNonBlocking, gpu->top_priority), doing, error) &&
+    return gpu_check(
+               cudaStreamCreateWithPriority(&resident->stream, cudaStreamNonBlocking, gpu->top_priority),
+               doing, error) &&
            gpu_allocate_host(sizeof *resident->mailbox, (void **)&resident->mailbox, error) &&
            gpu_allocate(gpu, MEMORY_BYTES, 0, &resident->memory, error) &&
-           gpu_check(cudaMemsetAsync(gpu_pointer(results_address(resident)), 0xff, RESULTS_BYTES, resident->stream), doing, error);
+           gpu_check(
+               cudaMemsetAsync(gpu_pointer(results_address(resident)), 0xff, RESULTS_BYTES, resident->stream),
+               doing, error);
 }
 
 void resident_close(struct resident *resident) {
@@ -62,7 +66,8 @@ static uint64_t shared_bytes(const struct resident *resident, const struct backe
 }
 
 uint32_t resident_rows_max(const struct resident *resident, const struct backend_matrix *matrix) {
-    if (!resident->allowed || matrix->normalize || matrix->k % 8 != 0 || matrix->k > RESIDENT_K_STAGES_MAX * STAGE_K ||
+    if (!resident->allowed || matrix->normalize || matrix->k % 8 != 0 ||
+        matrix->k > RESIDENT_K_STAGES_MAX * STAGE_K ||
         shared_bytes(resident, matrix) > matrix->kernels.table[KERNEL_RESIDENT].shared_bytes)
         return 0;
     uint32_t row_bytes = MAX(2 * round_up(matrix->k, STAGE_K), 4 * round_up(matrix->n, 16));
@@ -74,7 +79,8 @@ static bool takes_segment(const struct segment *segment) {
     uint64_t a = buffer_address(segment->a);
     uint64_t c = buffer_address(segment->c);
     return product_is_dense(&segment->options) && segment->options.a_dtype != DTYPE_F32 && a % 16 == 0 &&
-           (a | c) >> POST_TAG_SHIFT == 0 && segment->a.buffer->host != NULL && segment->c.buffer->host != NULL;
+           (a | c) >> POST_TAG_SHIFT == 0 && segment->a.buffer->host != NULL &&
+           segment->c.buffer->host != NULL;
 }
 
 static bool takes_slice(const struct resident *resident, const struct slice *slice) {
@@ -86,12 +92,14 @@ static bool takes_slice(const struct resident *resident, const struct slice *sli
     return true;
 }
 
-/* The release orders the table, and the client's rows before it, ahead of the word that completes the post. */
+/* The release orders the table, and the client's rows before it, ahead of the word that completes the post.
+ */
 static void post(struct resident *resident, struct resident_row first, uint32_t rows, bool uses_table) {
     uint64_t tag = ++resident->sequence << POST_TAG_SHIFT;
     uint64_t words[POST_WORDS] = {[POST_A] = first.a,
                                   [POST_C] = first.c,
-                                  [POST_CONTROL] = rows | (uint64_t)uses_table << 16 | (uint64_t)resident->generation << 32,
+                                  [POST_CONTROL] = rows | (uint64_t)uses_table << 16 |
+                                                   (uint64_t)resident->generation << 32,
                                   [POST_SEQUENCE] = resident->sequence};
     for (int i = 0; i < POST_WORDS; i++)
         __atomic_store_n(&resident->mailbox->post[i], words[i] | tag, __ATOMIC_RELEASE);
@@ -151,7 +159,8 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
                             .threads = RESIDENT_THREADS,
                             .shared_bytes = (uint32_t)shared_bytes(resident, matrix),
                             .all_at_once = true};
-    cudaError_t result = kernel_launch(&matrix->kernels.table[KERNEL_RESIDENT], launch, &params, resident->stream);
+    cudaError_t result =
+        kernel_launch(&matrix->kernels.table[KERNEL_RESIDENT], launch, &params, resident->stream);
     if (result != cudaSuccess) {
         /* Under MPS, say, fewer SMs are ours than the device has. A lost device fails the next launch too. */
         (void)cudaGetLastError();
@@ -177,7 +186,8 @@ bool resident_offer(struct resident *resident, const struct slice *slice, bool a
     }
 
     if (resident->matrix_id != 0 && !resident->must_leave)
-        resident->streak_needed = resident->served >= WORTHWHILE_SERVED ? STREAK_MIN : MIN(2 * resident->streak_needed, STREAK_MAX);
+        resident->streak_needed =
+            resident->served >= WORTHWHILE_SERVED ? STREAK_MIN : MIN(2 * resident->streak_needed, STREAK_MAX);
     leave(resident);
     resident->streak = suits ? 1 + (resident->streak_id == id ? resident->streak : 0) : 0;
     resident->streak_id = id;
@@ -190,7 +200,8 @@ bool resident_offer(struct resident *resident, const struct slice *slice, bool a
 
 bool resident_answered(struct resident *resident) {
     for (; resident->awaited > 0; resident->awaited--)
-        if (__atomic_load_n(&resident->mailbox->done[resident->awaited - 1], __ATOMIC_ACQUIRE) != resident->sequence)
+        if (__atomic_load_n(&resident->mailbox->done[resident->awaited - 1], __ATOMIC_ACQUIRE) !=
+            resident->sequence)
             return false;
     if (resident->must_leave)
         leave(resident);

@@ -6,21 +6,28 @@
 enum { VALUES_TO_COMPARE = 65536, REPEATS_MAX = 31, SWEEP_THREADS = 256 };
 
 static struct launch sweep(uint64_t count) {
-    return (struct launch){.blocks_x = (uint32_t)MIN(count / SWEEP_THREADS / 8 + 1, 1 << 16), .threads = SWEEP_THREADS};
+    return (struct launch){.blocks_x = (uint32_t)MIN(count / SWEEP_THREADS / 8 + 1, 1 << 16),
+                           .threads = SWEEP_THREADS};
 }
 
 static cudaError_t fill(const struct trial *trial, uint64_t to, uint32_t rows, uint64_t seed) {
-    struct fill_params params = {.to = to, .count = (uint64_t)rows * trial->panel.pitch, .seed = seed,
+    struct fill_params params = {.to = to,
+                                 .count = (uint64_t)rows * trial->panel.pitch,
+                                 .seed = seed,
                                  .bf16 = trial->panel.dtype == DTYPE_BF16};
-    return kernel_launch(&trial->kernels->table[KERNEL_FILL], sweep(params.count), &params, trial->gpu->loader_stream);
+    return kernel_launch(&trial->kernels->table[KERNEL_FILL], sweep(params.count), &params,
+                         trial->gpu->loader_stream);
 }
 
 static cudaError_t compute_reference(const struct trial *trial) {
     struct product product = trial_product(trial, trial->rows);
-    struct tile_params params = {.finish = product.finish, .a = product.a, .b = product.b, .pitch = product.pitch};
+    struct tile_params params = {
+        .finish = product.finish, .a = product.a, .b = product.b, .pitch = product.pitch};
     params.finish.rows = packed_results(trial->reference, trial->rows, 0, trial->panel.columns, OUTPUT_F32);
-    struct launch launch = {.blocks_x = trial->panel.columns / 64, .blocks_y = trial->rows / 8, .threads = 128};
-    return kernel_launch(&trial->kernels->table[KERNEL_REFERENCE], launch, &params, trial->gpu->loader_stream);
+    struct launch launch = {
+        .blocks_x = trial->panel.columns / 64, .blocks_y = trial->rows / 8, .threads = 128};
+    return kernel_launch(&trial->kernels->table[KERNEL_REFERENCE], launch, &params,
+                         trial->gpu->loader_stream);
 }
 
 bool trial_open(struct trial *trial, struct gpu *gpu, const struct kernels *kernels, struct panel panel,
@@ -56,14 +63,15 @@ void trial_close(struct trial *trial) {
 }
 
 struct product trial_product(const struct trial *trial, uint32_t rows) {
-    return (struct product){.kernels = trial->kernels,
-                            .a = trial->a,
-                            .b = trial->b,
-                            .pitch = trial->panel.pitch,
-                            .finish = {.rows = packed_results(trial->results, rows, 0, trial->panel.columns, OUTPUT_NARROW),
-                                       .columns = trial->panel.columns,
-                                       .bf16 = trial->panel.dtype == DTYPE_BF16},
-                            .workspace = trial->workspace};
+    return (struct product){
+        .kernels = trial->kernels,
+        .a = trial->a,
+        .b = trial->b,
+        .pitch = trial->panel.pitch,
+        .finish = {.rows = packed_results(trial->results, rows, 0, trial->panel.columns, OUTPUT_NARROW),
+                   .columns = trial->panel.columns,
+                   .bf16 = trial->panel.dtype == DTYPE_BF16},
+        .workspace = trial->workspace};
 }
 
 /* Runs the method `rounds` times on fresh rows, into results that were all NaN, and counts the wrong ones. */
@@ -91,22 +99,25 @@ static cudaError_t count_unlike(const struct trial *trial, const struct method *
     if (result == cudaSuccess)
         result = kernel_launch(&trial->kernels->table[KERNEL_COMPARE], sweep(params.count), &params, stream);
     if (result == cudaSuccess)
-        result = cudaMemcpyAsync(unlike, gpu_pointer(trial->unlike), sizeof *unlike, cudaMemcpyDeviceToHost, stream);
+        result = cudaMemcpyAsync(unlike, gpu_pointer(trial->unlike), sizeof *unlike, cudaMemcpyDeviceToHost,
+                                 stream);
     cudaError_t waited = cudaStreamSynchronize(stream);
     return waited != cudaSuccess ? waited : result;
 }
 
-/* Our kernels show their f32 accumulators, where another order changes most values. cuBLASLt is seen only after
- * rounding, which hides all but about one difference in a hundred, so it must show many more. */
-bool trial_check(struct trial *trial, const struct method *method, uint32_t rows, bool *same, struct error *error) {
+/* Our kernels show their f32 accumulators, where another order changes most values. cuBLASLt is seen only
+ * after rounding, which hides all but about one difference in a hundred, so it must show many more. */
+bool trial_check(struct trial *trial, const struct method *method, uint32_t rows, bool *same,
+                 struct error *error) {
     bool is_library = method->library != NULL;
     uint32_t rounds = is_library ? divide_up(VALUES_TO_COMPARE, rows * trial->panel.columns) : 1;
     uint32_t unlike = 1;
     *same = false;
     if (rounds * rows > trial->rows)
         return true;
-    if (!gpu_check(count_unlike(trial, method, rows, rounds, is_library ? OUTPUT_NARROW : OUTPUT_F32, &unlike),
-                   "trying a kernel", error)) {
+    if (!gpu_check(
+            count_unlike(trial, method, rows, rounds, is_library ? OUTPUT_NARROW : OUTPUT_F32, &unlike),
+            "trying a kernel", error)) {
         gpu_note(trial->gpu, "%s", error->message);
         return error->status != STATUS_DEVICE_FAILED;
     }
@@ -114,7 +125,8 @@ bool trial_check(struct trial *trial, const struct method *method, uint32_t rows
     return true;
 }
 
-static cudaError_t record(cudaStream_t stream, trial_work *work, void *context, int calls, cudaGraphExec_t *runnable) {
+static cudaError_t record(cudaStream_t stream, trial_work *work, void *context, int calls,
+                          cudaGraphExec_t *runnable) {
     cudaError_t result = cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
     if (result != cudaSuccess)
         return result;
@@ -142,10 +154,12 @@ static cudaError_t replay(const struct trial *trial, cudaGraphExec_t runnable, f
 }
 
 static int ascending(const void *first, const void *second) {
-    return (*(const float *)first > *(const float *)second) - (*(const float *)first < *(const float *)second);
+    return (*(const float *)first > *(const float *)second) -
+           (*(const float *)first < *(const float *)second);
 }
 
-bool trial_time(struct trial *trial, trial_work *work, void *context, int calls, int repeats, float *time_us, struct error *error) {
+bool trial_time(struct trial *trial, trial_work *work, void *context, int calls, int repeats, float *time_us,
+                struct error *error) {
     float times_ms[REPEATS_MAX] = {0};
     repeats = MIN(repeats, REPEATS_MAX);
     cudaGraphExec_t runnable = NULL;

@@ -4,7 +4,8 @@
 #include <string.h>
 #include <sys/param.h>
 
-/* A copy from ordinary memory holds the driver while it is staged, and the engine may be waiting to launch. */
+/* A copy from ordinary memory holds the driver while it is staged, and the engine may be waiting to launch.
+ */
 enum { UPLOAD_STEP_BYTES = 512 << 10 };
 
 static size_t b_bytes(const struct backend_matrix *matrix) {
@@ -22,20 +23,25 @@ static bool upload_rows(struct gpu *gpu, uint64_t to, size_t pitch_bytes, const 
     for (size_t row = 0; row < rows; row += step_rows) {
         size_t count = MIN(step_rows, rows - row);
         void *place = gpu_pointer(to + row * pitch_bytes);
-        cudaError_t result = pitch_bytes == row_bytes
-                ? cudaMemcpyAsync(place, from + row * row_bytes, count * row_bytes, cudaMemcpyHostToDevice, gpu->loader_stream)
-                : cudaMemcpy2DAsync(place, pitch_bytes, from + row * row_bytes, row_bytes, row_bytes, count, cudaMemcpyHostToDevice, gpu->loader_stream);
+        cudaError_t result =
+            pitch_bytes == row_bytes
+                ? cudaMemcpyAsync(place, from + row * row_bytes, count * row_bytes, cudaMemcpyHostToDevice,
+                                  gpu->loader_stream)
+                : cudaMemcpy2DAsync(place, pitch_bytes, from + row * row_bytes, row_bytes, row_bytes, count,
+                                    cudaMemcpyHostToDevice, gpu->loader_stream);
         if (!gpu_check(result, doing, error))
             return false;
     }
     return gpu_check(cudaStreamSynchronize(gpu->loader_stream), doing, error);
 }
 
-static bool attach_vectors(struct gpu *gpu, struct backend_matrix *matrix, const float *vectors, struct error *error) {
+static bool attach_vectors(struct gpu *gpu, struct backend_matrix *matrix, const float *vectors,
+                           struct error *error) {
     size_t column_bytes = sizeof(float) * matrix->vector_count;
     return matrix->vector_count == 0 ||
            (gpu_allocate(gpu, vectors_bytes(matrix), 0, &matrix->vectors, error) &&
-            upload_rows(gpu, matrix->vectors, column_bytes, (const char *)vectors, column_bytes, matrix->n, error));
+            upload_rows(gpu, matrix->vectors, column_bytes, (const char *)vectors, column_bytes, matrix->n,
+                        error));
 }
 
 static bool attach_kernels(struct planner *planner, struct backend_matrix *matrix,
@@ -51,8 +57,8 @@ static bool attach_kernels(struct planner *planner, struct backend_matrix *matri
     return kernels_load_linked(&matrix->kernels, planner->kernels, planner->gpu, matrix->cubin, error);
 }
 
-bool weights_create(struct planner *planner, const struct backend_matrix_spec *spec, struct backend_matrix **matrix,
-                    struct error *error) {
+bool weights_create(struct planner *planner, const struct backend_matrix_spec *spec,
+                    struct backend_matrix **matrix, struct error *error) {
     static uint64_t last_id;
     struct backend_matrix *fresh = malloc(sizeof *fresh);
     if (fresh == NULL)
@@ -64,7 +70,8 @@ bool weights_create(struct planner *planner, const struct backend_matrix_spec *s
                                      .panel = panel_of(planner->gpu, spec->n, spec->k, spec->dtype),
                                      .vector_count = spec->vector_count};
     if (!gpu_allocate(planner->gpu, b_bytes(fresh), 0, &fresh->b, error) ||
-        !attach_vectors(planner->gpu, fresh, spec->vectors, error) || !attach_kernels(planner, fresh, spec, error)) {
+        !attach_vectors(planner->gpu, fresh, spec->vectors, error) ||
+        !attach_kernels(planner, fresh, spec, error)) {
         weights_destroy(planner, fresh);
         return false;
     }
@@ -75,7 +82,8 @@ bool weights_create(struct planner *planner, const struct backend_matrix_spec *s
 bool weights_upload(struct gpu *gpu, struct backend_matrix *matrix, uint32_t first_row, uint32_t rows,
                     const void *weights, struct error *error) {
     size_t pitch_bytes = 2ULL * matrix->panel.pitch;
-    return upload_rows(gpu, matrix->b + first_row * pitch_bytes, pitch_bytes, weights, 2ULL * matrix->k, rows, error);
+    return upload_rows(gpu, matrix->b + first_row * pitch_bytes, pitch_bytes, weights, 2ULL * matrix->k, rows,
+                       error);
 }
 
 void weights_destroy(struct planner *planner, struct backend_matrix *matrix) {

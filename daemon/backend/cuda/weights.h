@@ -18,12 +18,13 @@ struct backend_matrix {
 
 MUST_CHECK bool weights_create(struct planner *planner, const struct backend_matrix_spec *spec,
                                struct backend_matrix **matrix, struct error *error);
-MUST_CHECK bool weights_upload(struct gpu *gpu, struct backend_matrix *matrix, uint32_t first_row, uint32_t rows,
-                               const void *weights, struct error *error);
+MUST_CHECK bool weights_upload(struct gpu *gpu, struct backend_matrix *matrix, uint32_t first_row,
+                               uint32_t rows, const void *weights, struct error *error);
 void weights_destroy(struct planner *planner, struct backend_matrix *matrix);
 
 /* For these columns, with no rows yet. */
-static inline struct finish_params weights_finish(const struct backend_matrix *matrix, uint32_t first_column, uint32_t columns) {
+static inline struct finish_params weights_finish(const struct backend_matrix *matrix, uint32_t first_column,
+                                                  uint32_t columns) {
     return (struct finish_params){.vectors = matrix->vectors,
                                   .vector_count = matrix->vector_count,
                                   .first_column = first_column,

@@ -1,0 +1,217 @@
+/* Kernel time: what the plan runs for one unsliced batch that is already on the device, beside the fastest of
+ * all the algorithms that cuBLASLt offers for that exact height, split-K ones included. Calls do not overlap.
+ *
+ *   kernel_time --shapes NxK,... --heights M,... [--cold] [--verbose]
+ *
+ * Prints a JSON list. With --cold, successive calls use different copies of B, so that it comes from HBM. */
+#include <getopt.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#include "daemon/backend/cuda/plan.h"
+
+enum { LIST_MAX = 128, PEER_WORKSPACE_BYTES = 64 << 20, COLD_BYTES = 192 << 20, ROUNDS = 3 };
+
+struct bench {
+    struct gpu gpu;
+    struct kernels kernels;
+    struct planner planner;
+    cublasLtHandle_t library;
+    bool cold;
+    uint64_t peer_workspace;
+    struct error error;
+
+    struct trial trial;
+    struct plan *plan;
+    uint64_t copies; /* of B */
+    size_t b_bytes;
+    int copy_count;
+    uint32_t rows;
+    struct library_call *peer;
+    int algorithm;
+};
+
+static struct product product_for(const struct bench *bench, int call, uint32_t first_row, uint32_t rows) {
+    struct product product = trial_product(&bench->trial, rows);
+    product.a += 2ULL * first_row * product.pitch;
+    product.b = bench->copies + (size_t)(call % bench->copy_count) * bench->b_bytes;
+    product.finish.rows.first.c += first_row * product.finish.rows.c_step_bytes;
+    return product;
+}
+
+/* A batch taller than the plan's greatest height is that height again and again, then the rest. */
+static cudaError_t run_plan(void *context, int call, cudaStream_t stream) {
+    const struct bench *bench = context;
+    cudaError_t result = cudaSuccess;
+    for (uint32_t row = 0; row < bench->rows && result == cudaSuccess; row += BACKEND_PASS_ROWS) {
+        uint32_t rows = MIN(bench->rows - row, BACKEND_PASS_ROWS);
+        struct product product = product_for(bench, call, row, rows);
+        result = method_launch(&bench->gpu, plan_fastest(bench->plan, rows), &product, stream);
+    }
+    return result;
+}
+
+static cudaError_t run_own(void *context, int call, cudaStream_t stream) {
+    const struct bench *bench = context;
+    struct product product = product_for(bench, call, 0, bench->rows);
+    return method_launch(&bench->gpu, plan_own(bench->plan, bench->rows), &product, stream);
+}
+
+static cudaError_t run_peer(void *context, int call, cudaStream_t stream) {
+    const struct bench *bench = context;
+    struct product product = product_for(bench, call, 0, bench->rows);
+    return library_run(bench->peer, bench->algorithm, product.a, product.b, product.finish.rows.first.c,
+                       bench->peer_workspace, stream);
+}
+
+/* Lowers `best_us` if this run is faster. */
+static bool time_work(struct bench *bench, trial_work *work, float *best_us) {
+    bool is_long = (uint64_t)MAX(bench->rows, 256) * bench->b_bytes > 1ULL << 35;
+    float time_us = 0;
+    if (!trial_time(&bench->trial, work, bench, is_long ? 4 : 48, 5, &time_us, &bench->error))
+        return false;
+    *best_us = fminf(*best_us, time_us);
+    return true;
+}
+
+static bool choose_peer(struct bench *bench) {
+    float best_us = INFINITY;
+    int best = 0;
+    for (bench->algorithm = 0; bench->algorithm < bench->peer->count; bench->algorithm++) {
+        float before_us = best_us;
+        if (!time_work(bench, run_peer, &best_us))
+            return false;
+        if (best_us < before_us)
+            best = bench->algorithm;
+    }
+    bench->algorithm = best;
+    return true;
+}
+
+/* The contenders take turns, because a hot card slows down. Each is given its best round. */
+static bool measure(struct bench *bench, const char *separator) {
+    const struct panel *panel = &bench->trial.panel;
+    bench->peer =
+        library_call_create(bench->library, (struct library_shape){.rows = bench->rows,
+                                                                   .columns = panel->columns,
+                                                                   .pitch = panel->pitch,
+                                                                   .dtype = panel->dtype,
+                                                                   .workspace_bytes = PEER_WORKSPACE_BYTES,
+                                                                   .may_split_k = true});
+    if (bench->peer == NULL)
+        return error_set(&bench->error, STATUS_BAD_REQUEST, "cuBLASLt offers nothing for %u rows",
+                         bench->rows);
+    float plan_us = INFINITY;
+    float own_us = INFINITY;
+    float peer_us = INFINITY;
+    bool timed = choose_peer(bench);
+    for (int round = 0; round < ROUNDS && timed; round++)
+        timed = time_work(bench, run_plan, &plan_us) && time_work(bench, run_peer, &peer_us) &&
+                time_work(bench, run_own, &own_us);
+    library_call_free(bench->peer);
+
+    char name[METHOD_NAME_BYTES];
+    if (timed)
+        printf("%s{\"n\":%u,\"k\":%u,\"m\":%u,\"cold\":%s,\"ours_us\":%.2f,\"cublaslt_us\":%.2f,\"own_kernel_"
+               "us\":%.2f,\"kernel\":\"%s\"}",
+               separator, panel->columns, panel->pitch, bench->rows, bench->cold ? "true" : "false", plan_us,
+               peer_us, own_us, method_name(plan_fastest(bench->plan, bench->rows), name));
+    return timed;
+}
+
+static bool measure_shape(struct bench *bench, uint32_t n, uint32_t k, const uint32_t *heights,
+                          size_t count) {
+    static const char *separator = "[\n";
+    struct error *error = &bench->error;
+    struct panel panel = panel_of(&bench->gpu, n, k, DTYPE_F16);
+    if (panel.columns != n || panel.pitch != k)
+        return error_set(error, STATUS_BAD_REQUEST, "%ux%u is not one unpadded panel", n, k);
+    uint32_t tallest = 0;
+    for (size_t i = 0; i < count; i++)
+        tallest = MAX(tallest, heights[i]);
+    bench->b_bytes = 2ULL * n * k;
+    bench->copy_count = bench->cold ? (int)MIN(COLD_BYTES / bench->b_bytes + 1, 48) : 1;
+    size_t copies_bytes = (size_t)bench->copy_count * bench->b_bytes;
+
+    bool fine = planner_get(&bench->planner, panel, &bench->plan, error) &&
+                trial_open(&bench->trial, &bench->gpu, &bench->kernels, panel,
+                           round_up(tallest, BACKEND_PASS_ROWS), error) &&
+                gpu_allocate(&bench->gpu, copies_bytes, 0, &bench->copies, error);
+    for (size_t at = 0; at < copies_bytes && fine; at += bench->b_bytes)
+        fine = gpu_check(cudaMemcpyAsync(gpu_pointer(bench->copies + at), gpu_pointer(bench->trial.b),
+                                         bench->b_bytes, cudaMemcpyDefault, bench->gpu.loader_stream),
+                         "copying B", error);
+    for (size_t i = 0; i < count && fine; i++, separator = ",\n") {
+        bench->rows = heights[i];
+        fine = measure(bench, separator);
+    }
+    if (fine) {
+        gpu_free(&bench->gpu, bench->copies, copies_bytes);
+        trial_close(&bench->trial);
+        planner_put(&bench->planner, bench->plan);
+    }
+    return fine;
+}
+
+/* The positive numbers in a list like "1,2" or "8x16,4x4"; 0 if anything else is there. */
+static size_t parse_numbers(char *text, uint32_t numbers[LIST_MAX]) {
+    size_t count = 0;
+    for (char *word = strsep(&text, ",x"); word != NULL; word = strsep(&text, ",x")) {
+        char *end = NULL;
+        unsigned long number = strtoul(word, &end, 10);
+        if (count == LIST_MAX || *end != '\0' || number == 0 || number > MATRIX_K_MAX)
+            return 0;
+        numbers[count++] = (uint32_t)number;
+    }
+    return count;
+}
+
+static void print_note(const char *line) {
+    (void)fprintf(stderr, "%s\n", line);
+}
+
+int main(int argc, char **argv) {
+    static const struct option options[] = {{"shapes", required_argument, NULL, 's'},
+                                            {"heights", required_argument, NULL, 'h'},
+                                            {"cold", no_argument, NULL, 'c'},
+                                            {"verbose", no_argument, NULL, 'v'},
+                                            {0}};
+    static struct bench bench;
+    struct backend_config config = {0};
+    uint32_t sides[LIST_MAX];
+    uint32_t heights[LIST_MAX];
+    size_t side_count = 0;
+    size_t height_count = 0;
+    for (int option = 0; option != '?' && (option = getopt_long(argc, argv, "", options, NULL)) != -1;) {
+        switch (option) {
+        case 's': side_count = parse_numbers(optarg, sides); break;
+        case 'h': height_count = parse_numbers(optarg, heights); break;
+        case 'c': bench.cold = true; break;
+        case 'v': config.note = print_note; break;
+        default: side_count = 0;
+        }
+    }
+    if (side_count == 0 || side_count % 2 != 0 || height_count == 0) {
+        print_note("usage: kernel_time --shapes NxK,... --heights M,... [--cold] [--verbose]");
+        return 2;
+    }
+
+    struct backend_info info = {0};
+    bench.planner = (struct planner){.gpu = &bench.gpu, .kernels = &bench.kernels};
+    bool fine = gpu_open(&bench.gpu, &config, &info, &bench.error) &&
+                kernels_load(&bench.kernels, &bench.gpu, &info, &bench.error) &&
+                gpu_allocate(&bench.gpu, PEER_WORKSPACE_BYTES, 0, &bench.peer_workspace, &bench.error) &&
+                (cublasLtCreate(&bench.library) == CUBLAS_STATUS_SUCCESS ||
+                 error_set(&bench.error, STATUS_UNAVAILABLE, "cuBLASLt did not start"));
+    for (size_t i = 0; i < side_count && fine; i += 2)
+        fine = measure_shape(&bench, sides[i], sides[i + 1], heights, height_count);
+    if (!fine) {
+        print_note(bench.error.message);
+        return 1;
+    }
+    puts("\n]");
+    return 0;
+}
