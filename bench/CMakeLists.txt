@@ -1,8 +1,6 @@
 if(MATMULD_HAVE_CUDA)
   add_executable(cublas_peer cublas_peer.c cublas_trip.c)
-  target_link_libraries(cublas_peer PRIVATE timing CUDA::cublasLt CUDA::cudart_static)
-  # The static CUDA runtime needs the C++ library.
-  set_target_properties(cublas_peer PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(cublas_peer PRIVATE timing CUDA::cublasLt CUDA::cudart_static stdc++)
 endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/kernel_time.cmake OPTIONAL)

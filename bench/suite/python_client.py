@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from suite.figures import Figure, at_least_times, at_most_times, worst
-from suite.programs import BUILD, ROOT, listed, script
+from suite.programs import BUILD, listed, script
 from suite.session import REFERENCE, Session
 
 IN_PLACE_FROM_M = 128
@@ -17,7 +17,7 @@ def prepended(variable: str, folder: object) -> dict[str, str]:
 def python_client(session: Session) -> Iterator[Figure]:
     command = [*script("python_peer.py"), "--socket", session.daemon.socket, "--matrix", REFERENCE]
     command += ["--heights", listed(session.scale.heights), "--seconds", session.seconds(0.04)]
-    env = prepended("PYTHONPATH", ROOT / "clients" / "python") | prepended("LD_LIBRARY_PATH", BUILD / "lib")
+    env = prepended("PYTHONPATH", BUILD / "lib" / "python") | prepended("LD_LIBRARY_PATH", BUILD / "lib")
     peer = session.run(
         [*command, *([] if session.on_gpu else ["--no-torch"])], env | {"MATMULD_BUILD": str(BUILD)}
     )
