@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from suite import kernels, layers, python_client, rings, serving
 from suite.figures import Figure
@@ -63,13 +63,14 @@ def run_section(section: Section, session: Session, patience: float) -> Outcome:
         raise BenchError(f"no end after {timeout_s:g} s")
 
     outcome = Outcome(section.name)
+    judged = session.on_gpu or section.group == "host"  # the other targets are a GPU's
     began = time.monotonic()
     signal.signal(signal.SIGALRM, give_up)
     try:
         try:
             signal.setitimer(signal.ITIMER_REAL, timeout_s)
             for figure in section.measure(session):
-                outcome.figures.append(figure)
+                outcome.figures.append(figure if judged else replace(figure, target=None))
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     except Skipped as reason:

@@ -37,7 +37,7 @@ class Session:
         self._daemon: Daemon | None = None
 
     def seconds(self, on_gpu: float) -> float:
-        return on_gpu * self.scale.time_factor
+        return max(0.001, round(on_gpu * self.scale.time_factor, 3))
 
     def new_daemon(self, matrices: Matrices, **options: Any) -> Daemon:
         return Daemon(matrices, {"backend": self.scale.backend, **options}, self.log)
@@ -72,7 +72,7 @@ class Session:
     def bench_command(self, seconds: float, daemon: Daemon | None = None, **flags: object) -> list[object]:
         """Each keyword is an option of `matmulctl bench`: True for a switch, and a list to repeat it."""
         arguments: list[object] = []
-        for name, value in {"matrix": REFERENCE, "seconds": seconds, "warm_up": 0.02, **flags}.items():
+        for name, value in {"matrix": REFERENCE, "seconds": seconds, "warm_up": self.seconds(0.02), **flags}.items():
             for item in value if isinstance(value, list) else [value]:
                 arguments += [f"--{name.replace('_', '-')}", *([] if item is True else [item])]
         return self.ctl("bench", *arguments, daemon=daemon)
