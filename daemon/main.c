@@ -115,7 +115,7 @@ static _Noreturn void exit_without_device(struct daemon *daemon) {
         server_fail(service->server, &error);
         if (daemon->http != NULL)
             http_fail(daemon->http, &error);
-        set_deadline(daemon, FAREWELL_MS);
+        set_deadline(daemon, daemon->loaded ? FAREWELL_MS : 0);
         while (!daemon->deadline_passed)
             uv_run(&daemon->loop, UV_RUN_ONCE);
         stop_listening(daemon);

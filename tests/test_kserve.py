@@ -104,7 +104,9 @@ def test_perf_analyzer_measures_it(daemon, tmp_path):
     env = {"LD_LIBRARY_PATH": home / "nvidia/cuda_runtime/lib", "no_proxy": "*"}
     result = run(home / "bin" / "perf_analyzer", *flags, env=env, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(r"Client: \s+Request count: 40\b.*Server: \s+Inference count: [1-9]", result.stdout, re.S)
+    assert re.search(
+        r"Client: \s+Request count: 40\b.*Server: \s+Inference count: [1-9]", result.stdout, re.S
+    )
 
 
 @pytest.mark.parametrize(("rows", "binary"), [(0, True), (0, False), (1, True), (90, False), (4000, True)])
@@ -249,7 +251,16 @@ def test_a_token_guards_all_but_health_and_metrics(start_daemon, tmp_path):
     ],
 )
 def test_infer_beyond_loopback_needs_a_token(tmp_path, token, status, words):
-    flags = ["--backend", "cpu", "--matrix", "w=random:8x8", "--http", "0.0.0.0:1", "--set", "http.infer=true"]
+    flags = [
+        "--backend",
+        "cpu",
+        "--matrix",
+        "w=random:8x8",
+        "--http",
+        "0.0.0.0:1",
+        "--set",
+        "http.infer=true",
+    ]
     if token is not None:
         (tmp_path / "token").write_bytes(token)
         flags += ["--set", f"http.token_file={tmp_path}/token"]

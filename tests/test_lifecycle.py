@@ -23,7 +23,9 @@ def health(daemon):
 
 def codes(daemon):
     """The answers of live, ready and a model's ready."""
-    return [daemon.http(path).status for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/w/ready")]
+    return [
+        daemon.http(path).status for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/w/ready")
+    ]
 
 
 def test_version_and_help():

@@ -29,7 +29,10 @@ def infer_bytes(model, a, headers=None, **options):
     """A whole request as it travels."""
     body, own = infer_body(a, **options)
     headers = {"Host": "localhost", "Content-Length": len(body), **own, **(headers or {})}
-    lines = [f"POST /v2/models/{model}/infer HTTP/1.1", *(f"{key}: {value}" for key, value in headers.items())]
+    lines = [
+        f"POST /v2/models/{model}/infer HTTP/1.1",
+        *(f"{key}: {value}" for key, value in headers.items()),
+    ]
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 

@@ -6,6 +6,7 @@
 #include "daemon/front/http/routes.h"
 
 enum {
+    SWEEP_MS = 500,
     CONNECTION_BYTES = 64 << 10,   /* libmicrohttpd's buffer, which bounds a request's headers */
     SKIPPED_BODY_BYTES = 64 << 20, /* for a route that sets no limit of its own */
 };
@@ -16,7 +17,7 @@ struct http {
     struct MHD_Daemon *library; /* NULL once stopped */
     uv_poll_t poll;             /* the library's epoll descriptor */
     uv_idle_t again;            /* while it has work that no event will announce */
-    uv_timer_t stall_sweep;
+    uv_timer_t sweep;
     bool closed;
 };
 
@@ -49,29 +50,19 @@ static void wake(struct site *site) {
     uv_idle_start(&http->again, on_again);
 }
 
-static void on_stall_sweep(uv_timer_t *timer) {
-    struct http *http = CONTAINER_OF(timer, struct http, stall_sweep);
-    uint64_t stall_ms = http->site.service->options->limits.stall_ms;
-    bool any_begun = false;
-    for (struct list_node *node = http->site.visits.first; node != NULL; node = node->next) {
-        struct visit *visit = visit_at(node);
-        const struct visit_turn *turn = &visit->turn;
-        any_begun |= turn->begun;
-        if (!turn->begun || turn->paused || visit->closing ||
-            uv_now(timer->loop) - turn->progress_ms < stall_ms)
-            continue;
-        log_line(LEVEL_WARNING, "closing an HTTP connection that stalled in mid-%s (limits.stall_ms)",
-                 turn->queued ? "reply" : "request");
-        visit_hang_up(visit);
-    }
-    if (!any_begun)
+static void on_sweep(uv_timer_t *timer) {
+    struct http *http = CONTAINER_OF(timer, struct http, sweep);
+    for (struct list_node *node = http->site.visits.first; node != NULL; node = node->next)
+        visit_inspect(visit_at(node));
+    if (http->site.connections == 0)
         uv_timer_stop(timer);
 }
 
-static void start_stall_sweep(struct http *http) {
-    uint64_t stall_ms = http->site.service->options->limits.stall_ms;
-    if (stall_ms != 0 && !uv_is_active((uv_handle_t *)&http->stall_sweep))
-        uv_timer_start(&http->stall_sweep, on_stall_sweep, stall_ms / 4 + 1, stall_ms / 4 + 1);
+static void start_sweep(struct http *http) {
+    uint64_t quarter_ms = http->site.service->options->limits.stall_ms / 4 + 1;
+    uint64_t period_ms = quarter_ms < SWEEP_MS ? quarter_ms : SWEEP_MS;
+    if (!uv_is_active((uv_handle_t *)&http->sweep))
+        uv_timer_start(&http->sweep, on_sweep, period_ms, period_ms);
 }
 
 /* Closes the connection that has been quiet for longest, short of losing an accepted request. */
@@ -94,6 +85,7 @@ static void on_accepted(struct acceptor *acceptor, int fd, const struct sockaddr
         make_room(acceptor);
     (void)MHD_add_connection(http->library, fd, peer, bytes); /* a failure closes the descriptor */
     wake(&http->site);
+    start_sweep(http);
 }
 
 static void on_connection(void *context, struct MHD_Connection *connection, void **slot,
@@ -119,7 +111,7 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
                                   const char *method, const char *version, const char *bytes, size_t *count,
                                   void **slot) {
-    (void)version;
+    (void)context, (void)version;
     if (*slot != NULL)
         return visit_advance(*slot, bytes, count) ? MHD_YES : MHD_NO;
     struct visit *visit =
@@ -129,7 +121,6 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
     *slot = visit;
     visit->turn = (struct visit_turn){.begun = true, .body_limit_bytes = SKIPPED_BODY_BYTES};
     visit_note_progress(visit);
-    start_stall_sweep(context);
     routes_dispatch(visit, method, path);
     return visit_begin_body(visit) ? MHD_YES : MHD_NO;
 }
@@ -145,7 +136,7 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
 static bool start_library(struct http *http, struct error *error) {
     uv_loop_t *loop = http->site.service->loop;
     http->library = MHD_start_daemon(
-        MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, on_request, http,
+        MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, on_request, NULL,
         MHD_OPTION_NOTIFY_CONNECTION, on_connection, &http->site, MHD_OPTION_NOTIFY_COMPLETED, on_completed,
         NULL, MHD_OPTION_CONNECTION_LIMIT, 2U * HTTP_CONNECTIONS_MAX, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
         (size_t)CONNECTION_BYTES, MHD_OPTION_END);
@@ -159,7 +150,7 @@ static bool start_library(struct http *http, struct error *error) {
     }
     uv_poll_start(&http->poll, UV_READABLE, on_events);
     uv_idle_init(loop, &http->again);
-    uv_timer_init(loop, &http->stall_sweep);
+    uv_timer_init(loop, &http->sweep);
     return true;
 }
 
@@ -208,7 +199,7 @@ void http_stop(struct http *http) {
         acceptor_close(&http->acceptor);
     uv_close((uv_handle_t *)&http->poll, on_closed);
     uv_close((uv_handle_t *)&http->again, NULL);
-    uv_close((uv_handle_t *)&http->stall_sweep, NULL);
+    uv_close((uv_handle_t *)&http->sweep, NULL);
     MHD_stop_daemon(http->library);
     http->library = NULL;
 }

@@ -127,6 +127,8 @@ static void write_matrices(FILE *out, const struct catalog *catalog) {
 static void write_gauges(FILE *out, const struct site *site, const struct stats_report *total) {
     const struct service *service = site->service;
     metrics_gauge(out, "matmuld_ready", "1 while new work is accepted.", service->status == HEALTH_READY);
+    metrics_gauge(out, "matmuld_last_reload_failed", "1 from a failed reload until a good one.",
+                  service->loader != NULL && loader_last_reload_failed(service->loader));
     metrics_gauge(out, "matmuld_queued_rows", "Rows accepted and not yet in a batch.",
                   (double)total->queued_rows);
     metrics_family(out, "matmuld_connections", "gauge", "Open connections.");

@@ -1,5 +1,6 @@
 #include "daemon/front/http/visit.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -210,9 +211,29 @@ void visit_finish(struct visit *visit) {
     *turn = (struct visit_turn){0};
 }
 
+static int descriptor_of(const struct visit *visit) {
+    return MHD_get_connection_info(visit->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
 void visit_hang_up(struct visit *visit) {
-    const union MHD_ConnectionInfo *info =
-        MHD_get_connection_info(visit->connection, MHD_CONNECTION_INFO_CONNECTION_FD);
     visit->closing = true;
-    (void)shutdown(info->connect_fd, SHUT_RDWR);
+    (void)shutdown(descriptor_of(visit), SHUT_RDWR);
+}
+
+void visit_inspect(struct visit *visit) {
+    const struct visit_turn *turn = &visit->turn;
+    const struct service *service = visit->site->service;
+    if (turn->paused)
+        return;
+    /* libmicrohttpd's epoll is edge-triggered and it stops at a short read, so it misses an end of file that
+     * came with the last bytes. A shutdown makes a new edge. */
+    struct pollfd peer = {.fd = descriptor_of(visit), .events = POLLRDHUP};
+    if (poll(&peer, 1, 0) > 0)
+        (void)shutdown(peer.fd, SHUT_RD);
+    if (turn->begun && !visit->closing &&
+        uv_now(service->loop) - turn->progress_ms >= service->options->limits.stall_ms) {
+        log_line(LEVEL_WARNING, "closing an HTTP connection that stalled in mid-%s (limits.stall_ms)",
+                 turn->queued ? "reply" : "request");
+        visit_hang_up(visit);
+    }
 }

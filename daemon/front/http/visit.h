@@ -89,5 +89,7 @@ void visit_note_progress(struct visit *visit);
 void visit_finish(struct visit *visit);
 /* libmicrohttpd closes the connection when it next runs. */
 void visit_hang_up(struct visit *visit);
+/* Every so often: has the connection closed if its client has stalled or left. */
+void visit_inspect(struct visit *visit);
 
 #endif

@@ -175,7 +175,7 @@ static bool read_data(struct kserve_body *body, const json_t *data, struct error
     body->values_bytes = count * sizeof(float);
     body->values = malloc(body->values_bytes);
     if (body->values == NULL)
-        return error_set(error, STATUS_OVERLOADED, "no memory for %zu values; try again shortly", count);
+        return budget_host_exhausted(error);
     for (size_t i = 0; i < count; i++) {
         const json_t *list = nested ? json_array_get(data, i / call->columns) : data;
         if (!json_number_read(json_array_get(list, nested ? i % call->columns : i), &body->values[i], error))

@@ -1,6 +1,5 @@
-/* One KServe inference, from its headers to its reply: read the JSON, validate, read A into the pinned pool,
- * run it on the engine and write the response. Long JSON is read and written off the loop. Loop thread only.
- */
+/* Reads a KServe inference request: its headers, then its JSON, off the loop if that is long, and once it is
+ * valid, A into the pinned pool. Loop thread only. */
 #ifndef DAEMON_FRONT_KSERVE_INFER_H
 #define DAEMON_FRONT_KSERVE_INFER_H
 

@@ -1,0 +1,112 @@
+#include "daemon/front/kserve/compute.h"
+
+#include "proto/clock.h"
+
+enum { LOOP_RESPONSE_BYTES = 16 << 10 };
+
+static void write_response(uv_work_t *work) {
+    struct inference *infer = CONTAINER_OF(work, struct inference, work);
+    struct kserve_result result = inference_result(infer);
+    kserve_response_write(&result, &infer->response);
+}
+
+static void send_response(uv_work_t *work, int status) {
+    (void)status;
+    struct inference *infer = CONTAINER_OF(work, struct inference, work);
+    if (!inference_return(infer))
+        return;
+    struct kserve_response response = infer->response;
+    infer->response.text = NULL;
+    if (response.text == NULL) {
+        (void)budget_host_exhausted(&infer->error);
+        inference_refuse(infer);
+        return;
+    }
+    bool binary = infer->body.binary_output;
+    visit_reply(
+        infer->visit, MHD_HTTP_OK, binary ? "application/octet-stream" : "application/json",
+        (struct reply_body){response.text, response.text_bytes, response.c_follows ? &infer->c : NULL});
+    char length[24];
+    (void)snprintf(length, sizeof length, "%zu", response.json_bytes);
+    if (binary)
+        visit_add_header(infer->visit, JSON_LENGTH_HEADER, length);
+    /* A slow reader must not keep a replaced matrix on the device. */
+    matrix_release(infer->request.matrix);
+    infer->request.matrix = NULL;
+}
+
+static void on_computed(struct letter *letter) {
+    struct inference *infer = CONTAINER_OF(letter, struct inference, letter);
+    if (!inference_return(infer))
+        return;
+    if (infer->request.status != STATUS_OK) {
+        request_explain(&infer->request, &infer->error);
+        inference_release(infer);
+        visit_reply_error(infer->visit, 0, &infer->error);
+        return;
+    }
+    tensor_release(&infer->a);
+    inference_leave(infer);
+    if (infer->response_charged_bytes > LOOP_RESPONSE_BYTES) {
+        (void)uv_queue_work(infer->site->service->loop, &infer->work, write_response, send_response);
+    } else {
+        write_response(&infer->work);
+        send_response(&infer->work, 0);
+    }
+}
+
+/* Engine thread. */
+static void post_computed(struct request *request) {
+    struct inference *infer = CONTAINER_OF(request, struct inference, request);
+    mailbox_post(infer->site->service->mailbox, &infer->letter);
+}
+
+static void submit_once_registered(struct inference *infer) {
+    struct service *service = infer->site->service;
+    const struct tensor *tensors[] = {&infer->a, &infer->c, &infer->indices};
+    enum pool_state state = POOL_REGISTERED;
+    for (size_t i = 0; i < COUNT_OF(tensors) && state == POOL_REGISTERED; i++)
+        state = tensor_state(tensors[i], &infer->error);
+    if (state == POOL_REFUSED) {
+        inference_refuse(infer);
+        return;
+    }
+    inference_leave(infer);
+    if (state == POOL_REGISTERING)
+        pool_wait(service->pool, &infer->waiter);
+    else
+        engine_submit(service->engine, &infer->request);
+}
+
+static void on_registered(struct pool_waiter *waiter) {
+    struct inference *infer = CONTAINER_OF(waiter, struct inference, waiter);
+    if (inference_return(infer))
+        submit_once_registered(infer);
+}
+
+static bool reserve_results(struct inference *infer) {
+    struct kserve_result result = inference_result(infer);
+    return tensor_reserve(&infer->c, infer->c.bytes, &infer->error) &&
+           tensor_reserve(&infer->indices, infer->indices.bytes, &infer->error) &&
+           inference_charge(infer, &infer->response_charged_bytes, kserve_response_capacity(&result));
+}
+
+void compute_begin(struct inference *infer) {
+    struct service *service = infer->site->service;
+    if (!service_admits(service, &infer->error) || !reserve_results(infer)) {
+        inference_refuse(infer);
+        return;
+    }
+    struct request *request = &infer->request;
+    request->a = tensor_row_store(&infer->a);
+    request->c = tensor_row_store(&infer->c);
+    request->indices = tensor_row_store(&infer->indices);
+    request->flow = &infer->flow;
+    request->accepted_ns = clock_now_ns();
+    request->done = post_computed;
+    infer->letter.deliver = on_computed;
+    infer->waiter.resume = on_registered;
+    mailbox_stay_awake(service->mailbox, request->accepted_ns);
+    visit_accept(infer->visit);
+    submit_once_registered(infer);
+}

@@ -1,0 +1,208 @@
+"""HTTP under rude clients and past its limits, while a well-behaved client checks every bit of its replies."""
+
+import contextlib
+import json
+import os
+import resource
+import socket
+import struct
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from harness import Daemon, assert_same_bits, random_rows, wait_until
+from harness.kserve import (
+    JSON_LENGTH,
+    connect,
+    error_of,
+    infer,
+    infer_body,
+    infer_bytes,
+    read_metrics,
+    receive,
+    result_of,
+)
+from harness.mock_device import device  # noqa: F401 (a fixture)
+
+B = random_rows(4096, 16)
+A = random_rows(3, 16)
+MIB = 1 << 20
+LIMITS = {"line_bytes": MIB, "tensor_bytes": 16 * MIB, "memory_bytes": 96 * MIB, "stall_ms": 1000}
+CONNECTIONS_MAX, PRODUCTS_MAX = 1024, 960
+
+
+@pytest.fixture(scope="module")
+def shared_daemon(start_shared_daemon):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
+    options = {"http.infer": True, **{f"limits.{key}": value for key, value in LIMITS.items()}}
+    return start_shared_daemon({"w": B, "deep": "random:8x4096"}, options=options, http=True)
+
+
+def open_connections(daemon):
+    """Other than the one that asks."""
+    return read_metrics(daemon)['matmuld_connections{transport="http"}'] - 1
+
+
+def count_descriptors(daemon):
+    return len(os.listdir(f"/proc/{daemon.pid}/fd"))
+
+
+@pytest.fixture
+def daemon(shared_daemon):
+    """Keeps a bystander at work during the test, and afterwards wants every descriptor back."""
+    daemon, stop, results = shared_daemon, threading.Event(), []
+    with daemon.connect() as wire:
+        expected, descriptors = wire.gemm(A, matrix="w"), count_descriptors(daemon)
+
+        def stand_by():
+            while not stop.wait(0.01):
+                wire.send_gemm(A, matrix="w")
+                results.append(wire.receive())
+
+        thread = threading.Thread(target=stand_by)
+        thread.start()
+        yield daemon
+        stop.set()
+        thread.join()
+        for reply in results:
+            if reply.code != "overloaded":
+                assert_same_bits(reply.array, expected)
+        wait_until(lambda: count_descriptors(daemon) <= descriptors, "the descriptors to come back")
+    assert_same_bits(result_of(infer(daemon, "w", A)), expected)
+
+
+def test_requests_split_at_every_byte_or_pipelined(daemon):
+    expected = daemon.gemm(A, matrix="w")
+    with connect(daemon.http_port) as web:
+        web.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for byte in infer_bytes("w", A):
+            web.sendall(bytes([byte]))
+            os.sched_yield()
+        assert_same_bits(result_of(receive(web)), expected)
+
+        web.sendall(infer_bytes("w", A[:, 1:]) + infer_bytes("w", A, {"Connection": "close"}))
+        with web.makefile("rb") as stream:
+            replies = stream.read()
+    assert replies.startswith(b"HTTP/1.1 400")
+    assert replies.endswith(expected.tobytes())
+
+
+def test_a_stalled_sender_or_reader_is_closed_and_an_idle_one_is_not(daemon):
+    port = daemon.http_port
+    with connect(port) as idle, connect(port) as sender, connect(port) as reader:
+        reader.sendall(infer_bytes("w", random_rows(2048, 16)))
+        sender.sendall(infer_bytes("w", A)[:-5])
+        assert sender.recv(1) == b""
+        daemon.wait_log("stalled in mid-reply")
+        wait_until(lambda: open_connections(daemon) == 1)
+        idle.sendall(infer_bytes("w", A))
+        assert receive(idle).status == 200
+
+
+def test_clients_that_vanish_at_any_point(daemon):
+    requests = [
+        infer_bytes("w", A),
+        infer_bytes("w", random_rows(40, 16), binary=False),
+        b"\xff\0noise\r\n\r\n",
+    ]
+    for i in range(300):
+        request = requests[i % 3]
+        with connect(daemon.http_port) as web:
+            web.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", i % 2, 0))
+            web.sendall(request if i % 5 == 0 else request[: len(request) * i // 300])
+    wait_until(lambda: open_connections(daemon) == 0)
+
+
+def test_a_neighbours_nan_and_earlier_results_never_show(daemon):
+    for rows in (1, 7, 300):
+        assert np.isnan(result_of(infer(daemon, "w", np.full((rows + 1, 16), np.nan, "f2")))).all()
+        assert not result_of(infer(daemon, "w", np.zeros((rows, 16), "f2"))).any()
+
+
+def test_each_limit_refuses_just_past_its_value(daemon):
+    def refusal(response):
+        assert error_of(response) == (413, "too_large")
+        return json.loads(response.body)["error"]
+
+    body, _ = infer_body(A, binary=False)
+    assert daemon.http("/v2/models/w/infer", "POST", body.ljust(MIB)).status == 200
+    for too_long in (body.ljust(MIB + 1), iter([body.ljust(MIB + 1)])):
+        assert "limits.line_bytes" in refusal(daemon.http("/v2/models/w/infer", "POST", too_long))
+    assert infer(daemon, "deep", np.zeros((2048, 4096), "f2")).status == 200
+    assert "limits.tensor_bytes" in refusal(infer(daemon, "deep", np.zeros((2049, 4096), "f2")))
+    assert "limits.tensor_bytes" in refusal(infer(daemon, "w", np.zeros((2049, 16), "f2")))
+    assert "limits.memory_bytes" in refusal(infer(daemon, "w", np.zeros((2048, 16), "f2"), binary=False))
+    unsent = {"Content-Length": 1 << 50, JSON_LENGTH: 100}
+    assert "limits.tensor_bytes" in refusal(daemon.http("/v2/models/w/infer", "POST", None, unsent))
+
+
+def test_half_sent_requests_past_the_memory_limit_are_refused_not_deadlocked(daemon):
+    request = infer_bytes("deep", np.zeros((2048, 4096), "f2"))
+    with contextlib.ExitStack() as stack:
+        webs = [stack.enter_context(connect(daemon.http_port)) for _ in range(8)]
+        for start in range(0, len(request) - 1, MIB):
+            for web in webs:
+                web.sendall(request[start : min(start + MIB, len(request) - 1)])
+        assert read_metrics(daemon)["matmuld_host_memory_bytes"] <= LIMITS["memory_bytes"]
+        assert daemon.http("/health").status == 200
+        for web in webs:
+            web.sendall(request[-1:])
+        assert {error_of(r) if r.status != 200 else "ok" for r in map(receive, webs)} == {
+            "ok",
+            (503, "overloaded"),
+        }
+    wait_until(
+        lambda: read_metrics(daemon)["matmuld_host_memory_bytes"] < 17 * MIB, "the memory to come back"
+    )
+
+
+def test_a_crowd_of_idle_connections_cannot_shut_health_out(daemon):
+    with contextlib.ExitStack() as stack:
+        webs = [stack.enter_context(connect(daemon.http_port)) for _ in range(CONNECTIONS_MAX + 20)]
+        assert daemon.http("/health").status == 200
+        assert webs[0].recv(1) == b""
+        assert open_connections(daemon) <= CONNECTIONS_MAX
+
+
+@pytest.mark.usefixtures("shared_daemon")
+@pytest.mark.cpu_only
+def test_products_past_the_limit_are_refused_and_the_rest_answered(device):
+    daemon = device.start({"w": B[:8]}, options={"health.hang_ms": 600_000})
+    device.cause("endless_kernel")
+    with contextlib.ExitStack() as stack:
+        webs = [stack.enter_context(connect(daemon.http_port)) for _ in range(PRODUCTS_MAX)]
+        for web in webs:
+            web.sendall(infer_bytes("w", A))
+        wait_until(lambda: infer(daemon, "w", A[:, 1:]).status == 503, "every place to be taken")
+        assert error_of(infer(daemon, "w", A)) == (503, "overloaded")
+        assert daemon.http("/health").status == 200
+        device.mend("endless_kernel")
+        statuses = [receive(web).status for web in webs]
+    assert statuses.count(200) >= PRODUCTS_MAX - 1  # a probing request may have had the last place
+
+
+def test_a_timeout_is_answered_504(device):
+    daemon = device.start({"w": B})
+    device.cause("endless_kernel")
+    with connect(daemon.http_port) as first, connect(daemon.http_port) as second:
+        first.sendall(infer_bytes("w", A))
+        device.wait_met("endless_kernel")
+        second.sendall(infer_bytes("w", A, timeout=1))
+        wait_until(lambda: (stats := daemon.call("stats"))["queued_rows"] + stats["errors"] > 0)
+        time.sleep(0.01)
+        device.mend("endless_kernel")
+        assert error_of(receive(second)) == (504, "timeout")
+        assert receive(first).status == 200
+
+
+def test_health_answers_when_the_descriptors_are_gone():
+    with Daemon({"w": B}, http=True, prefix=["prlimit", "--nofile=128"]) as daemon:
+        with contextlib.ExitStack() as stack:
+            for _ in range(150):
+                stack.enter_context(daemon.connect())
+                stack.enter_context(connect(daemon.http_port))
+            assert [daemon.http("/health").status for _ in range(20)] == [200] * 20
+        assert daemon.http("/health").status == 200
