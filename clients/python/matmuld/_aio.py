@@ -1,0 +1,252 @@
+"""The asyncio client. Concurrent products share one connection, and the daemon batches them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections import deque
+from typing import TYPE_CHECKING, Any, Self
+
+from matmuld._arrays import Array, like, to_rows
+from matmuld._client import Client, connect
+from matmuld._errors import Error, error_for
+from matmuld._pool import Link, Patience, Settings, Transport, needs_new_connection
+from matmuld._product import (
+    Layout,
+    Matrix,
+    Reduction,
+    TopK,
+    checked_top_k,
+    make_options,
+    may_be_stale,
+    same_form,
+    top_k_result,
+)
+
+if TYPE_CHECKING:
+    from matmuld._native import Options, Outcome
+
+_DEPTH = 256  # libmatmuld's default
+
+
+class _Pipeline:
+    """One connection's outstanding products, oldest first, each holding its arrays until it is collected."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.end: Error | None = None
+        self._loop = asyncio.get_running_loop()
+        self._room = asyncio.Semaphore(_DEPTH)
+        self._waiting: deque[tuple[asyncio.Future[Outcome], Array, Array]] = deque()
+        self._fd = link.connection.poll_fd()
+        self._watching = False
+        self._pid = os.getpid()
+
+    def is_usable(self) -> bool:
+        return self.end is None and self._loop is asyncio.get_running_loop() and self._pid == os.getpid()
+
+    async def multiply(self, rows: Array, code: int, layout: Layout, options: Options) -> tuple[Array, Outcome]:
+        await self._room.acquire()
+        try:
+            if self.end is not None:
+                raise self._own_end()
+            connection = self.link.connection
+            result = layout.new_result(connection, shared=False)
+            connection.submit(rows, result, layout.m, rows.shape[-1], code, layout.out_code, options)
+        except BaseException:
+            self._room.release()
+            raise
+        future: asyncio.Future[Outcome] = self._loop.create_future()
+        self._waiting.append((future, rows, result))
+        if len(self._waiting) == 1:
+            self._loop.call_soon(self._collect)
+        outcome = await future
+        layout.check_outcome(outcome)
+        return result, outcome
+
+    def _own_end(self) -> Error:
+        """A copy for each task, since an exception carries its traceback."""
+        assert self.end is not None
+        return error_for(self.end.code, str(self.end), self.end.retry)
+
+    def _finish_oldest(self, answer: Outcome | Error) -> None:
+        future = self._waiting.popleft()[0]
+        self._room.release()
+        if future.done() or self._loop.is_closed():
+            return
+        if isinstance(answer, Error):
+            future.set_exception(answer)
+        else:
+            future.set_result(answer)
+
+    def _collect(self) -> None:
+        while self._waiting:
+            try:
+                outcome = self.link.connection.collect()
+            except Error as error:
+                self._finish_oldest(error)
+                continue
+            if outcome is None:
+                break
+            self._finish_oldest(outcome)
+        self._watch(bool(self._waiting))
+
+    def _watch(self, wanted: bool) -> None:
+        if wanted and not self._watching:
+            self._loop.add_reader(self._fd, self._collect)
+        elif self._watching and not wanted:
+            self._loop.remove_reader(self._fd)
+        self._watching = wanted
+
+    def close(self, reason: Error) -> None:
+        if self.end is not None:
+            return
+        self.end = reason
+        if self._pid == os.getpid():  # a child shares its parent's epoll set
+            self._watch(False)
+            while self._waiting:
+                self._finish_oldest(self._own_end())
+        self.link.close()
+
+
+class AsyncClient:
+    """Made by `connect_async`, for one event loop at a time. Its calls are `Client`'s, for host memory."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client  # for calls that may take long, which run in a thread
+        self._settings: Settings = client._pool.settings
+        self._pipeline: _Pipeline | None = None
+        self._matrices: dict[str | None, Matrix] = {}
+        self._lookups: dict[str | None, asyncio.Task[Matrix]] = {}
+
+    async def gemm(
+        self,
+        a: Any,
+        matrix: str | None = None,
+        *,
+        out_dtype: Any = None,
+        version: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        options = make_options(matrix, 0, None, version, label, self._timeout(timeout))
+        return like((await self._multiply(a, out_dtype, options))[0], a)
+
+    async def top_k(
+        self,
+        a: Any,
+        k: int,
+        matrix: str | None = None,
+        *,
+        version: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+    ) -> TopK[Any]:
+        options = make_options(matrix, checked_top_k(k), None, version, label, self._timeout(timeout))
+        return top_k_result(*await self._multiply(a, None, options), a)
+
+    async def reduce(
+        self,
+        a: Any,
+        how: Reduction,
+        matrix: str | None = None,
+        *,
+        version: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        options = make_options(matrix, 0, how or "", version, label, self._timeout(timeout))
+        return like((await self._multiply(a, None, options))[0], a)
+
+    async def put(self, matrix: str, weights: Any, *, label: str | None = None) -> str:
+        return await asyncio.to_thread(self._client.put, matrix, weights, label=label)
+
+    async def describe(self, matrix: str | None = None) -> Matrix:
+        self._matrices[matrix] = description = await asyncio.to_thread(self._client.describe, matrix)
+        return description
+
+    async def reload(self) -> dict[str, Any]:
+        return await asyncio.to_thread(self._client.reload)
+
+    async def info(self) -> dict[str, Any]:
+        return await asyncio.to_thread(self._client.info)
+
+    async def stats(self) -> dict[str, Any]:
+        return await asyncio.to_thread(self._client.stats)
+
+    async def health(self) -> str:
+        return await asyncio.to_thread(self._client.health)
+
+    async def close(self) -> None:
+        """Products in progress raise Error."""
+        self._client.close()
+        if self._pipeline is not None:
+            self._pipeline.close(Error("the client is closed"))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _timeout(self, timeout: float | None) -> float | None:
+        return self._settings.timeout if timeout is None else timeout
+
+    async def _look_up(self, name: str | None) -> Matrix:
+        """`describe`, asked once for all the tasks that need it at the same time."""
+        task = self._lookups.get(name)
+        if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():
+            self._lookups = {key: other for key, other in self._lookups.items() if not other.done()}
+            task = self._lookups[name] = asyncio.create_task(self.describe(name))
+        return await asyncio.shield(task)
+
+    def _usable_pipeline(self) -> _Pipeline:
+        if self._pipeline is None or not self._pipeline.is_usable():
+            if self._pipeline is not None:
+                self._pipeline.close(Error("the client moved to another event loop"))
+            self._pipeline = _Pipeline(self._client._pool.take())
+        return self._pipeline
+
+    async def _multiply(self, a: Any, out_dtype: Any, options: Options) -> tuple[Array, Outcome]:
+        rows, code = to_rows(a)
+        if not options[5]:
+            return await self._persist(rows, code, out_dtype, options)
+        try:
+            async with asyncio.timeout(options[5] / 1e6):
+                return await self._persist(rows, code, out_dtype, options)
+        except TimeoutError:
+            raise error_for("timeout", "the daemon did not answer within the timeout", retry=True) from None
+
+    async def _persist(self, rows: Array, code: int, out_dtype: Any, options: Options) -> tuple[Array, Outcome]:
+        """Tries again if the daemon goes away, or the matrix has changed its form."""
+        name = options[0]
+        matrix = self._matrices.get(name) or await self._look_up(name)
+        patience = None
+        while True:
+            pipeline = None
+            try:
+                layout = Layout(matrix, rows.shape, code, out_dtype, options)
+                pipeline = self._usable_pipeline()
+                return await pipeline.multiply(rows, code, layout, options)
+            except Error as error:
+                if needs_new_connection(error):
+                    if pipeline is not None:
+                        pipeline.close(error)
+                    patience = patience or Patience(self._settings, 0)
+                    await asyncio.sleep(patience.next_pause(error))
+                elif not may_be_stale(error) or same_form(matrix, matrix := await self._look_up(name)):
+                    raise
+
+
+async def connect_async(
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    timeout: float | None = None,
+    reconnect: float = 10.0,
+    transport: Transport = "auto",
+) -> AsyncClient:
+    """As `connect`. Waits never spin."""
+    client = await asyncio.to_thread(
+        connect, socket, timeout=timeout, reconnect=reconnect, transport=transport, spin_us=0
+    )
+    return AsyncClient(client)

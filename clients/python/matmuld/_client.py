@@ -1,0 +1,234 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+
+from matmuld._arrays import Array, dtype_code, is_tensor, like, numpy_dtype, to_rows, writable_view
+from matmuld._errors import Error, error_for
+from matmuld._pool import Link, Patience, Pool, Settings, Transport, needs_new_connection
+from matmuld._product import (
+    Layout,
+    Matrix,
+    Reduction,
+    TopK,
+    checked_top_k,
+    make_options,
+    may_be_stale,
+    same_form,
+    top_k_result,
+    version_text,
+)
+
+if TYPE_CHECKING:
+    from matmuld._native import Options, Outcome
+
+ResultT = TypeVar("ResultT")
+
+
+class Client:
+    """Made by `connect`. Any thread may use it, and so may a forked child or a process that unpickles it.
+
+    Each product takes a NumPy array, a PyTorch tensor or lists, of shape (..., K), and returns a tensor for a
+    tensor and else an array. `matrix` defaults to the daemon's default. With `version` or `label`, the call
+    raises VersionError unless the matrix has that one. `timeout` is in seconds.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._pool = Pool(settings)
+        self._timeout = settings.timeout
+        self._shares_results = settings.transport != "payload"
+
+    def gemm(
+        self,
+        a: Any,
+        matrix: str | None = None,
+        *,
+        out: Any = None,
+        out_dtype: Any = None,
+        version: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """`a @ B.T` after the matrix's epilogue, of shape (..., N) and by default of `a`'s dtype."""
+        options = make_options(matrix, 0, None, version, label, self._timeout if timeout is None else timeout)
+        result, _ = self._multiply(a, out, out_dtype, options)
+        return like(result, a) if out is None and type(result) is np.ndarray else result
+
+    def top_k(
+        self,
+        a: Any,
+        k: int,
+        matrix: str | None = None,
+        *,
+        version: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+    ) -> TopK[Any]:
+        """The `k` largest float32 values in each row of the product, and their columns."""
+        timeout = self._timeout if timeout is None else timeout
+        options = make_options(matrix, checked_top_k(k), None, version, label, timeout)
+        return top_k_result(*self._multiply(a, None, None, options), a)
+
+    def reduce(
+        self,
+        a: Any,
+        how: Reduction,
+        matrix: str | None = None,
+        *,
+        version: str | None = None,
+        label: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """One float32 for each row of the product, so of shape (...)."""
+        timeout = self._timeout if timeout is None else timeout
+        result, _ = self._multiply(a, None, None, make_options(matrix, 0, how or "", version, label, timeout))
+        return like(result, a) if type(result) is np.ndarray else result
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = None, *, matrix: str | None = None) -> Array:
+        """An array that the daemon reads and writes in place, by default of the matrix's dtype."""
+        sizes = tuple(map(operator.index, shape)) if isinstance(shape, Sequence) else (operator.index(shape),)
+        if min(sizes, default=0) < 0:
+            raise ValueError(f"a shape has no negative dimensions, got {sizes}")
+        element = numpy_dtype(dtype_code(self.describe(matrix).dtype if dtype is None else dtype))
+        nbytes = max(1, math.prod(sizes) * element.itemsize)
+        return np.ndarray(sizes, element, self._call(lambda link: link.connection.alloc(nbytes)))
+
+    def put(self, matrix: str, weights: Any, *, label: str | None = None) -> str:
+        """Replaces a writable matrix with `weights`, of shape (N, K), in one step. Returns its version."""
+        rows, code = to_rows(weights.cpu() if is_tensor(weights) else weights)
+        if rows.ndim != 2:
+            raise error_for("shape_mismatch", f"weights must have shape (N, K), got {rows.shape}")
+        n, k = rows.shape
+        return version_text(self._call(lambda link: link.connection.put(matrix, rows, n, k, code, label)))
+
+    def describe(self, matrix: str | None = None) -> Matrix:
+        """The matrix's present shape, dtype, version and label."""
+        return self._call(lambda link: link.describe(matrix))
+
+    def reload(self) -> dict[str, Any]:
+        """Has the daemon reread its config, and returns once the new matrices serve."""
+        return self._ask("reload")
+
+    def info(self) -> dict[str, Any]:
+        """The daemon's release, backend, limits and matrices."""
+        return self._ask("info")
+
+    def stats(self) -> dict[str, Any]:
+        """The daemon's counters."""
+        return self._ask("stats")
+
+    def health(self) -> str:
+        """One of "starting", "ready", "draining" and "failed"."""
+        return str(self._ask("health")["status"])
+
+    def close(self) -> None:
+        """Calls in progress finish. Results and arrays from `empty` stay usable."""
+        self._pool.closed = True
+        self._pool.drop_idle()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._pool.settings,)
+
+    def _ask(self, op: str) -> dict[str, Any]:
+        reply = json.loads(self._call(lambda link: link.connection.ask(op)))
+        return {key: value for key, value in reply.items() if key not in ("id", "ok")}
+
+    def _call(self, job: Callable[[Link], ResultT], near: object = None, timeout_us: int = 0) -> ResultT:
+        """Runs `job` on a connection of its own, and again on a new one if the daemon goes away."""
+        pool = self._pool
+        patience = None
+        while True:
+            link = None
+            try:
+                link = pool.take(near)
+                return job(link)
+            except Error as error:
+                if not needs_new_connection(error):
+                    raise
+                if link is not None:
+                    lost, link = link, None
+                    lost.close()
+                    pool.drop_idle()
+                patience = patience or Patience(pool.settings, timeout_us)
+                time.sleep(patience.next_pause(error))
+            finally:
+                if link is not None:
+                    pool.give_back(link)
+
+    def _multiply(self, a: Any, out: Any, out_dtype: Any, options: Options) -> tuple[Any, Outcome]:
+        """Gives `out`, a CUDA tensor, or a new array of a STORAGE dtype."""
+        if out is not None and out_dtype is None:
+            out_dtype = getattr(out, "dtype", None)
+        if type(a) is not np.ndarray and is_tensor(a) and a.is_cuda:
+            from matmuld._cuda import multiply_on_device
+
+            attempt = multiply_on_device
+        else:
+            attempt = self._multiply_on_host
+
+        def job(link: Link) -> tuple[Any, Outcome]:
+            name = options[0]
+            matrix = link.matrices.get(name) or link.describe(name)
+            while True:
+                try:
+                    return attempt(link, matrix, a, out, out_dtype, options)
+                except Error as error:
+                    if not may_be_stale(error) or same_form(matrix, matrix := link.describe(name)):
+                        raise
+
+        return self._call(job, a if out is None else out, options[5])
+
+    def _multiply_on_host(
+        self, link: Link, matrix: Matrix, a: Any, out: Any, out_dtype: Any, options: Options
+    ) -> tuple[Any, Outcome]:
+        rows, code = to_rows(a)
+        layout = Layout(matrix, rows.shape, code, out_dtype, options)
+        target = None
+        if out is not None:
+            target, out_code = writable_view(out)
+            layout.check_out(target.shape, out_code)
+        if target is not None and target.flags.c_contiguous and not np.may_share_memory(rows, target):
+            result = target
+        else:
+            result = layout.new_result(link.connection, self._shares_results)
+        outcome = link.connection.gemm(rows, result, layout.m, matrix.k, code, layout.out_code, options)
+        layout.check_outcome(outcome)
+        if target is None:
+            return result, outcome
+        if result is not target:
+            target[...] = result
+        return out, outcome
+
+
+def connect(
+    socket: str | os.PathLike[str] | None = None,
+    *,
+    timeout: float | None = None,
+    reconnect: float = 10.0,
+    transport: Transport = "auto",
+    spin_us: int = 2000,
+) -> Client:
+    """Connects to the daemon, or raises ConnectionLostError at once.
+
+    `socket` defaults to $MATMULD_SOCKET, else the user's daemon, else the system's. `timeout` bounds every
+    call, in seconds. A call that loses the daemon waits up to `reconnect` seconds for it, and is sent again.
+    A wait spins for `spin_us` (0 never, -1 always) before it sleeps.
+    """
+    client = Client(Settings(os.path.abspath(socket) if socket else None, transport, timeout, reconnect, spin_us))
+    client._pool.give_back(client._pool.take())
+    return client

@@ -1,0 +1,95 @@
+"""Products of CUDA tensors, which pass through two regions of the daemon's GPU memory and never the host's."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from matmuld import _driver
+from matmuld._arrays import dtype_code, torch_dtype
+from matmuld._errors import DeviceError, error_for
+from matmuld._product import Layout, Matrix
+
+if TYPE_CHECKING:
+    from matmuld._native import Connection, Options, Outcome
+    from matmuld._pool import Link
+
+_REGION_BYTES_MIN = 2 << 20
+
+
+class _Region:
+    def __init__(self, connection: Connection, gpu: _driver.Device, nbytes: int) -> None:
+        self.buffer = connection.alloc_device(nbytes)
+        self.mapping = _driver.Mapping(gpu, self.buffer.fd, self.buffer.nbytes)
+
+
+class _Staging:
+    """One connection's regions, which grow to the largest product so far."""
+
+    def __init__(self, connection: Connection) -> None:
+        info = json.loads(connection.ask("info"))
+        self._uuid: str = info.get("device_uuid") or ""
+        self._regions: dict[str, _Region] = {}
+
+    def gpu_of(self, tensor: Any) -> _driver.Device:
+        if not self._uuid:
+            raise DeviceError(f"the tensor is on {tensor.device}, but the daemon has no GPU; move it with .cpu()")
+        gpu = _driver.device(tensor.device.index)
+        if not self._uuid.endswith(gpu.uuid):
+            raise DeviceError(
+                f"the tensor is on {tensor.device}, which is GPU-{gpu.uuid}, but the daemon is on {self._uuid}; "
+                "move it there or to the CPU"
+            )
+        return gpu
+
+    def region(self, role: str, connection: Connection, gpu: _driver.Device, nbytes: int) -> _Region:
+        if role not in self._regions or self._regions[role].buffer.nbytes < nbytes:
+            self._regions.pop(role, None)
+            self._regions[role] = _Region(connection, gpu, max(nbytes + nbytes // 4, _REGION_BYTES_MIN))
+        return self._regions[role]
+
+
+def _contiguous_rows(a: Any) -> Any:
+    rows = a.detach().resolve_neg()
+    if rows.dtype is torch.float64:
+        rows = rows.float()
+        if (rows.isinf() & a.isfinite()).any():
+            raise error_for("bad_request", "the values travel as float32, and one is too large for that")
+    return rows.contiguous()
+
+
+def multiply_on_device(
+    link: Link, matrix: Matrix, a: Any, out: Any, out_dtype: Any, options: Options
+) -> tuple[Any, Outcome]:
+    """Runs after the work already on the current stream. The result is complete when this returns."""
+    rows = _contiguous_rows(a)
+    code = dtype_code(rows.dtype)
+    layout = Layout(matrix, tuple(rows.shape), code, out_dtype, options)
+    if out is not None:
+        if not isinstance(out, torch.Tensor) or out.device != a.device:
+            raise DeviceError(f"out must be a tensor on {a.device}, as a is")
+        layout.check_out(tuple(out.shape), dtype_code(out.dtype))
+
+    connection = link.connection
+    staging = link.staging = link.staging or _Staging(connection)
+    gpu = staging.gpu_of(rows)
+    rows_bytes = rows.numel() * rows.element_size()
+    source = staging.region("a", connection, gpu, rows_bytes)
+    target = staging.region("c", connection, gpu, layout.nbytes)
+    in_place = out is not None and out.is_contiguous()
+    result = out if in_place else torch.empty(layout.shape, dtype=torch_dtype(layout.out_code), device=a.device)
+    stream = torch.cuda.current_stream(a.device).cuda_stream
+
+    try:
+        gpu.copy(source.mapping.address, rows.data_ptr(), rows_bytes, stream)
+        outcome = connection.gemm(source.buffer, target.buffer, layout.m, matrix.k, code, layout.out_code, options)
+        layout.check_outcome(outcome)
+        gpu.copy(result.data_ptr(), target.mapping.address, layout.nbytes, stream)
+    except BaseException:
+        link.staging = None  # the daemon or the stream may still be using the regions
+        raise
+    if out is not None and not in_place:
+        out.detach().copy_(result)
+    return (result if out is None else out), outcome

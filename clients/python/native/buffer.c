@@ -1,0 +1,80 @@
+/* Shared memory that arrays are laid over. It is freed with the last of them, and may outlive its connection.
+ */
+#include "clients/python/native/native.h"
+
+#include <structmember.h>
+
+/* A program that keeps its results must not use up the daemon's pinned memory. */
+enum { ROOM_BUFFERS = 64, ROOM_BYTES = 512 << 20 };
+
+struct buffer {
+    PyObject base;
+    mmd_buffer *memory;
+    Py_ssize_t bytes;
+    unsigned long owner;
+    int fd;
+};
+
+static size_t live_buffers, live_bytes;
+
+bool buffer_has_room(size_t bytes) {
+    return live_buffers < ROOM_BUFFERS && bytes <= ROOM_BYTES && live_bytes <= ROOM_BYTES - bytes;
+}
+
+static void count(const struct buffer *self, int change) {
+    if (self->fd < 0) {
+        live_buffers += (size_t)change;
+        live_bytes += (size_t)(change * self->bytes);
+    }
+}
+
+PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner) {
+    struct buffer *self = (struct buffer *)PyType_GenericAlloc(buffer_type, 0);
+    if (!self) {
+        mmd_buffer_free(buffer);
+        return NULL;
+    }
+    self->memory = buffer;
+    self->bytes = (Py_ssize_t)mmd_buffer_bytes(buffer);
+    self->owner = owner;
+    self->fd = mmd_buffer_fd(buffer);
+    count(self, 1);
+    return &self->base;
+}
+
+mmd_buffer *buffer_unwrap(PyObject *object) {
+    return Py_TYPE(object) == buffer_type ? ((struct buffer *)object)->memory : NULL;
+}
+
+static void buffer_dealloc(struct buffer *self) {
+    count(self, -1);
+    mmd_buffer_free(self->memory);
+    PyObject_Free(self);
+    Py_DECREF((PyObject *)buffer_type);
+}
+
+static int buffer_export(struct buffer *self, Py_buffer *view, int flags) {
+    if (self->fd >= 0) {
+        view->obj = NULL;
+        PyErr_SetString(PyExc_BufferError, "this buffer is on the GPU");
+        return -1;
+    }
+    return PyBuffer_FillInfo(view, &self->base, mmd_buffer_data(self->memory), self->bytes, 0, flags);
+}
+
+static PyMemberDef members[] = {
+    {"nbytes", T_PYSSIZET, offsetof(struct buffer, bytes), READONLY, NULL},
+    {"owner", T_ULONG, offsetof(struct buffer, owner), READONLY, NULL},
+    {"fd", T_INT, offsetof(struct buffer, fd), READONLY, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, (void *)buffer_dealloc},
+    {Py_bf_getbuffer, (void *)buffer_export},
+    {Py_tp_members, members},
+    {0},
+};
+
+PyType_Spec buffer_spec = {"matmuld._native.Buffer", sizeof(struct buffer), 0,
+                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

@@ -1,0 +1,262 @@
+#include "clients/python/native/native.h"
+
+#include <signal.h>
+#include <structmember.h>
+
+#include "proto/clock.h"
+
+/* A signal that comes while the library spins, or to another thread, is noticed this much later at most. */
+enum { WAIT_SLICE_US = 50000 };
+
+struct connection {
+    PyObject base;
+    mmd_client *client; /* NULL once closed */
+    unsigned long serial;
+};
+
+#define WITHOUT_GIL(status, call)                                                                            \
+    do {                                                                                                     \
+        PyThreadState *thread = PyEval_SaveThread();                                                         \
+        (status) = (call);                                                                                   \
+        PyEval_RestoreThread(thread);                                                                        \
+    } while (0)
+
+/* For calls that may be repeated: a signal whose handler raises nothing does not end them. The repeat hears
+ * only the signals that ask a program to stop, or a timer could keep a long call from ever finishing. */
+#define UNTIL_UNINTERRUPTED(status, call)                                                                    \
+    do {                                                                                                     \
+        WITHOUT_GIL(status, call);                                                                           \
+        while ((status) == MMD_INTERRUPTED && PyErr_CheckSignals() == 0) {                                   \
+            sigset_t before = hold_routine_signals();                                                        \
+            WITHOUT_GIL(status, call);                                                                       \
+            pthread_sigmask(SIG_SETMASK, &before, NULL);                                                     \
+        }                                                                                                    \
+    } while (0)
+
+static sigset_t hold_routine_signals(void) {
+    sigset_t held;
+    sigset_t before;
+    sigfillset(&held);
+    sigdelset(&held, SIGINT);
+    sigdelset(&held, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &held, &before);
+    return before;
+}
+
+static PyObject *fail(mmd_status status) {
+    return native_raise(status, mmd_last_error());
+}
+
+static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    static unsigned long serial;
+    (void)keywords;
+    mmd_options options = {.size = sizeof options, .flags = MMD_INTERRUPTIBLE};
+    long long spin_us = 0;
+    long long timeout_us = 0;
+    if (!PyArg_ParseTuple(arguments, "yILL", &options.socket, &options.transport, &spin_us, &timeout_us))
+        return NULL;
+    options.socket = *options.socket ? options.socket : NULL;
+    options.spin_us = spin_us;
+    options.timeout_us = timeout_us;
+
+    mmd_client *client = NULL;
+    mmd_status status = MMD_OK;
+    UNTIL_UNINTERRUPTED(status, mmd_connect(&options, &client));
+    if (status != MMD_OK)
+        return fail(status);
+    struct connection *self = (struct connection *)PyType_GenericAlloc(type, 0);
+    if (!self) {
+        mmd_close(client);
+        return NULL;
+    }
+    self->client = client;
+    self->serial = ++serial;
+    return &self->base;
+}
+
+static PyObject *connection_close(struct connection *self, PyObject *unused) {
+    (void)unused;
+    mmd_close(self->client);
+    self->client = NULL;
+    Py_RETURN_NONE;
+}
+
+static void connection_dealloc(struct connection *self) {
+    PyObject *type = (PyObject *)Py_TYPE(&self->base);
+    mmd_close(self->client);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static mmd_status submit_and_wait(mmd_client *client, const mmd_request *request, bool *submitted,
+                                  mmd_result *result, int64_t wait_us) {
+    if (!*submitted) {
+        /* An abandoned request may still be writing to a buffer that this one uses. */
+        mmd_status status = mmd_wait(client, NULL, wait_us);
+        if (status == MMD_IDLE)
+            status = mmd_submit(client, request);
+        if (status != MMD_OK)
+            return status;
+        *submitted = true;
+    }
+    return mmd_wait(client, result, wait_us);
+}
+
+static PyObject *run(mmd_client *client, const mmd_request *request) {
+    const uint64_t timeout_us = request->timeout_us;
+    const uint64_t start_ns = timeout_us ? clock_now_ns() : 0;
+    mmd_result result = {.size = sizeof result};
+    bool submitted = false;
+    for (uint64_t waited_us = 0; !timeout_us || waited_us < timeout_us;) {
+        bool last = timeout_us && timeout_us - waited_us < WAIT_SLICE_US;
+        int64_t wait_us = last ? (int64_t)(timeout_us - waited_us) : WAIT_SLICE_US;
+        mmd_status status = MMD_OK;
+        WITHOUT_GIL(status, submit_and_wait(client, request, &submitted, &result, wait_us));
+        if (status == MMD_OK)
+            return request_result(&result);
+        if (status != MMD_PENDING && status != MMD_INTERRUPTED)
+            return fail(status);
+        if (PyErr_CheckSignals() < 0)
+            break;
+        waited_us = (clock_now_ns() - start_ns) / 1000;
+    }
+    mmd_abandon(client);
+    return native_raise(MMD_TIMEOUT, "the daemon did not answer within the timeout");
+}
+
+static PyObject *connection_gemm(struct connection *self, PyObject *const *arguments, Py_ssize_t count) {
+    struct request request;
+    if (!request_read(arguments, count, &request))
+        return NULL;
+    PyObject *result = run(self->client, &request.product);
+    request_release(&request);
+    return result;
+}
+
+static PyObject *connection_submit(struct connection *self, PyObject *const *arguments, Py_ssize_t count) {
+    struct request request;
+    mmd_status status = MMD_OK;
+    if (!request_read(arguments, count, &request))
+        return NULL;
+    UNTIL_UNINTERRUPTED(status, mmd_submit(self->client, &request.product));
+    PyObject *result = status == MMD_OK ? Py_NewRef(Py_None) : fail(status);
+    request_release(&request);
+    return result;
+}
+
+static PyObject *connection_collect(struct connection *self, PyObject *unused) {
+    (void)unused;
+    mmd_result result = {.size = sizeof result};
+    mmd_status status = mmd_wait(self->client, &result, 0);
+    if (status == MMD_PENDING || status == MMD_INTERRUPTED)
+        Py_RETURN_NONE;
+    return status == MMD_OK ? request_result(&result) : fail(status);
+}
+
+static PyObject *connection_poll_fd(struct connection *self, PyObject *unused) {
+    (void)unused;
+    int fd = -1;
+    mmd_status status = mmd_poll_fd(self->client, &fd);
+    return status == MMD_OK ? PyLong_FromLong(fd) : fail(status);
+}
+
+static mmd_status ask(mmd_client *client, const char *op, const char **json) {
+    int ready = 0;
+    if (strcmp(op, "info") == 0)
+        return mmd_info(client, json);
+    if (strcmp(op, "stats") == 0)
+        return mmd_stats(client, json);
+    return strcmp(op, "reload") == 0 ? mmd_reload(client, json) : mmd_health(client, &ready, json);
+}
+
+static PyObject *connection_ask(struct connection *self, PyObject *arguments) {
+    const char *op = NULL;
+    const char *json = NULL;
+    mmd_status status = MMD_OK;
+    if (!PyArg_ParseTuple(arguments, "s", &op))
+        return NULL;
+    UNTIL_UNINTERRUPTED(status, ask(self->client, op, &json));
+    return status == MMD_OK ? PyBytes_FromString(json) : fail(status);
+}
+
+static PyObject *connection_describe(struct connection *self, PyObject *arguments) {
+    const char *name = NULL;
+    mmd_matrix matrix = {.size = sizeof matrix};
+    mmd_status status = MMD_OK;
+    if (!PyArg_ParseTuple(arguments, "z", &name))
+        return NULL;
+    UNTIL_UNINTERRUPTED(status, mmd_describe(self->client, name, &matrix));
+    if (status != MMD_OK)
+        return fail(status);
+    return Py_BuildValue("sKKIKs", matrix.name, (unsigned long long)matrix.n, (unsigned long long)matrix.k,
+                         matrix.dtype, (unsigned long long)matrix.version, matrix.label);
+}
+
+static PyObject *connection_put(struct connection *self, PyObject *arguments) {
+    mmd_weights weights = {.size = sizeof weights};
+    Py_buffer b;
+    unsigned long long n = 0;
+    unsigned long long k = 0;
+    if (!PyArg_ParseTuple(arguments, "sy*KKIz", &weights.matrix, &b, &n, &k, &weights.dtype, &weights.label))
+        return NULL;
+    weights.n = n;
+    weights.k = k;
+    weights.b = b.buf;
+    uint64_t version = 0;
+    mmd_status status = MMD_OK;
+    UNTIL_UNINTERRUPTED(status, mmd_put(self->client, &weights, &version));
+    PyObject *result = status == MMD_OK ? PyLong_FromUnsignedLongLong(version) : fail(status);
+    PyBuffer_Release(&b);
+    return result;
+}
+
+static PyObject *allocate(struct connection *self, PyObject *size,
+                          mmd_status (*alloc)(mmd_client *, size_t, mmd_buffer **)) {
+    size_t bytes = PyLong_AsSize_t(size);
+    mmd_buffer *buffer = NULL;
+    mmd_status status = MMD_OK;
+    if (PyErr_Occurred())
+        return NULL;
+    UNTIL_UNINTERRUPTED(status, alloc(self->client, bytes, &buffer));
+    return status == MMD_OK ? buffer_wrap(buffer, self->serial) : fail(status);
+}
+
+static PyObject *connection_alloc(struct connection *self, PyObject *size) {
+    return allocate(self, size, mmd_buffer_alloc);
+}
+
+static PyObject *connection_alloc_device(struct connection *self, PyObject *size) {
+    return allocate(self, size, mmd_buffer_alloc_device);
+}
+
+static PyObject *connection_alloc_if_room(struct connection *self, PyObject *size) {
+    if (buffer_has_room(PyLong_AsSize_t(size)))
+        return allocate(self, size, mmd_buffer_alloc);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+#define METHOD(name, convention)                                                                             \
+    { #name, (PyCFunction)(void (*)(void))connection_##name, (convention), NULL }
+
+static PyMethodDef methods[] = {
+    METHOD(gemm, METH_FASTCALL),   METHOD(submit, METH_FASTCALL), METHOD(collect, METH_NOARGS),
+    METHOD(poll_fd, METH_NOARGS),  METHOD(ask, METH_VARARGS),     METHOD(describe, METH_VARARGS),
+    METHOD(put, METH_VARARGS),     METHOD(alloc, METH_O),         METHOD(alloc_device, METH_O),
+    METHOD(alloc_if_room, METH_O), METHOD(close, METH_NOARGS),    {0},
+};
+
+static PyMemberDef members[] = {
+    {"serial", T_ULONG, offsetof(struct connection, serial), READONLY, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, (void *)connection_new},
+    {Py_tp_dealloc, (void *)connection_dealloc},
+    {Py_tp_methods, methods},
+    {Py_tp_members, members},
+    {0},
+};
+
+PyType_Spec connection_spec = {"matmuld._native.Connection", sizeof(struct connection), 0, Py_TPFLAGS_DEFAULT,
+                               slots};
