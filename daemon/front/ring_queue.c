@@ -30,7 +30,12 @@ struct ring_queue *ring_queue_create(void *memory, uint32_t entries, int wake_fd
 }
 
 static void write_text(struct ring_queue *queue, uint32_t index, const char *text) {
-    size_t length = strnlen(text, RING_TEXT_BYTES - 1);
+    size_t length = strlen(text);
+    if (length >= RING_TEXT_BYTES) {
+        length = RING_TEXT_BYTES - 1;
+        while (length > 0 && (text[length] & 0xc0) == 0x80) /* not inside a UTF-8 character */
+            length--;
+    }
     memcpy(queue->view.texts[index], text, length);
     queue->view.texts[index][length] = '\0';
 }
