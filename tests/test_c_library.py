@@ -144,7 +144,10 @@ def test_no_daemon_is_explained(tmp_path):
         (b"HTTP/1.1 400 Bad Request\r\n", "is this the right socket?"),
         (b'{"ok":true,"region":1', "the daemon closed the connection"),
         (b'{"ok":true}\n', "lacks its region"),
-        (json.dumps({"ok": False, "error": {"code": "new", "message": "né \U0001f642"}}).encode() + b"\n", "né"),
+        (
+            json.dumps({"ok": False, "error": {"code": "new", "message": "né \U0001f642"}}).encode() + b"\n",
+            "né",
+        ),
     ],
 )
 def test_a_strange_peer_is_explained(tmp_path, monkeypatch, answer, message):

@@ -172,7 +172,9 @@ def test_the_rings_header_and_options_are_where_the_docs_say(tenant):
     assert ring.call(*places, target=("w", "two", None)).code == "version_mismatch"
     assert ring.call(*places).code == "version_mismatch"  # a target stays
     assert ring.call(*places, target=(None, None, "1")).code == "version_mismatch"
-    assert ring.call((tenant.region, 0), (tenant.region, 4096), 1, SLOW, target=("slow", None, None)).text == ""
+    assert (
+        ring.call((tenant.region, 0), (tenant.region, 4096), 1, SLOW, target=("slow", None, None)).text == ""
+    )
 
 
 @pytest.mark.parametrize(
@@ -230,7 +232,12 @@ def test_completions_keep_their_order_past_a_slow_request(daemon):
         tenant.ring.submit(*small, K + 1)
         tenant.ring.submit(*small, K)
         answers = [tenant.ring.collect() for _ in range(4)]
-        assert [(a.code, a.columns) for a in answers] == [(None, SLOW), (None, N), ("shape_mismatch", 0), (None, N)]
+        assert [(a.code, a.columns) for a in answers] == [
+            (None, SLOW),
+            (None, N),
+            ("shape_mismatch", 0),
+            (None, N),
+        ]
 
 
 def test_shared_memory_is_sealed(daemon):

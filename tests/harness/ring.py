@@ -30,7 +30,7 @@ class Completion:
 
 
 class Ring:
-    """One ring of a connection. Python has no fence, so a system call stands in for each."""
+    """One ring of a connection. For a fence it yields, which takes the interpreter's locks."""
 
     def __init__(self, wire, entries=8):
         self.reply = wire.call("ring", entries=entries)
@@ -75,7 +75,9 @@ class Ring:
             matrix, label, version = target
             flags = sum(1 << bit for bit, part in enumerate(target) if part is not None)
             texts = [(text or "").encode() for text in (matrix, label)]
-            TARGET.pack_into(self.memory, self.targets_at + 256 * slot, flags, int(version or "0", 16), *texts)
+            TARGET.pack_into(
+                self.memory, self.targets_at + 256 * slot, flags, int(version or "0", 16), *texts
+            )
         self.memory[512 + 64 * slot + 4 : 512 + 64 * slot + 64] = ENTRY.pack(0, *values.values())[4:]
         self.submitted += 1
         self.set_word(512 + 64 * slot, self.submitted)
