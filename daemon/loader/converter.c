@@ -18,8 +18,7 @@ bool converter_open(struct source *source, bool normalize, struct converter *con
     size_t values = (size_t)rows * source->k;
     *converter = (struct converter){.source = source, .normalize = normalize, .step_rows = rows};
     converter->weights = malloc(values * sizeof *converter->weights);
-    converter->raw = needs_no_change(converter) ? converter->weights
-                                                : malloc(values * element_bytes(source->format.element));
+    converter->raw = needs_no_change(converter) ? converter->weights : malloc(rows * source->row_bytes);
     converter->row = malloc(source->k * sizeof *converter->row);
     return (converter->weights && converter->raw && converter->row) ||
            error_set(error, STATUS_OVERLOADED, "out of memory");
@@ -70,7 +69,7 @@ static size_t convert(struct converter *converter, uint32_t rows) {
         return rows * k;
     }
     for (size_t row = 0; row < rows; row++) {
-        const char *raw = (const char *)converter->raw + row * k * element_bytes(format->element);
+        const char *raw = (const char *)converter->raw + row * source->row_bytes;
         if (format->element == ELEMENT_F64 && !converter->normalize) {
             for (size_t i = 0; i < k; i++)
                 converter->row[i] = narrow_to_odd(tensor_value(format, raw + i * sizeof(double)));

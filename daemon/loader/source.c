@@ -12,10 +12,6 @@ static uint32_t least(uint64_t a, uint64_t b) {
     return (uint32_t)(a < b ? a : b);
 }
 
-static size_t row_bytes(const struct source *source) {
-    return source->k * element_bytes(source->format.element);
-}
-
 static bool read_random(struct source *source, uint32_t first_row, uint32_t rows, void *to,
                         struct error *error) {
     (void)error;
@@ -36,9 +32,9 @@ static bool read_put(struct source *source, uint32_t first_row, uint32_t rows, v
             return error_set(error, STATUS_BAD_REQUEST,
                              "put takes its weights from host memory, not from a device region");
         uint32_t count = least(rows - done, rows_per_chunk - row % rows_per_chunk);
-        memcpy((char *)to + done * row_bytes(source),
-               (const char *)chunk.buffer->host + chunk.offset + row % rows_per_chunk * row_bytes(source),
-               count * row_bytes(source));
+        memcpy((char *)to + done * source->row_bytes,
+               (const char *)chunk.buffer->host + chunk.offset + row % rows_per_chunk * source->row_bytes,
+               count * source->row_bytes);
         done += count;
     }
     return true;
@@ -51,9 +47,9 @@ static bool read_by_rows(struct source *source, uint32_t first_row, uint32_t row
 }
 
 static bool load_band(struct source *source, uint32_t first_row, struct error *error) {
-    uint32_t most_rows = least(source->n, BAND_BYTES / row_bytes(source));
+    uint32_t most_rows = least(source->n, BAND_BYTES / source->row_bytes);
     if (!source->band)
-        source->band = malloc(most_rows * row_bytes(source));
+        source->band = malloc(most_rows * source->row_bytes);
     if (!source->band)
         return error_set(error, STATUS_OVERLOADED, "out of memory");
     source->band_first_row = first_row;
@@ -93,7 +89,7 @@ static bool read_by_columns(struct source *source, uint32_t first_row, uint32_t 
             return false;
         uint32_t band_row = row - source->band_first_row;
         uint32_t count = least(rows - done, source->band_rows - band_row);
-        char *place = (char *)to + done * row_bytes(source);
+        char *place = (char *)to + done * source->row_bytes;
         if (bytes == sizeof(uint16_t))
             transpose(source, band_row, count, place, sizeof(uint16_t));
         else if (bytes == sizeof(float))
@@ -118,6 +114,7 @@ static bool set_shape(struct source *source, uint64_t n, uint64_t k, struct erro
                          n, k, MATRIX_N_MAX, MATRIX_K_MAX);
     source->n = (uint32_t)n;
     source->k = (uint32_t)k;
+    source->row_bytes = k * element_bytes(source->format.element);
     return true;
 }
 

@@ -8,7 +8,8 @@
 struct source {
     uint32_t n, k;
     struct tensor format; /* of the values that `read` gives */
-    enum dtype dtype;     /* what the device is to hold */
+    size_t row_bytes;
+    enum dtype dtype; /* what the device is to hold */
     const char *narrowed_from;
     const char *origin; /* for the log and for messages */
     bool transposed;    /* its users call B's rows columns */

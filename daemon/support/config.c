@@ -43,8 +43,10 @@ static bool check_matrix_count(size_t count, struct error *error) {
 static bool make_room(struct config *config, size_t more, struct error *error) {
     struct matrix_entry *grown =
         reallocarray(config->matrices, config->matrix_count + more + 1, sizeof *grown);
-    if (!grown)
-        return error_set(error, STATUS_OVERLOADED, "out of memory");
+    if (!grown) {
+        error_set(error, STATUS_OVERLOADED, "out of memory");
+        return false;
+    }
     config->matrices = grown;
     return true;
 }

@@ -64,14 +64,14 @@ enum option_type {
 
 struct option_row {
     const char *key;
-    size_t offset; /* in struct options */
-    enum option_type type;
+    size_t offset;       /* in struct options */
     const char *initial; /* the default, as `--set` would give it; NULL where it is empty or computed */
     const char *help;
     int64_t min, max;
     const char *choices;  /* separated by '|' */
     const char *computed; /* describes a computed default */
-    bool reloads;         /* a reload changes it */
+    enum option_type type;
+    bool reloads; /* a reload changes it */
 };
 
 extern const struct option_row option_table[];
