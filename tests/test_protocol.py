@@ -65,6 +65,17 @@ def test_an_id_is_echoed_by_results_and_errors(wire, request_id):
     assert wire.request({"id": request_id, "op": "nothing"})["id"] == request_id
 
 
+@pytest.mark.parametrize("bad_start", [b'{"id":07,', b'{"id":,', b""])
+def test_a_repeated_header_is_read_afresh(wire, bad_start):
+    rest = b'"op":"health"}\n'
+    for number in (5, 0, 123, 10**15 - 1, 10**15, -4, 5):
+        for space in (b"", b" "):
+            wire.send_raw(b'{"id":%s%d,' % (space, number) + rest)
+            assert wire.receive().check()["id"] == number
+    wire.send_raw(bad_start + rest)
+    assert wire.receive().code == "bad_frame"
+
+
 @pytest.mark.parametrize("rows", [0, 1, 131, 132, 1500])  # a chunk of the pool holds 131 of these rows
 def test_payloads_of_any_height(wire, rows):
     a = random_rows(rows, 1000)

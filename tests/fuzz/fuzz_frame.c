@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/front/socket/line.h"
+#include "daemon/front/socket/line_memo.h"
 #include "daemon/front/socket/text.h"
 #include "proto/frame_outline.h"
 
@@ -39,12 +39,26 @@ static void check_outline(const struct line *line, const char *text, size_t byte
         require(lost.verdict == LINE_REFUSED && lost.frame.bytes == line->frame.bytes);
 }
 
+static void check_memo(const struct line *line, const char *text, size_t bytes, struct budget *budget) {
+    static const char usual[] = "{\"id\":1,\"op\":\"health\"}";
+    struct line_memo memo = {0};
+    struct line again;
+    line_memo_parse(&memo, &again, usual, strlen(usual), budget);
+    for (int i = 0; i < 2 && bytes < sizeof memo.text; i++) {
+        line_memo_parse(&memo, &again, text, bytes, budget);
+        require(again.verdict == line->verdict && again.frame.given == line->frame.given &&
+                again.frame.id.number == line->frame.id.number && again.value_bytes == line->value_bytes);
+        line_release(&again, budget);
+    }
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes) {
     struct budget budget = {.memory_bytes = 1 << 20};
     struct line line;
     line_parse(&line, (const char *)data, bytes, &budget);
     require(line.verdict == LINE_VALID || line.error.message[0] != '\0');
     check_echo(&line);
+    check_memo(&line, (const char *)data, bytes, &budget);
     check_outline(&line, (const char *)data, bytes, &budget);
 
     const struct frame *frame = &line.frame;

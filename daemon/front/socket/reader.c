@@ -157,7 +157,7 @@ static void parse_line(struct connection *connection, size_t bytes) {
         return;
     }
     struct line line;
-    line_parse(&line, inbox_front(inbox), bytes, inbox->budget);
+    line_memo_parse(&connection->reader.memo, &line, inbox_front(inbox), bytes, inbox->budget);
     inbox_consume(inbox, bytes + 1);
     begin_frame(connection, &line, bytes);
     line_release(&line, inbox->budget);

@@ -3,11 +3,13 @@
 #define DAEMON_FRONT_SOCKET_READER_H
 
 #include "daemon/front/socket/inbox.h"
+#include "daemon/front/socket/line_memo.h"
 
 struct connection;
 
 struct reader {
     struct inbox inbox;
+    struct line_memo memo;
     struct exchange *current;    /* its frame is not wholly read, so it is not answered yet */
     uint64_t payload_left_bytes; /* of that frame */
     struct exchange *blocker;    /* the next frame waits until this is answered */
