@@ -34,12 +34,12 @@ def kernel_times(
         "--heights",
         listed(heights),
     ]
-    figures = {}
-    for run in session.run([*command, *(["--cold"] if cold else [])]):
-        if bool(run["cold"]) == cold:
-            name = (f"{run['n']}x{run['k']} " if len(shapes) > 1 else "") + f"M={run['m']}"
-            figures[name] = Figure(name, run["ours_us"], "us", run["cublaslt_us"])
-    return figures
+    runs = session.run([*command, *(["--cold"] if cold else [])])
+    names = [f"{shape_text(shape)} " * (len(shapes) > 1) + f"M={m}" for shape in shapes for m in heights]
+    return {
+        name: Figure(name, run["ours_us"], "us", run["cublaslt_us"])
+        for name, run in zip(names, runs, strict=True)
+    }
 
 
 def reference_shape(session: Session, cold: bool) -> Iterator[Figure]:

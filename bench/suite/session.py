@@ -72,7 +72,12 @@ class Session:
     def bench_command(self, seconds: float, daemon: Daemon | None = None, **flags: object) -> list[object]:
         """Each keyword is an option of `matmulctl bench`: True for a switch, and a list to repeat it."""
         arguments: list[object] = []
-        for name, value in {"matrix": REFERENCE, "seconds": seconds, "warm_up": self.seconds(0.02), **flags}.items():
+        for name, value in {
+            "matrix": REFERENCE,
+            "seconds": seconds,
+            "warm_up": self.seconds(0.02),
+            **flags,
+        }.items():
             for item in value if isinstance(value, list) else [value]:
                 arguments += [f"--{name.replace('_', '-')}", *([] if item is True else [item])]
         return self.ctl("bench", *arguments, daemon=daemon)
