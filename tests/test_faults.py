@@ -9,7 +9,8 @@ import pytest
 
 from harness import assert_right, random_rows, reference, wait_until
 from harness.kserve import connect, error_of, infer_bytes, receive
-from harness.mock_device import device  # noqa: F401 (a fixture)
+
+pytest_plugins = ["harness.mock_device"]
 
 B = random_rows(33, 17)
 A = random_rows(3, 17)

@@ -1,4 +1,4 @@
-"""HTTP under rude clients and past its limits, while a well-behaved client checks every bit of its replies."""
+"""HTTP under rude clients and past its limits, while a bystander checks every bit of its own replies."""
 
 import contextlib
 import json
@@ -24,7 +24,8 @@ from harness.kserve import (
     receive,
     result_of,
 )
-from harness.mock_device import device  # noqa: F401 (a fixture)
+
+pytest_plugins = ["harness.mock_device"]
 
 B = random_rows(4096, 16)
 A = random_rows(3, 16)

@@ -10,7 +10,8 @@ import pytest
 
 from harness import MATMULD, Daemon, StartError, assert_right, random_rows, reference, run, wait_until
 from harness.kserve import connect, error_of, infer, infer_bytes, receive, result_of
-from harness.mock_device import device  # noqa: F401 (a fixture)
+
+pytest_plugins = ["harness.mock_device"]
 
 B = random_rows(33, 17)
 A = random_rows(3, 17)

@@ -1,4 +1,7 @@
-"""Runs the unchanged daemon on a device that fails on demand, and hears what it tells systemd."""
+"""Runs the unchanged daemon on a device that fails on demand, and hears what it tells systemd.
+
+A test module gets the fixture `device` by naming this one in its `pytest_plugins`.
+"""
 
 import contextlib
 import shutil
@@ -42,7 +45,7 @@ class MockDevice:
         self._stack.callback(listener.sendto, b"", str(self.folder / "notify"))
 
     def start(self, matrices, *, env=None, options=None, **more):
-        """Takes Daemon's arguments. HTTP products are on, and no probe runs unless the options ask for one."""
+        """Takes Daemon's arguments. HTTP products are on, and probes are off unless the options say so."""
         env = {"MOCK_DEVICE_FAULTS": self.folder, "NOTIFY_SOCKET": self.folder / "notify", **(env or {})}
         options = {"http.infer": True, "health.probe_ms": 3_600_000, "cpu.threads": 1, **(options or {})}
         binary = self.folder / "bin" / "matmuld"
