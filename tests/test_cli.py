@@ -9,7 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from harness import MATMULCTL, ROOT, assert_right, assert_same_bits, random_rows, reference, run
+from harness import MATMULCTL, ROOT, assert_right, assert_same_bits, random_rows, reference, run, wait_until
 
 B = random_rows(33, 17)
 BF16 = random_rows(5, 17, "bf16")
@@ -171,6 +171,20 @@ def test_put_replaces_a_matrix_from_either_layout(ctl, daemon, tmp_path):
         answer(ctl("put", "-m", "slot", "kn.npy", "--layout", "kn", "--json"))["version"] == first["version"]
     )
     assert "writable" in refusal(ctl("put", "-m", "w", "nk.npy", "--json"))["message"]
+
+
+@pytest.mark.cpu_only
+def test_put_gets_past_the_limit_of_connections(start_daemon, tmp_path):
+    daemon = start_daemon({"slot": {"weights": B, "writable": True}}, options={"limits.connections": 1})
+    np.save(tmp_path / "b.npy", -B)
+
+    def last_free_connection():
+        wire = daemon.connect()
+        return wire.request({"op": "info"})["ok"] and wire
+
+    wire = wait_until(last_free_connection)
+    answer(run(MATMULCTL, "put", "-m", "slot", tmp_path / "b.npy", "--json", "--socket", daemon.socket))
+    assert_right(wire.gemm(A), reference(A, -B))
 
 
 def test_reload_fails_when_the_daemons_does(ctl, daemon):

@@ -8,6 +8,18 @@
 enum { LAYOUT_NK, LAYOUT_KN };
 static const char *const LAYOUT_CHOICES[] = {"nk", "kn", NULL};
 
+/* A daemon at its limit of connections still takes an administrator's put, but no question. f32 always works.
+ */
+static bool connect_and_ask_dtype(struct cli *cli, const char *name, enum dtype *dtype) {
+    const mmd_options options = {.transport = MMD_TRANSPORT_PAYLOAD};
+    mmd_matrix matrix = {.size = sizeof matrix};
+    if (!cli_connect(cli, options))
+        return false;
+    mmd_status status = mmd_describe(cli->client, name, &matrix);
+    *dtype = status == MMD_OK ? (enum dtype)matrix.dtype : DTYPE_F32;
+    return status == MMD_OVERLOADED ? cli_connect(cli, options) : cli_check(cli, status);
+}
+
 static bool put_array(struct cli *cli, struct array *array, uint32_t layout, mmd_weights weights) {
     const struct tensor *tensor = &array->tensor;
     char shape[TENSOR_SHAPE_TEXT_BYTES];
@@ -17,18 +29,16 @@ static bool put_array(struct cli *cli, struct array *array, uint32_t layout, mmd
     if (layout == LAYOUT_KN)
         array_transpose(array);
 
-    mmd_matrix matrix = {.size = sizeof matrix};
     enum dtype dtype = DTYPE_NONE;
-    if (!cli_connect(cli, (mmd_options){.transport = MMD_TRANSPORT_PAYLOAD}) ||
-        !cli_check(cli, mmd_describe(cli->client, weights.matrix, &matrix)) ||
-        !array_values(cli, array, (enum dtype)matrix.dtype, &weights.b, &dtype))
+    if (!connect_and_ask_dtype(cli, weights.matrix, &dtype) ||
+        !array_values(cli, array, dtype, &weights.b, &dtype))
         return false;
     weights.dtype = dtype;
     weights.n = tensor->shape[0];
     weights.k = tensor->shape[1];
     uint64_t version = 0;
     return cli_check(cli, mmd_put(cli->client, &weights, &version)) &&
-           print_reply(cli, json_pack("{sb ss s[II] so ss*}", "ok", true, "matrix", matrix.name, "shape",
+           print_reply(cli, json_pack("{sb ss s[II] so ss*}", "ok", true, "matrix", weights.matrix, "shape",
                                       (json_int_t)weights.n, (json_int_t)weights.k, "version",
                                       json_sprintf("%016" PRIx64, version), "label", weights.label));
 }
