@@ -41,12 +41,13 @@ CASES = {
     "setup_that_ran_out_of_time_is_not_repeated": EVERY,
     "signals_end_a_wait_only_on_request": EVERY,
     "a_poll_loop_needs_no_other_wait": EVERY,
+    "the_steady_path_stays_out_of_malloc_and_the_kernel": EVERY,
     "no_wakeup_is_lost": ["ring"],
 }
 # A released symbol is never removed, and a new one goes into a new version node.
-SYMBOLS = """abandon buffer_alloc buffer_alloc_device buffer_busy buffer_bytes buffer_data buffer_fd buffer_free
-    close connect describe gemm health info last_error outstanding poll_fd put release reload socket_path stats
-    status_name status_retry submit wait"""
+SYMBOLS = """abandon buffer_alloc buffer_alloc_device buffer_busy buffer_bytes buffer_data buffer_fd
+    buffer_free close connect describe gemm health info last_error outstanding poll_fd put release reload
+    socket_path stats status_name status_retry submit wait"""
 
 
 def start(starter, **options):

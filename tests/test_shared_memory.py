@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import mmap
 import os
 import random
@@ -16,12 +17,10 @@ import numpy as np
 import pytest
 
 from harness import assert_right, assert_same_bits, random_rows, reference, wait_until
-from harness.ring import CLIENT_ASLEEP, DAEMON_ASLEEP, Ring, holdings
+from harness.ring import CLIENT_ASLEEP, Ring
+from harness.tenant import MIB, SLOW, B, K, N, Tenant, both_transports, gemm_header
+from harness.witness import holdings, wait_for_holdings
 
-N, K = 33, 17
-B = random_rows(N, K)
-SLOW = 1024  # N and K of a matrix on which thousands of rows take a while
-MIB = 1 << 20
 LIMITS = {"limits.regions": 20, "limits.region_bytes": 64 * MIB, "limits.tensor_bytes": 16 * MIB}
 
 
@@ -29,75 +28,15 @@ LIMITS = {"limits.regions": 20, "limits.region_bytes": 64 * MIB, "limits.tensor_
 def shared_daemon(start_shared_daemon):
     matrices = {"w": {"weights": B, "label": "one"}, "slow": f"random:{SLOW}x{SLOW}"}
     daemon = start_shared_daemon(matrices, options={"default_matrix": "w", **LIMITS})
-    with daemon.connect() as wire:
-        wire.call("health")
-        wait_until(lambda: wire.call("stats")["connections"] == 1)
-        daemon.descriptors_at_rest = holdings(daemon)[1] - 1
-    return daemon
+    wait_until(lambda: holdings(daemon)["connections"] == 1)
+    return daemon, {**holdings(daemon), "memory_bytes": math.inf}  # the payload pool shrinks in its own time
 
 
 @pytest.fixture
 def daemon(shared_daemon):
-    """Every test must leave the daemon's mappings and descriptors as it found them."""
-    yield shared_daemon
-    assert_at_rest(shared_daemon)
-
-
-def assert_at_rest(daemon):
-    def at_rest():
-        mappings, descriptors = holdings(daemon)
-        return mappings == 0 and descriptors <= daemon.descriptors_at_rest
-
-    wait_until(at_rest, "the daemon to give back its mappings and descriptors")
-
-
-class Tenant:
-    """A connection with one region and one ring."""
-
-    def __init__(self, daemon, size=MIB, entries=8):
-        self.wire = daemon.connect()
-        self.region, self.memory = self.wire.alloc(size)
-        self.ring = Ring(self.wire, entries)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.ring.close()
-        self.wire.close()
-
-    def write(self, offset, a):
-        self.memory[offset : offset + a.nbytes] = a.tobytes()
-        return self.region, offset
-
-    def read(self, offset, rows, columns=N, dtype=np.float16):
-        return np.frombuffer(self.memory, dtype, rows * columns, offset).reshape(rows, columns).copy()
-
-    def call(self, transport, source, out, rows, columns=K):
-        """A gemm's error code and text."""
-        if transport == "ring":
-            completion = self.ring.call(source, out, rows, columns)
-            return completion.code, completion.text
-        reply = self.wire.request(gemm_header(source, out, rows, columns))
-        return reply.code, reply.message if reply.code else reply["label"]
-
-    def check(self, seed=0, transport="ring"):
-        a = random_rows(1 + seed % 5, K, seed=seed)
-        assert self.call(transport, self.write(0, a), (self.region, 4096), len(a)) == (None, "one")
-        assert_same_bits(self.read(4096, len(a)), self.wire.gemm(a))
-
-    def start_slow_work(self, transport, count=4, rows=512):
-        for _ in range(count):
-            source, out = (self.region, 0), (self.region, rows * SLOW * 2)
-            if transport == "ring":
-                self.ring.submit(source, out, rows, SLOW, target=("slow", None, None))
-            else:
-                self.wire.send({**gemm_header(source, out, rows, SLOW), "matrix": "slow"})
-
-
-def gemm_header(source, out, rows, columns=K):
-    ranges = {name: {"region": at[0], "offset": at[1]} for name, at in (("in", source), ("out", out)) if at}
-    return {"op": "gemm", "shape": [rows, columns], "dtype": "f16", **ranges}
+    """Every test must leave the daemon's regions, mappings and descriptors as it found them."""
+    yield shared_daemon[0]
+    wait_for_holdings(*shared_daemon)
 
 
 @pytest.fixture
@@ -128,9 +67,6 @@ def bystander(daemon):
         stop.set()
         thread.join()
     assert not failures
-
-
-both_transports = pytest.mark.parametrize("transport", ["regions", "ring"])
 
 
 def test_every_transport_gives_the_same_bits_wherever_the_rows_lie(tenant):
@@ -280,7 +216,7 @@ def test_free_waits_for_accepted_work(daemon, transport):
         tenant.wire.send({"op": "free", "region": tenant.region})
         assert all(tenant.wire.receive()["ok"] for _ in range(1 if transport == "ring" else 5))
         assert_same_bits(tenant.read(MIB, 512, SLOW), expected)
-        assert holdings(daemon)[0] == 1  # the ring
+        assert holdings(daemon)["mappings"] == 1  # the ring
         while tenant.ring.collected < tenant.ring.submitted:
             assert tenant.ring.collect().code in (None, "bad_request")
 
@@ -405,38 +341,3 @@ def test_unread_completions_pause_only_their_own_ring(tenant):
         for seed in range(10):
             tenant.check(seed)
         assert [unread.collect().code for _ in range(4)] == [None] * 4
-
-
-@pytest.mark.cpu_only
-def test_a_busy_engine_parks_idle_rings_and_still_hears_them(start_daemon):
-    daemon = start_daemon({"w": {"weights": B, "label": "one"}}, options={"spin_us": -1})
-    with contextlib.ExitStack() as stack:
-        tenants = [stack.enter_context(Tenant(daemon, 8192, entries=1)) for _ in range(80)]
-        for seed in range(2):
-            for tenant in tenants:
-                tenant.ring.submit(tenant.write(0, random_rows(1, K, seed=seed)), (tenant.region, 64), 1, K)
-            assert all(tenant.ring.collect().code is None for tenant in tenants)
-            wait_until(lambda: sum(t.ring.word(DAEMON_ASLEEP) for t in tenants) == 80 - 16, "parking")
-
-
-@pytest.mark.cpu_only
-def test_a_drain_answers_what_a_ring_had_accepted_and_refuses_the_rest(start_daemon):
-    daemon = start_daemon({"w": B, "slow": f"random:{SLOW}x{SLOW}"}, options={"default_matrix": "w"})
-    with Tenant(daemon, 2 * MIB) as tenant, daemon.connect() as unread:
-        places = (tenant.region, 0), (tenant.region, 4096), 1, K
-        unread.send_gemm(random_rows(20000, K))  # its reply holds the drain open until it is read
-        unread.socket.recv(1, socket.MSG_PEEK)
-        with Ring(tenant.wire) as late:
-            tenant.start_slow_work("ring")
-            tenant.ring.submit(*places, dtype=0)
-            wait_until(lambda: daemon.call("stats")["errors"] == 1, "the ring to be read")
-            daemon.signal(signal.SIGTERM)
-            wait_until(lambda: tenant.wire.call("health")["status"] == "draining")
-            refusal = late.call(*places)
-        assert (refusal.code, refusal.retry) == ("unavailable", True)
-        assert tenant.wire.request({"op": "alloc", "size": 1}).code == "unavailable"
-        unread.receive().check()
-        assert daemon.wait() == 0
-        assert [tenant.ring.collect().code for _ in range(5)] == [None] * 4 + ["bad_request"]
-        with pytest.raises(EOFError):
-            tenant.ring.collect()

@@ -134,7 +134,7 @@ int count_descriptors(void) {
 
 int main(int argc, char **argv) {
     static const char *const transports[] = {"auto", "payload", "regions", "ring"};
-    const struct CMUnitTest *const lists[] = {buffer_cases, product_cases, wait_cases};
+    const struct CMUnitTest *const lists[] = {buffer_cases, product_cases, steady_cases, wait_cases};
     for (size_t i = 0; argc == 3 && i < COUNT_OF(transports); i++) {
         if (strcmp(argv[1], transports[i]) == 0)
             transport = (mmd_transport)i;

@@ -44,6 +44,6 @@ int count_mappings(void);
 int count_descriptors(void);
 
 /* Each ends with an empty entry. */
-extern const struct CMUnitTest buffer_cases[], product_cases[], wait_cases[];
+extern const struct CMUnitTest buffer_cases[], product_cases[], steady_cases[], wait_cases[];
 
 #endif

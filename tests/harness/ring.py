@@ -6,7 +6,6 @@ import select
 import socket
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 
 from harness.machine import PATIENCE_S
 
@@ -125,16 +124,3 @@ class Ring:
             ended = True
         if ended and not self.has_completion():
             raise EOFError("the ring has ended")
-
-
-def holdings(daemon):
-    """How many of its clients' mappings and of its sockets and memfds the daemon has open."""
-    process = Path(f"/proc/{daemon.pid}")
-    descriptors = 0
-    for link in (process / "fd").iterdir():
-        try:
-            descriptors += os.readlink(link).startswith(("socket:", "/memfd:matmuld"))
-        except FileNotFoundError:
-            continue
-    maps = (process / "maps").read_text()
-    return maps.count("memfd:matmuld-region") + maps.count("memfd:matmuld-ring"), descriptors
