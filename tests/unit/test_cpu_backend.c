@@ -82,8 +82,9 @@ static void gives_the_reference_bits(void **state) {
 static void weights_past_2_to_the_32_are_reached(void **state) {
     (void)state;
     enum { K = 1 << 16, N = (1 << 16) + 64 };
-    static uint16_t a[K] = {[K - 1] = 0x4000}; /* 2 */
+    static uint16_t a[K];
     static float c[N];
+    a[K - 1] = 0x4000; /* 2 */
     struct backend *backend;
     struct backend_matrix *matrix;
     assert_true(cpu_backend_open(&(struct backend_config){.cpu_threads = 1}, &backend, &error));
