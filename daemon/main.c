@@ -155,7 +155,8 @@ static bool start_loop(struct daemon *daemon, struct error *error) {
     uv_timer_init(&daemon->loop, &daemon->deadline);
     daemon->reloader.service = service;
     daemon->opener = (struct opener){.service = service, .failed = on_device_failed};
-    daemon->supervisor = (struct supervisor){.service = service, .hung = on_device_hung};
+    daemon->supervisor =
+        (struct supervisor){.service = service, .backend = &daemon->opener.timed, .hung = on_device_hung};
     supervisor_start(&daemon->supervisor);
     return mailbox_open(&daemon->loop, options->spin_us, &service->mailbox, error) &&
            rings_open(service, &service->rings, error);

@@ -34,7 +34,7 @@ def assert_fails_openly(daemon, wire, requests, reason):
     ("fault", "reason"), [("illegal_access", "illegal"), ("endless_kernel", "hung"), ("stuck_driver", "hung")]
 )
 def test_waiting_requests_are_told(device, fault, reason):
-    daemon = device.start({"w": B}, options={"health.hang_ms": 700})
+    daemon = device.start({"w": B}, options={"health.hang_ms": 700} if reason == "hung" else {})
     device.cause("stuck_upload")  # so that the loader thread cannot be joined either
     daemon.write_config({"w": B, "second": B})
     daemon.signal(signal.SIGHUP)
@@ -47,6 +47,13 @@ def test_waiting_requests_are_told(device, fault, reason):
             wire.send_gemm(A)
         assert error_of(receive(web)) == (503, "device_failed")
         assert_fails_openly(daemon, wire, 5, reason)
+
+
+def test_a_hung_upload_is_noticed(device):
+    device.cause("stuck_upload")
+    daemon = device.start({"w": B}, options={"health.hang_ms": 200}, wait=False)
+    assert daemon.wait() == 70
+    assert "an upload" in daemon.log
 
 
 def test_an_idle_daemon_notices_wrong_arithmetic(device):

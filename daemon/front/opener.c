@@ -44,7 +44,7 @@ static void open_device(uv_work_t *work) {
                                           .failed = post_failure,
                                           .context = opener};
     if (engine_start(&engine_config, &opener->engine, &opener->error))
-        opener->backend = backend;
+        timed_backend_init(&opener->timed, backend);
     else if (opener->error.status != STATUS_DEVICE_FAILED) /* closing a lost device may never return */
         backend->ops->close(backend);
 }
@@ -52,8 +52,8 @@ static void open_device(uv_work_t *work) {
 static void hand_over(uv_work_t *work, int status) {
     (void)status;
     struct opener *opener = CONTAINER_OF(work, struct opener, work);
-    if (opener->backend != NULL) {
-        opener->service->backend = opener->backend;
+    if (opener->timed.real != NULL) {
+        opener->service->backend = &opener->timed.backend;
         opener->service->engine = opener->engine;
     }
     opener->finished = true;

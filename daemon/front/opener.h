@@ -4,6 +4,7 @@
 #define DAEMON_FRONT_OPENER_H
 
 #include "daemon/front/service.h"
+#include "daemon/front/timed_backend.h"
 
 struct opener {
     struct service *service;
@@ -15,7 +16,7 @@ struct opener {
     struct error error;
 
     uv_work_t work;
-    struct backend *backend;
+    struct timed_backend timed; /* becomes the service's backend */
     struct engine *engine;
     struct engine_source *source;
     struct letter failure_letter;

@@ -8,6 +8,10 @@
 enum {
     PERIOD_MS = 250,
     OPEN_MS = 300000, /* opening a device may include compiling PTX for it */
+    /* The loader's calls block by design. Each gets this many times health.hang_ms, and time for its bytes.
+     */
+    LOADER_PATIENCE = 3,
+    SLOWEST_BYTES_PER_MS = 100000,
 };
 
 static void report_progress(struct supervisor *supervisor) {
@@ -34,11 +38,10 @@ static void report_progress(struct supervisor *supervisor) {
         systemd_report(SYSTEMD_LOADING, text);
 }
 
-static void declare_hung(struct supervisor *supervisor, const char *what, const char *limit) {
+static void declare_hung(struct supervisor *supervisor, const char *what, uint64_t stuck_ms) {
     struct error error;
-    (void)error_set(&error, STATUS_DEVICE_FAILED,
-                    "the device is hung: %s has not returned in %" PRIu64 " ms%s", what, supervisor->stuck_ms,
-                    limit);
+    (void)error_set(&error, STATUS_DEVICE_FAILED, "the device hung: after %" PRIu64 " ms, %s", stuck_ms,
+                    what);
     supervisor->hung(supervisor, &error);
 }
 
@@ -49,7 +52,7 @@ static bool watch_opening(struct supervisor *supervisor) {
         systemd_report(SYSTEMD_LOADING, supervisor->service->reason);
         return true;
     }
-    declare_hung(supervisor, "opening it", "");
+    declare_hung(supervisor, "it is still not open", supervisor->stuck_ms);
     return false;
 }
 
@@ -63,9 +66,22 @@ static bool watch_engine(struct supervisor *supervisor) {
     }
     supervisor->stuck_ms += supervisor->period_ms;
     uint64_t hang_ms = (uint64_t)service->options->health.hang_ms;
-    if (hang_ms != 0 && supervisor->stuck_ms >= hang_ms && vitals.stalled_ns / 1000000 >= hang_ms)
-        declare_hung(supervisor, "a call to its driver", " (health.hang_ms)");
+    if (supervisor->stuck_ms >= hang_ms && vitals.stalled_ns / 1000000 >= hang_ms)
+        declare_hung(supervisor, "a product is still inside its driver (health.hang_ms)",
+                     supervisor->stuck_ms);
     return false;
+}
+
+static void watch_loader(struct supervisor *supervisor) {
+    uint64_t call = supervisor->backend->call;
+    bool same_call = call % 2 == 1 && call == supervisor->loader_call;
+    supervisor->loader_call = call;
+    supervisor->loader_stuck_ms = same_call ? supervisor->loader_stuck_ms + supervisor->period_ms : 0;
+    uint64_t limit_ms = LOADER_PATIENCE * (uint64_t)supervisor->service->options->health.hang_ms +
+                        supervisor->backend->call_bytes / SLOWEST_BYTES_PER_MS;
+    if (supervisor->loader_stuck_ms >= limit_ms)
+        declare_hung(supervisor, "an upload or an allocation is still inside its driver (health.hang_ms)",
+                     supervisor->loader_stuck_ms);
 }
 
 static void on_tick(uv_timer_t *timer) {
@@ -74,6 +90,8 @@ static void on_tick(uv_timer_t *timer) {
     if (service->status == HEALTH_FAILED)
         return;
     report_progress(supervisor);
+    if (service->engine != NULL)
+        watch_loader(supervisor);
     bool alive = service->engine != NULL ? watch_engine(supervisor) : watch_opening(supervisor);
     if (alive && supervisor->watchdog)
         systemd_feed_watchdog();

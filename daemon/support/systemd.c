@@ -12,7 +12,7 @@ void systemd_report(enum systemd_state state, const char *text) {
     static const char *const assignments[] = {
         [SYSTEMD_LOADING] = EXTEND_TIMEOUT,
         [SYSTEMD_READY] = "READY=1\n",
-        [SYSTEMD_RELOADING] = "RELOADING=1\n" EXTEND_TIMEOUT,
+        [SYSTEMD_RELOADING] = ("RELOADING=1\n" EXTEND_TIMEOUT),
         [SYSTEMD_STOPPING] = "STOPPING=1\n",
         [SYSTEMD_FAILED] = "",
     };

@@ -13,7 +13,7 @@ __attribute__((visibility("default"))) backend_open_fn matmuld_backend_open;
 
 static const struct backend_ops *real;
 static struct backend_ops faulty;
-static unsigned in_flight;
+static unsigned in_flight, uploads;
 static struct slice newest;
 
 static bool is_on(const char *fault) {
@@ -33,7 +33,8 @@ static void block_while(const char *fault) {
 
 static bool upload(struct backend *backend, struct backend_matrix *matrix, uint32_t first_row, uint32_t rows,
                    const void *weights, struct error *error) {
-    block_while("stuck_upload");
+    if (uploads++ > 0) /* the first is for the daemon's own checked product */
+        block_while("stuck_upload");
     return real->matrix_upload(backend, matrix, first_row, rows, weights, error);
 }
 

@@ -51,7 +51,7 @@ static bool resolve(struct endpoint *endpoint, const char *listen, struct error 
                          endpoint->host, gai_strerror(failure));
     /* For a name with both kinds of address, as "localhost" has, IPv4 is the one that all clients try. */
     const struct addrinfo *chosen = found;
-    for (const struct addrinfo *each = found; each != NULL; each = each->ai_next)
+    for (const struct addrinfo *each = found->ai_next; each != NULL; each = each->ai_next)
         if (each->ai_family == AF_INET && chosen->ai_family != AF_INET)
             chosen = each;
     memcpy(&endpoint->address, chosen->ai_addr, chosen->ai_addrlen);

@@ -8,8 +8,6 @@
 #include "daemon/front/http/http.h"
 #include "daemon/front/kserve/compute.h"
 
-enum { PARSED_GROWTH = 32 }; /* how many times its text a list of numbers may take once parsed */
-
 static bool append_to_a(struct inference *infer, const void *bytes, size_t count) {
     if (count > infer->a.bytes - infer->a_received)
         return error_set(&infer->error, STATUS_BAD_REQUEST,
@@ -76,7 +74,7 @@ static void on_parsed(uv_work_t *work, int status) {
 }
 
 static void end_json(struct inference *infer) {
-    inference_make_room(infer, PARSED_GROWTH * infer->json_bytes);
+    pool_make_way(infer->site->service->pool, DOCUMENT_GROWTH * infer->json_bytes);
     if (infer->json_bytes > DOCUMENT_LOOP_BYTES) {
         inference_leave(infer);
         (void)uv_queue_work(infer->site->service->loop, &infer->work, parse_json, on_parsed);

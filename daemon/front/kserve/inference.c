@@ -21,16 +21,10 @@ void inference_destroy(struct inference *infer) {
     free(infer);
 }
 
-void inference_make_room(struct inference *infer, uint64_t bytes) {
-    struct service *service = infer->site->service;
-    if (service->budget.used_bytes + bytes > service->budget.memory_bytes)
-        pool_trim(service->pool);
-}
-
 bool inference_charge(struct inference *infer, size_t *charged_bytes, uint64_t bytes) {
     if (bytes <= FREE_BYTES)
         return true;
-    inference_make_room(infer, bytes - *charged_bytes);
+    pool_make_way(infer->site->service->pool, bytes - *charged_bytes);
     if (!budget_take(&infer->site->service->budget, BUDGET_BUFFERS, bytes - *charged_bytes, &infer->error))
         return false;
     *charged_bytes = bytes;

@@ -40,8 +40,6 @@ void inference_destroy(struct inference *infer);
 
 /* Raises the charge for one of its buffers to `bytes`. A small one is free, since their number is limited. */
 MUST_CHECK bool inference_charge(struct inference *infer, size_t *charged_bytes, uint64_t bytes);
-/* Takes the pool's empty slabs back if `bytes` more would not fit the budget otherwise. */
-void inference_make_room(struct inference *infer, uint64_t bytes);
 void inference_release_json(struct inference *infer);
 /* Gives back every buffer, and the matrix. */
 void inference_release(struct inference *infer);
