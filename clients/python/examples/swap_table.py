@@ -1,7 +1,7 @@
 """Swaps a table and its list of ids while forked workers search it. No worker ever reports a wrong id.
 
-The publisher writes the ids under a new label first, and then puts the table with that label. Each answer names
-the label that it was computed with, so a worker always knows which list its indices belong to.
+The publisher writes the ids under a new label first, and then puts the table with that label. Each answer
+names the label that it was computed with, so a worker knows which list its indices belong to.
 
 usage: swap_table.py [cuda|cpu]
 """
@@ -49,7 +49,10 @@ def search(client: matmuld.Client, folder: Path, caught_up: Any) -> None:
 
 def main(backend: Any = "cuda") -> None:
     forking = multiprocessing.get_context("fork")
-    with matmuld.serve({"items": EMBEDDINGS}, backend=backend) as client, tempfile.TemporaryDirectory() as name:
+    with (
+        matmuld.serve({"items": EMBEDDINGS}, backend=backend) as client,
+        tempfile.TemporaryDirectory() as name,
+    ):
         folder, caught_up = Path(name), forking.Semaphore(0)
         publish(client, folder, 0)
         workers = [forking.Process(target=search, args=(client, folder, caught_up)) for _ in range(WORKERS)]

@@ -45,7 +45,9 @@ class _Pipeline:
     def is_usable(self) -> bool:
         return self.end is None and self._loop is asyncio.get_running_loop() and self._pid == os.getpid()
 
-    async def multiply(self, rows: Array, code: int, layout: Layout, options: Options) -> tuple[Array, Outcome]:
+    async def multiply(
+        self, rows: Array, code: int, layout: Layout, options: Options
+    ) -> tuple[Array, Outcome]:
         await self._room.acquire()
         try:
             if self.end is not None:
@@ -217,7 +219,9 @@ class AsyncClient:
         except TimeoutError:
             raise error_for("timeout", "the daemon did not answer within the timeout", retry=True) from None
 
-    async def _persist(self, rows: Array, code: int, out_dtype: Any, options: Options) -> tuple[Array, Outcome]:
+    async def _persist(
+        self, rows: Array, code: int, out_dtype: Any, options: Options
+    ) -> tuple[Array, Outcome]:
         """Tries again if the daemon goes away, or the matrix has changed its form."""
         name = options[0]
         matrix = self._matrices.get(name) or await self._look_up(name)

@@ -47,7 +47,12 @@ def numpy_dtype(code: int) -> np.dtype[Any]:
     except ImportError:
         message = "NumPy needs the ml_dtypes package for bfloat16; install it, or use float32"
         raise error_for("dtype_mismatch", message) from None
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+def array_over(buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return np.ndarray(shape, dtype, buffer)
 
 
 def torch_dtype(code: int) -> Any:
@@ -64,7 +69,9 @@ def _to_f32(array: Array) -> Array:
         with np.errstate(over="raise", under="ignore"):
             return array.astype(np.float32, order="C")
     except FloatingPointError:
-        raise error_for("bad_request", "the values travel as float32, and one is too large for that") from None
+        raise error_for(
+            "bad_request", "the values travel as float32, and one is too large for that"
+        ) from None
 
 
 def _from_numpy(array: Array) -> tuple[Array, int]:
@@ -81,7 +88,9 @@ def _from_numpy(array: Array) -> tuple[Array, int]:
 def _from_tensor(tensor: Any) -> tuple[Array, int]:
     torch = sys.modules["torch"]
     if tensor.device.type != "cpu":
-        raise DeviceError(f"this call takes a tensor on the CPU, got one on {tensor.device}; move it with .cpu()")
+        raise DeviceError(
+            f"this call takes a tensor on the CPU, got one on {tensor.device}; move it with .cpu()"
+        )
     tensor = tensor.detach().resolve_neg()
     if tensor.dtype is torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy(), order="C").view(STORAGE[BF16]), BF16

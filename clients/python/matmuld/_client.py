@@ -12,7 +12,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from matmuld._arrays import Array, dtype_code, is_tensor, like, numpy_dtype, to_rows, writable_view
+from matmuld._arrays import (
+    Array,
+    array_over,
+    dtype_code,
+    is_tensor,
+    like,
+    numpy_dtype,
+    to_rows,
+    writable_view,
+)
 from matmuld._errors import Error, error_for
 from matmuld._pool import Link, Patience, Pool, Settings, Transport, needs_new_connection
 from matmuld._product import (
@@ -100,7 +109,7 @@ class Client:
             raise ValueError(f"a shape has no negative dimensions, got {sizes}")
         element = numpy_dtype(dtype_code(self.describe(matrix).dtype if dtype is None else dtype))
         nbytes = max(1, math.prod(sizes) * element.itemsize)
-        return np.ndarray(sizes, element, self._call(lambda link: link.connection.alloc(nbytes)))
+        return array_over(self._call(lambda link: link.connection.alloc(nbytes)), sizes, element)
 
     def put(self, matrix: str, weights: Any, *, label: str | None = None) -> str:
         """Replaces a writable matrix with `weights`, of shape (N, K), in one step. Returns its version."""
@@ -226,9 +235,11 @@ def connect(
     """Connects to the daemon, or raises ConnectionLostError at once.
 
     `socket` defaults to $MATMULD_SOCKET, else the user's daemon, else the system's. `timeout` bounds every
-    call, in seconds. A call that loses the daemon waits up to `reconnect` seconds for it, and is sent again.
-    A wait spins for `spin_us` (0 never, -1 always) before it sleeps.
+    call, in seconds. A call that loses the daemon waits up to `reconnect` seconds for it, and is sent
+    again. A wait spins for `spin_us` (0 never, -1 always) before it sleeps.
     """
-    client = Client(Settings(os.path.abspath(socket) if socket else None, transport, timeout, reconnect, spin_us))
+    client = Client(
+        Settings(os.path.abspath(socket) if socket else None, transport, timeout, reconnect, spin_us)
+    )
     client._pool.give_back(client._pool.take())
     return client

@@ -1,4 +1,4 @@
-"""Products of CUDA tensors, which pass through two regions of the daemon's GPU memory and never the host's."""
+"""Products of CUDA tensors, which pass through two regions of the daemon's GPU memory."""
 
 from __future__ import annotations
 
@@ -35,12 +35,14 @@ class _Staging:
 
     def gpu_of(self, tensor: Any) -> _driver.Device:
         if not self._uuid:
-            raise DeviceError(f"the tensor is on {tensor.device}, but the daemon has no GPU; move it with .cpu()")
+            raise DeviceError(
+                f"the tensor is on {tensor.device}, but the daemon has no GPU; move it with .cpu()"
+            )
         gpu = _driver.device(tensor.device.index)
         if not self._uuid.endswith(gpu.uuid):
             raise DeviceError(
-                f"the tensor is on {tensor.device}, which is GPU-{gpu.uuid}, but the daemon is on {self._uuid}; "
-                "move it there or to the CPU"
+                f"the tensor is on {tensor.device}, which is GPU-{gpu.uuid}, but the daemon is on "
+                f"{self._uuid}; move it there or to the CPU"
             )
         return gpu
 
@@ -79,12 +81,16 @@ def multiply_on_device(
     source = staging.region("a", connection, gpu, rows_bytes)
     target = staging.region("c", connection, gpu, layout.nbytes)
     in_place = out is not None and out.is_contiguous()
-    result = out if in_place else torch.empty(layout.shape, dtype=torch_dtype(layout.out_code), device=a.device)
+    result = (
+        out if in_place else torch.empty(layout.shape, dtype=torch_dtype(layout.out_code), device=a.device)
+    )
     stream = torch.cuda.current_stream(a.device).cuda_stream
 
     try:
         gpu.copy(source.mapping.address, rows.data_ptr(), rows_bytes, stream)
-        outcome = connection.gemm(source.buffer, target.buffer, layout.m, matrix.k, code, layout.out_code, options)
+        outcome = connection.gemm(
+            source.buffer, target.buffer, layout.m, matrix.k, code, layout.out_code, options
+        )
         layout.check_outcome(outcome)
         gpu.copy(result.data_ptr(), target.mapping.address, layout.nbytes, stream)
     except BaseException:

@@ -1,4 +1,4 @@
-"""A client's connections: one for each call in progress, made as needed and again after a fork or a restart."""
+"""A client's connections: one for each call in progress, made anew after a fork or a restart."""
 
 import os
 import time

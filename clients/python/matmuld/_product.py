@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, 
 
 import numpy as np
 
-from matmuld._arrays import F32, LONG_NAMES, NAMES, STORAGE, Array, dtype_code, like
+from matmuld._arrays import F32, LONG_NAMES, NAMES, STORAGE, Array, array_over, dtype_code, like
 from matmuld._errors import Error, error_for
 
 if TYPE_CHECKING:
@@ -80,10 +80,17 @@ def checked_top_k(k: int) -> int:
 
 
 def make_options(
-    matrix: str | None, top_k: int, reduce: str | None, version: str | None, label: str | None, timeout: float | None
+    matrix: str | None,
+    top_k: int,
+    reduce: str | None,
+    version: str | None,
+    label: str | None,
+    timeout: float | None,
 ) -> Options:
     if reduce not in _REDUCTIONS:
-        raise ValueError(f"the reduction must be one of {', '.join(filter(None, _REDUCTIONS))}, got {reduce!r}")
+        raise ValueError(
+            f"the reduction must be one of {', '.join(filter(None, _REDUCTIONS))}, got {reduce!r}"
+        )
     number = None if version is None else _version_number(version)
     return matrix, top_k, _REDUCTIONS[reduce], number, label, 0 if timeout is None else microseconds(timeout)
 
@@ -93,9 +100,13 @@ class Layout:
 
     __slots__ = ("columns", "m", "out_code", "shape")
 
-    def __init__(self, matrix: Matrix, shape: tuple[int, ...], code: int, out_dtype: Any, options: Options) -> None:
+    def __init__(
+        self, matrix: Matrix, shape: tuple[int, ...], code: int, out_dtype: Any, options: Options
+    ) -> None:
         if not shape or shape[-1] != matrix.k:
-            message = f'matrix "{matrix.name}" needs a last dimension of K={matrix.k}, got shape {tuple(shape)}'
+            message = (
+                f'matrix "{matrix.name}" needs a last dimension of K={matrix.k}, got shape {tuple(shape)}'
+            )
             raise error_for("shape_mismatch", message)
         top_k, reduce = options[1:3]
         leading = shape[:-1]
@@ -117,7 +128,7 @@ class Layout:
         if shared and self.m * self.columns * dtype.itemsize >= _SHARED_RESULT_BYTES:
             try:
                 if (buffer := connection.alloc_if_room(self.nbytes)) is not None:
-                    return np.ndarray(self.shape, dtype, buffer)
+                    return array_over(buffer, self.shape, dtype)
             except Error as error:
                 if error.code not in ("overloaded", "too_large", "no_resources"):
                     raise

@@ -62,7 +62,10 @@ class _Folder:
 
 
 def _absolute(entry: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: os.path.abspath(value) if key in ("file", "epilogue_ir") else value for key, value in entry.items()}
+    return {
+        key: os.path.abspath(value) if key in ("file", "epilogue_ir") else value
+        for key, value in entry.items()
+    }
 
 
 def _command(program: str, folder: _Folder, backend: str, options: Mapping[str, Any]) -> list[str]:
@@ -100,9 +103,9 @@ def serve(
 ) -> Iterator[Client]:
     """Runs `matmuld` from PATH until the block or this process ends, and gives a client of it.
 
-    Each matrix is an array or tensor of shape (N, K), a file's path, or an entry as in the config file. An entry
-    may hold arrays: under "weights" in place of "file", and in its "vectors". Matrices made from arrays are
-    writable. `options` are the daemon's, as for `--set`.
+    Each matrix is an array or tensor of shape (N, K), a file's path, or an entry as in the config file. An
+    entry may hold arrays: under "weights" in place of "file", and in its "vectors". Matrices made from arrays
+    are writable. `options` are the daemon's, as for `--set`.
     """
     program = shutil.which("matmuld")
     if program is None:

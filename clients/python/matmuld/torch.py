@@ -39,8 +39,8 @@ class _NoGradient(_Function):
 class Linear(_Module):
     """`nn.Linear` at inference, with the daemon's `matrix` as its weight.
 
-    `bias` is added in this process; leave it out if the matrix's epilogue adds it. With `version` or `label`, a
-    call fails once the matrix is another.
+    `bias` is added in this process; leave it out if the matrix's epilogue adds it. With `version` or `label`,
+    a call fails once the matrix is another.
     """
 
     def __init__(
@@ -55,7 +55,9 @@ class Linear(_Module):
         super().__init__()
         description = client.describe(matrix)
         if bias is not None and bias.shape != (description.n,):
-            raise error_for("shape_mismatch", f"bias must have shape ({description.n},), got {tuple(bias.shape)}")
+            raise error_for(
+                "shape_mismatch", f"bias must have shape ({description.n},), got {tuple(bias.shape)}"
+            )
         self.client, self.matrix = client, description.name
         self.version, self.label = version, label
         self.out_features, self.in_features = description.shape
@@ -78,7 +80,9 @@ class Linear(_Module):
             raise error_for("dtype_mismatch", f"the input must be of a floating dtype, got {x.dtype}")
         rows = x if x.dtype in self._accepted or x.dtype is torch.float64 else x.float()
         out_dtype = None if self.bias is None else torch.float32
-        result = self.client.gemm(rows, self.matrix, out_dtype=out_dtype, version=self.version, label=self.label)
+        result = self.client.gemm(
+            rows, self.matrix, out_dtype=out_dtype, version=self.version, label=self.label
+        )
         if self.bias is not None:
             result += self.bias
         return result.to(x.dtype)

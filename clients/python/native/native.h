@@ -5,6 +5,7 @@
 
 #include <Python.h>
 #include <stdbool.h>
+#include <string.h>
 
 #include "clients/c/matmuld.h"
 

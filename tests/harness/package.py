@@ -1,0 +1,37 @@
+"""The Python package of the build under test, and the programs in the docs that use it."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from harness.daemon import run
+from harness.machine import BUILD, ROOT
+
+FOLDER = BUILD / "lib" / "python"
+ENVIRONMENT = {"PYTHONPATH": str(FOLDER), "PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}"}
+
+
+def import_package():
+    """Skips the calling module if the build has no package, as a sanitizer's has not."""
+    if not (FOLDER / "matmuld").exists():
+        pytest.skip("this build has no Python package", allow_module_level=True)
+    if str(FOLDER) not in sys.path:
+        sys.path.insert(0, str(FOLDER))
+    import matmuld
+
+    return matmuld
+
+
+def run_python(*arguments, env=None, **options):
+    """The output of a Python program that finds the package and the daemon, and must succeed."""
+    result = run(sys.executable, *arguments, env={**ENVIRONMENT, **(env or {})}, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def doc_block(page, language, containing):
+    """The first such fenced block of docs/PAGE."""
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
+    return next(block for block in blocks if containing in block)

@@ -1,0 +1,143 @@
+"""The Python package with PyTorch: tensors on the CPU and the GPU, DataLoader workers, and modules."""
+
+import importlib
+import json
+
+import pytest
+
+from harness import ROOT, assert_same_bits, model_file, random_rows
+from harness.package import ENVIRONMENT, doc_block, import_package, run_python
+
+matmuld = import_package()
+torch = pytest.importorskip("torch")
+Linear = importlib.import_module("matmuld.torch").Linear
+
+N, K = 300, 64
+B, A = random_rows(N, K), torch.from_numpy(random_rows(240, K))
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.device_count(), reason="PyTorch has no GPU here")
+
+
+@pytest.fixture(scope="module")
+def daemon(start_shared_daemon):
+    matrices = {"w": B, "brain": random_rows(N, K, "bf16")}
+    return start_shared_daemon(matrices, config={"default_matrix": "w"})
+
+
+@pytest.fixture(scope="module")
+def client(daemon):
+    with matmuld.connect(daemon.socket) as client:
+        yield client
+
+
+def assert_same(result, expected):
+    torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+def test_a_tensor_gives_a_tensor(daemon, client):
+    expected = daemon.gemm(A.numpy())
+    assert_same_bits(client.gemm(A).numpy(), expected)
+    swapped = client.gemm(A.reshape(4, 60, K).transpose(0, 1))
+    assert_same_bits(swapped.numpy(), expected.reshape(4, 60, N).transpose(1, 0, 2))
+
+    wide = client.gemm(A.double().requires_grad_())
+    assert_same_bits(wide.numpy(), daemon.gemm(A.numpy(), out_dtype="f32"))
+    assert_same(client.top_k(A, 5)[:2], tuple(wide.topk(5)))
+    assert_same(client.reduce(A[0], "max"), wide[0].max())
+
+    out = torch.zeros(N, 240, dtype=torch.bfloat16).T
+    assert client.gemm(A.bfloat16(), "brain", out=out) is out
+    assert_same(out, client.gemm(A.float(), "brain").bfloat16())
+    assert_same(client.gemm(A.bfloat16()[::2], "brain"), out[::2])
+    with pytest.raises(matmuld.DtypeError, match=r"got torch\.int64"):
+        client.gemm(A.long())
+    with pytest.raises(matmuld.DeviceError, match="meta"):
+        client.gemm(A.to("meta"))
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|DataLoader will create)")
+def test_dataloader_workers_use_the_parents_client(client):
+    expected = client.gemm(A)
+    options = {"num_workers": 2, "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(
+        A, 120, collate_fn=lambda rows: client.gemm(torch.stack(rows)), **options
+    )
+    assert_same(torch.cat(list(loader)), expected)
+    assert_same(client.gemm(A), expected)
+
+
+def test_linear_stands_in_at_inference(client):
+    linear = torch.nn.Linear(K, N)
+    linear.weight.data = torch.from_numpy(B).float()
+    layer = Linear.from_linear(linear, client)
+    x = A.bfloat16().reshape(2, 120, K)
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        expected = linear(x.float()).detach().to(dtype)
+        torch.testing.assert_close(layer(x.to(dtype)), expected, atol=1e-4, rtol=4 * torch.finfo(dtype).eps)
+    with pytest.raises(RuntimeError, match="inference"):
+        layer(x.float().requires_grad_()).sum().backward()
+    with pytest.raises(matmuld.ShapeError, match=r"\(300, 8\).*\(300, 64\)"):
+        Linear.from_linear(torch.nn.Linear(8, N), client)
+
+
+@pytest.mark.cpu_only
+def test_distilgpt2_generates_the_same_text(backend):
+    pytest.importorskip("transformers")
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        folder = model_file("distilbert/distilgpt2", name).parent
+    output = run_python(ROOT / "clients/python/examples/lm_head.py", backend, folder, timeout=170)
+    without, with_daemon, requests = output.splitlines()
+    assert with_daemon == without and len(without) > 70
+    assert requests == "20 requests"
+
+
+@pytest.mark.cpu_only
+def test_the_way_from_matmul_to_a_service(start_daemon, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", ENVIRONMENT["PATH"])
+    names = {}
+    for step in ("torch.matmul(A, B.T)\n", "matmuld.serve(", "np.save("):
+        exec(doc_block("from-pytorch.md", "python", step), names)
+    config = json.loads(
+        doc_block("from-pytorch.md", "json", "matrices").replace("/var/lib/matmuld", str(tmp_path))
+    )
+    monkeypatch.setenv("MATMULD_SOCKET", str(start_daemon(config=config).socket))
+    private = names.pop("C")
+    exec(doc_block("from-pytorch.md", "python", "matmuld.connect()"), names)
+    assert_same(names["C"], private)
+
+
+@needs_cuda
+@pytest.mark.cuda_only
+class TestCudaTensors:
+    def test_they_get_the_bits_of_host_rows(self, client):
+        for a, matrix in [(A[0], "w"), (A[:0], "w"), (A, "w"), (A.double(), "w"), (A.bfloat16(), "brain")]:
+            assert_same(client.gemm(a.cuda(), matrix), client.gemm(a, matrix).cuda())
+        tall = A.repeat(100, 1)  # outgrows the first regions
+        assert_same(client.gemm(tall.cuda()[::2]), client.gemm(tall[::2]).cuda())
+        assert_same(client.top_k(A.cuda(), 7)[:2], tuple(part.cuda() for part in client.top_k(A, 7)[:2]))
+        assert_same(client.reduce(A.cuda(), "sum"), client.reduce(A, "sum").cuda())
+        for out in (torch.zeros(240, N).cuda(), torch.zeros(N, 240).cuda().T):
+            assert client.gemm(A.cuda(), out=out) is out
+            assert_same(out.cpu(), client.gemm(A.float()))
+
+    def test_they_keep_the_streams_order(self, client):
+        source, a = A.cuda(), torch.zeros_like(A).cuda()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(100_000_000)
+            a.copy_(source)
+            first = client.gemm(a)
+            second = client.gemm(-a)
+            assert_same(first.cpu(), client.gemm(A))
+            assert_same(second.cpu(), client.gemm(-A))
+
+    def test_another_device_is_refused(self, client, start_daemon, monkeypatch):
+        from matmuld import _driver
+
+        on_cpu = start_daemon({"w": B}, backend="cpu")
+        with matmuld.connect(on_cpu.socket) as other, pytest.raises(matmuld.DeviceError, match="has no GPU"):
+            other.gemm(A.cuda())
+        monkeypatch.setattr(_driver.device(0), "uuid", "another")
+        with pytest.raises(matmuld.DeviceError, match="GPU-another, but the daemon is on GPU-"):
+            client.gemm(A.cuda())
