@@ -53,9 +53,11 @@ static bool collect(struct cli *cli, struct load *load, struct phase *phase, uin
     if (phase->timed) {
         histogram_add(&load->tally->latencies, answered_ns - slot->sent_ns);
         load->tally->rows += slot->request.m;
-        atomic_store_explicit(&load->tally->progress, phase->collected, memory_order_relaxed);
     }
-    return slots_check_and_change(cli, &load->slots, slot, &result);
+    bool right = slots_check_and_change(cli, &load->slots, slot, &result);
+    /* Also a barrier: the stores that changed the rows finish here, and not in the next request's time. */
+    atomic_fetch_add(&load->tally->progress, phase->timed ? 1 : 0);
+    return right;
 }
 
 static bool may_send(const struct load *load, const struct phase *phase, uint64_t now_ns) {
