@@ -58,6 +58,7 @@ target_link_libraries(matmuld PRIVATE daemon)
 
 add_subdirectory(clients/c)
 add_subdirectory(clients/cli)
+add_subdirectory(clients/python)
 add_subdirectory(bench)
 include(cmake/install.cmake)
 

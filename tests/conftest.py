@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 import pytest
 
@@ -10,6 +11,8 @@ pytest.register_assert_rewrite("harness")
 from harness import Daemon, machine  # noqa: E402 (only after the line above are its assertions explained)
 
 BACKENDS = ("cpu", "cuda")
+
+sys.path.insert(0, str(machine.PYTHON_PACKAGES))
 
 
 def pytest_addoption(parser):

@@ -40,6 +40,7 @@ dev_bundle() {
     mkdir -p "$bundle/lib/host" "$bundle/source"
     while read -r file; do bundle_binary "$file"; done < <(elf_files "$build"/{bin,lib,tests})
     find "$build/lib" -maxdepth 1 -type l -exec cp -P -t "$bundle/lib" {} +
+    [[ ! -d $build/lib/python ]] || cp -t "$bundle/lib/python/matmuld" "$build"/lib/python/matmuld/*.py
     project_files '*' | xargs -0 cp --parents -t "$bundle/source"
     install -m 755 cmake/dev/bundle_entry.sh "$bundle/dev"
     size_mib=$(du -sm --apparent-size "$bundle" | cut -f 1)

@@ -45,4 +45,7 @@ dev_package() {
     need_packages dpkg-dev
     dev_build
     make_deb "$build"
+    need_python tests/requirements.txt
+    "$python" -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$build" .
+    say "made" "$build"/matmuld-*.whl
 }

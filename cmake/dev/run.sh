@@ -48,7 +48,7 @@ dev_bench() {
     need_packages libopenblas-dev
     need_python tests/requirements.txt
     dev_build
-    "$python" bench/run.py "$@"
+    PYTHONPATH=$build/lib/python "$python" bench/run.py "$@"
 }
 
 dev_soak() {

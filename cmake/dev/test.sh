@@ -14,6 +14,22 @@ run_pytest() {
         --junit-xml "$build/reports/$name.xml" "${@:3}" || status=1
 }
 
+# PyPI's PyTorch brings gigabytes of CUDA with it, so its tests use conda-forge's CPU build where that can be had.
+# Elsewhere they run if the main Python has PyTorch, and are skipped if not.
+torch_tests=tests/test_python_torch.py
+torch_folder=$PWD/.venv/torch
+
+need_torch() {
+    [[ -z ${MATMULD_PYTHON:-} ]] && command -v micromamba >/dev/null || return 1
+    cmp -s tests/requirements.txt "$torch_folder/installed" && return
+    say "installing PyTorch for the CPU from conda-forge into .venv/torch/"
+    rm -rf "$torch_folder"
+    micromamba create -q -y -p "$torch_folder" -c conda-forge python=3.12 'pytorch=*=cpu_generic*' pip >/dev/null &&
+        "$torch_folder/bin/python" -m pip install --quiet --no-compile --root-user-action ignore \
+            transformers -r tests/requirements.txt &&
+        cp tests/requirements.txt "$torch_folder/installed"
+}
+
 dev_test() {
     local reports=() status=0 variant
     rm -rf "$build/reports"
@@ -21,11 +37,16 @@ dev_test() {
     need_python tests/requirements.txt
     need_python tests/requirements-perf-analyzer.txt --no-deps --upgrade --target .venv/perf_analyzer
     dev_build
-    run_pytest plain "$build" "$@"
+    if (($# == 0)) && need_torch; then
+        run_pytest plain "$build" --ignore $torch_tests
+        python=$torch_folder/bin/python run_pytest torch "$build" --numprocesses 0 $torch_tests
+    else
+        run_pytest plain "$build" "$@"
+    fi
     if (($# == 0)) && ! in_bundle; then
         for variant in asan tsan; do
             build_variant $variant
-            run_pytest $variant "$build/$variant" --backend cpu
+            run_pytest $variant "$build/$variant" --backend cpu -m "not plain_build"
         done
         build_variant fuzz
         run_pytest fuzz "$build/fuzz" tests/fuzz/run_fuzzers.py

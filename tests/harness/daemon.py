@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from harness.machine import BUILD, MATMULD, PATIENCE_S, free_port, wait_until
+from harness.machine import BUILD, MATMULD, PATIENCE_S, PYTHON_PACKAGES, free_port, wait_until
 from harness.wire import Wire
 
 _SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|FATAL): \w+Sanitizer|: runtime error: ")
@@ -23,6 +23,7 @@ _INHERITED_FROM_A_SERVICE = ("MATMULD_SOCKET", "NOTIFY_SOCKET", "WATCHDOG_USEC",
 
 def _environment(extra):
     own = {name: value for name, value in os.environ.items() if name not in _INHERITED_FROM_A_SERVICE}
+    own["PYTHONPATH"] = ":".join(filter(None, [str(PYTHON_PACKAGES), own.get("PYTHONPATH")]))
     if (bundled := BUILD / "lib" / "host").exists():  # which a test's copy of a program cannot find by itself
         own["LD_LIBRARY_PATH"] = ":".join(filter(None, [own.get("LD_LIBRARY_PATH"), str(bundled)]))
     return {**own, **{name: str(value) for name, value in (extra or {}).items()}}

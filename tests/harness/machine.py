@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("MATMULD_BUILD", ROOT / "build")).resolve()
 MATMULD = BUILD / "bin" / "matmuld"
 MATMULCTL = BUILD / "bin" / "matmulctl"
+PYTHON_PACKAGES = BUILD / "lib" / "python"
 
 # Far above any real wait, so that a loaded machine or a sanitizer never reaches it.
 PATIENCE_S = 60
