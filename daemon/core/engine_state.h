@@ -44,9 +44,9 @@ struct engine {
     uint64_t now_ns, spin_ends_ns;
     uint64_t waited_ns;    /* for the oldest slice in flight */
     uint64_t probe_due_ns; /* UINT64_MAX while one runs */
-    bool probe_returned, stopping, failed;
     struct probe probe;
     struct error error;
+    bool probe_returned, stopping, failed;
 
     /* The loader thread's own. */
     struct trial trial;

@@ -17,7 +17,7 @@ static size_t round_up(size_t bytes, size_t step) {
 }
 
 static bool reserve(struct trial *trial, struct backend *backend, size_t bytes, struct error *error) {
-    if (bytes <= trial->buffer.bytes)
+    if (trial->buffer.host != NULL && bytes <= trial->buffer.bytes)
         return true;
     trial_release(trial, backend);
     bytes = round_up(bytes, BUFFER_STEP_BYTES);

@@ -28,9 +28,9 @@ struct matrix {
     enum dtype dtype;
     const char *narrowed_from; /* the file's type ("f32", "f64", …) if rounding was needed, else NULL */
     const char *epilogue;      /* its expression or file name, else NULL */
-    bool writable, normalize;
     struct backend_matrix *resident;
     struct matrix_stats *stats; /* set by registry_publish */
+    bool writable, normalize;
 
     atomic_uint references;
     /* Called when the last reference goes, on whichever thread dropped it; must not block. */
