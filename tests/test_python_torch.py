@@ -85,7 +85,8 @@ def test_distilgpt2_generates_the_same_text(backend):
     pytest.importorskip("transformers")
     for name in ("config.json", "tokenizer.json", "model.safetensors"):
         folder = model_file("distilbert/distilgpt2", name).parent
-    output = run_python(ROOT / "clients/python/examples/lm_head.py", backend, folder, timeout=170)
+    example = ROOT / "clients/python/examples/lm_head.py"
+    output = run_python(example, backend, folder, env={"OMP_NUM_THREADS": 1}, timeout=170)
     without, with_daemon, requests = output.splitlines()
     assert with_daemon == without and len(without) > 70
     assert requests == "20 requests"
