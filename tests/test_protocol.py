@@ -261,6 +261,13 @@ def test_pipelined_replies_keep_their_order_through_a_half_close(wire):
     assert wire.at_end()
 
 
+def test_thousands_of_small_frames_in_one_write(wire):
+    wire.send_raw(b"\n" * 100_000 + b"".join(frame({"id": i, "op": "health"}) for i in range(3000)))
+    wire.half_close()
+    assert [wire.receive().check()["id"] for _ in range(3000)] == list(range(3000))
+    assert wire.at_end()
+
+
 def test_a_descriptor_comes_with_the_first_byte_of_its_reply(wire):
     wire.send_raw(frame({"op": "health"}) + frame({"op": "alloc", "size": 1}))
     text = b""

@@ -9,6 +9,7 @@ import stat
 import pytest
 
 from harness import StartError, Wire, frame, gemm_frame, random_rows, wait_until
+from harness.mock_device import device  # noqa: F401 (a fixture)
 
 pytestmark = pytest.mark.cpu_only  # none of this involves the backend
 
@@ -169,3 +170,25 @@ def test_waiting_work_times_out_or_is_cancelled_by_a_full_close_only(start_daemo
         assert staying.receive()["ok"]
     wait_for_queue(0)
     assert daemon.call("stats")["rows"] == 5
+
+
+@pytest.mark.parametrize("fault", ["illegal_access", "stuck_driver"])
+def test_a_lost_device_fails_every_waiting_request_in_order(device, fault):  # noqa: F811
+    daemon = device.start(MATRICES, options={"health.hang_ms": 300})
+    with daemon.connect() as wire, daemon.connect() as gone:
+        region, _ = wire.alloc(1 << 16)
+        device.cause(fault)
+        gone.send_gemm(A)
+        device.wait_met(fault)
+        gone.close()
+        requests = [
+            gemm_frame(A, id=0, out={"region": region}),
+            frame({"id": 1, "op": "gemm", "a": A.tolist()}),
+            frame({"id": 2, "op": "free", "region": region}),
+            gemm_frame(A, id=3),
+        ]
+        wire.send_raw(b"".join(requests))
+        replies = [wire.receive() for _ in requests]
+        assert [(reply["id"], reply.code) for reply in replies] == [(i, "device_failed") for i in range(4)]
+        assert wire.call("health")["status"] == "failed"
+    assert daemon.wait() == 70

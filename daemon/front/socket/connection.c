@@ -145,7 +145,7 @@ void connection_schedule(struct connection *connection) {
 /* Frames that were held back in the inbox come before any more are read. */
 static bool receive(struct connection *connection) {
     reader_advance(connection);
-    return !wants_input(connection) || reader_receive(connection);
+    return connection->reader.yielded || !wants_input(connection) || reader_receive(connection);
 }
 
 static void on_ready(uv_poll_t *poll, int status, int events) {

@@ -13,7 +13,7 @@ static size_t charge_for(size_t capacity) {
 }
 
 static void move_to_front(struct inbox *inbox) {
-    if (inbox->start == 0)
+    if (inbox->data == NULL || inbox->start == 0)
         return;
     memmove(inbox->data, inbox_front(inbox), inbox_bytes(inbox));
     inbox->end -= inbox->start;

@@ -74,9 +74,9 @@ void op_info(struct exchange *exchange, const struct line *line) {
     struct service *service = exchange->connection->service;
     struct error error;
     /* An empty list of matrices would pass for an answer while the first load is still under way. */
-    if ((service->status == HEALTH_STARTING || service->backend == NULL) &&
-        !service_admits(service, &error)) {
-        exchange_refuse(exchange, &error);
+    if (service->status == HEALTH_STARTING || service->backend == NULL) {
+        if (!service_admits(service, &error))
+            exchange_refuse(exchange, &error);
         return;
     }
     const struct backend_info *backend = &service->backend->info;

@@ -13,6 +13,7 @@
 
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
+    TURN_STEPS = 64, /* lines and payloads, after which other connections have their turn */
     UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
 };
 
@@ -247,9 +248,14 @@ static void reach_end(struct connection *connection) {
 
 void reader_advance(struct connection *connection) {
     struct reader *reader = &connection->reader;
-    while (reader_may_advance(connection) && (reader->current != NULL ? take_payload : take_line)(connection))
-        continue;
-    if (reader->at_end && reader_may_advance(connection))
+    int steps = 0;
+    while (steps < TURN_STEPS && reader_may_advance(connection) &&
+           (reader->current != NULL ? take_payload(connection) : take_line(connection)))
+        steps++;
+    reader->yielded = steps == TURN_STEPS;
+    if (reader->yielded)
+        connection_schedule(connection);
+    else if (reader->at_end && reader_may_advance(connection))
         reach_end(connection);
     if (reader->parsing != NULL)
         return;

@@ -16,6 +16,7 @@ struct reader {
     struct long_line *parsing;   /* a worker is reading the inbox */
     struct lost_line *skipping;  /* the line that is coming found no memory */
     bool short_of_memory;        /* the next frame waits until a reply has left */
+    bool yielded; /* its turn ended, perhaps with whole frames still in the inbox */
     bool at_end;                 /* the client will send no more */
     bool finished;               /* no further frame will be read; whatever comes is dropped */
 };
@@ -23,7 +24,7 @@ struct reader {
 /* Makes one read. False if the connection is broken. */
 MUST_CHECK bool reader_receive(struct connection *connection);
 
-/* Takes as many frames from the inbox as the limits allow. */
+/* Takes frames from the inbox, for one turn and as far as the limits allow. */
 void reader_advance(struct connection *connection);
 
 /* Whether frames could be taken now, if the bytes were there. */
