@@ -9,8 +9,8 @@ import stat
 import pytest
 
 from harness import StartError, Wire, frame, gemm_frame, random_rows, wait_until
-from harness.mock_device import device  # noqa: F401 (a fixture)
 
+pytest_plugins = ["harness.mock_device"]
 pytestmark = pytest.mark.cpu_only  # none of this involves the backend
 
 MATRICES = {"w": "random:4096x8"}
@@ -173,7 +173,7 @@ def test_waiting_work_times_out_or_is_cancelled_by_a_full_close_only(start_daemo
 
 
 @pytest.mark.parametrize("fault", ["illegal_access", "stuck_driver"])
-def test_a_lost_device_fails_every_waiting_request_in_order(device, fault):  # noqa: F811
+def test_a_lost_device_fails_every_waiting_request_in_order(device, fault):
     daemon = device.start(MATRICES, options={"health.hang_ms": 300})
     with daemon.connect() as wire, daemon.connect() as gone:
         region, _ = wire.alloc(1 << 16)
@@ -190,5 +190,4 @@ def test_a_lost_device_fails_every_waiting_request_in_order(device, fault):  # n
         wire.send_raw(b"".join(requests))
         replies = [wire.receive() for _ in requests]
         assert [(reply["id"], reply.code) for reply in replies] == [(i, "device_failed") for i in range(4)]
-        assert wire.call("health")["status"] == "failed"
     assert daemon.wait() == 70

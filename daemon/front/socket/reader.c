@@ -13,7 +13,7 @@
 
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
-    TURN_STEPS = 64, /* lines and payloads, after which other connections have their turn */
+    TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
     UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
 };
 

@@ -16,7 +16,7 @@ struct reader {
     struct long_line *parsing;   /* a worker is reading the inbox */
     struct lost_line *skipping;  /* the line that is coming found no memory */
     bool short_of_memory;        /* the next frame waits until a reply has left */
-    bool yielded; /* its turn ended, perhaps with whole frames still in the inbox */
+    bool yielded;                /* its turn ended, perhaps with whole frames still in the inbox */
     bool at_end;                 /* the client will send no more */
     bool finished;               /* no further frame will be read; whatever comes is dropped */
 };
