@@ -99,8 +99,7 @@ static bool measure(struct bench *bench, const char *separator) {
                                                                    .columns = panel->columns,
                                                                    .pitch = panel->pitch,
                                                                    .dtype = panel->dtype,
-                                                                   .workspace_bytes = PEER_WORKSPACE_BYTES,
-                                                                   .may_split_k = true});
+                                                                   .workspace_bytes = PEER_WORKSPACE_BYTES});
     if (bench->peer == NULL)
         return error_set(&bench->error, STATUS_BAD_REQUEST, "cuBLASLt offers nothing for %u rows",
                          bench->rows);

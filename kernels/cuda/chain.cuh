@@ -47,7 +47,7 @@ struct Stage {
 /* Each step waits for the one before, so the time is the chain's length unless something else holds the warp
  * up. The loads therefore run one atom ahead, also across stages, and a stage's bookkeeping is done in the
  * shadow of the stage before. A source has three calls: `upcoming()` gives the next stage's place, `await()`
- * waits until that is filled, and `release(i)` says that stage i has been read. */
+ * waits until that is filled, and `release(i)` says that stage i has been read, from i = -1 on. */
 template <bool BF16, int TILES, class Source>
 DEVICE void chain_run(float (&c)[TILES][4], Source &source, uint32_t stages) {
     static_assert(STAGE_ATOMS == 4, "the loop below is one stage");
@@ -59,8 +59,7 @@ DEVICE void chain_run(float (&c)[TILES][4], Source &source, uint32_t stages) {
     for (uint32_t i = 0; i < stages; i++) {
         atom_load(odd, stage.a + stage.a_atom_bytes, stage.b + stage.b_atom_bytes);
         atom_multiply<BF16>(c, even);
-        if (i > 0)
-            source.release(i - 1);
+        source.release(i - 1);
         atom_load(even, stage.a + 2 * stage.a_atom_bytes, stage.b + 2 * stage.b_atom_bytes);
         atom_multiply<BF16>(c, odd);
         atom_load(odd, stage.a + 3 * stage.a_atom_bytes, stage.b + 3 * stage.b_atom_bytes);

@@ -12,10 +12,11 @@ DEVICE void barrier_init(uint32_t barrier, uint32_t arrivals) {
 
 DEVICE bool barrier_test(uint32_t barrier, uint32_t parity) {
     uint32_t passed;
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(passed)
-                 : "r"(barrier), "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+        : "=r"(passed)
+        : "r"(barrier), "r"(parity)
+        : "memory");
     return passed;
 }
 
@@ -49,36 +50,24 @@ DEVICE void barrier_expect(uint32_t barrier, uint32_t bytes) {
                  : "memory");
 }
 
-DEVICE void barrier_arrive(uint32_t barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-
 /* Predicated rather than branched around, so that the compiler may schedule other work across it. */
-DEVICE void barrier_arrive_in_block(uint32_t barrier, uint32_t block_in_cluster, bool wanted) {
-    asm volatile("{ .reg .b32 there; .reg .pred p; mapa.shared::cluster.u32 there, %0, %1; setp.ne.u32 p, %2, 0;"
-                 "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(barrier),
-                 "r"(block_in_cluster), "r"(static_cast<uint32_t>(wanted))
-                 : "memory");
+DEVICE void barrier_arrive_if(bool wanted, uint32_t barrier) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
+        "r"(static_cast<uint32_t>(wanted))
+        : "memory");
 }
 
-DEVICE uint32_t cluster_blocks() {
-    uint32_t blocks;
-    asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
-    return blocks;
+/* Orders ordinary writes, which this thread has made or seen, before reads by the accelerator or by wgmma. */
+DEVICE void fence_for_async_reads() {
+    asm volatile("fence.proxy.async;" ::: "memory");
 }
 
-DEVICE uint32_t cluster_rank() {
-    uint32_t rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
-}
-
-DEVICE void cluster_arrive() {
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
-
-DEVICE void cluster_wait() {
-    asm volatile("barrier.cluster.wait;" ::: "memory");
+DEVICE void bulk_load(uint32_t to, uint64_t from, uint32_t bytes, uint32_t barrier) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
 }
 
 DEVICE void tensor_prefetch(const tensor_map &map) {
@@ -91,20 +80,6 @@ DEVICE void tensor_load(uint32_t to, const tensor_map &map, uint32_t row, uint32
                  "[%0], [%1, {0, %2, %3}], [%4];" ::"r"(to),
                  "l"(&map), "r"(row), "r"(atom), "r"(barrier)
                  : "memory");
-}
-
-/* The same, into every block of the cluster for one read of L2. Only sm_90a is built to do this well. */
-DEVICE void tensor_broadcast(uint32_t to, const tensor_map &map, uint32_t row, uint32_t atom,
-                             uint32_t barrier) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    uint16_t everyone = (1U << cluster_blocks()) - 1;
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {0, %2, %3}], [%4], %5;" ::"r"(to),
-                 "l"(&map), "r"(row), "r"(atom), "r"(barrier), "h"(everyone)
-                 : "memory");
-#else
-    __trap();
-#endif
 }
 
 /* One side's place in the ring. A stage has two barriers: `full` once loaded, `empty` once read. */
@@ -129,19 +104,40 @@ struct Ring {
     }
 };
 
-/* Every thread calls this. The block, or the cluster, must synchronise before it uses the ring. */
-DEVICE Ring ring_create(const fed_params &p, uint32_t stage_atoms, uint32_t readers) {
+/* Every thread calls this, and the block synchronises before it uses the ring. */
+DEVICE Ring ring_create(uint32_t first_stage, uint32_t stage_bytes, uint32_t stages, uint32_t readers) {
     __shared__ uint64_t barriers[2 * STAGES_MAX];
-    static_assert(STAGES_MAX <= 32, "one warp sets up the barriers");
-    if (threadIdx.x == 32) {
-        tensor_prefetch(p.b);
-        tensor_prefetch(p.a);
-    }
-    if (threadIdx.x < p.stages) {
+    if (threadIdx.x < stages) {
         barrier_init(shared_offset(barriers + 2 * threadIdx.x), 1);
         barrier_init(shared_offset(barriers + 2 * threadIdx.x + 1), readers);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
-    uint32_t stage_bytes = stage_atoms * (p.block_columns + p.block_rows) * ATOM_ROW_BYTES;
-    return Ring{shared_offset(barriers), dynamic_shared(), stage_bytes, p.stages};
+    return Ring{shared_offset(barriers), first_stage, stage_bytes, stages};
+}
+
+/* A stage of this ring holds some atoms of the block's columns of B, then the same atoms of its rows of A. */
+DEVICE Ring tensor_ring_create(const fed_params &p, uint32_t readers) {
+    if (threadIdx.x == 32) {
+        tensor_prefetch(p.b);
+        tensor_prefetch(p.a);
+    }
+    return ring_create(dynamic_shared(), p.stage_atoms * (p.block_columns + p.block_rows) * ATOM_ROW_BYTES,
+                       p.stages, readers);
+}
+
+/* One thread feeds the ring with every tile that falls to this block. */
+DEVICE void tensor_ring_feed(const fed_params &p, Ring ring) {
+    uint32_t a_offset = p.stage_atoms * p.block_columns * ATOM_ROW_BYTES,
+             stride = gridDim.x * p.block_columns;
+    uint32_t fed = 0;
+    for (uint32_t column = blockIdx.x * p.block_columns; column < p.finish.columns; column += stride) {
+#pragma unroll 1
+        for (uint32_t atom = 0; atom < p.atoms; atom += p.stage_atoms, ring.advance()) {
+            if (fed++ >= ring.stages)
+                barrier_wait(ring.empty(), ring.parity ^ 1);
+            barrier_expect(ring.full(), ring.stage_bytes);
+            tensor_load(ring.data(), p.b, column, atom, ring.full());
+            tensor_load(ring.data() + a_offset, p.a, blockIdx.y * p.block_rows, atom, ring.full());
+        }
+    }
 }

@@ -6,6 +6,9 @@
 
 #ifdef LINKED_EPILOGUE
 extern "C" __device__ float matmuld_epilogue(float x, int n, const float *v);
+constexpr bool HAS_EPILOGUE = true;
+#else
+constexpr bool HAS_EPILOGUE = false;
 #endif
 
 struct alignas(16) RowTarget {
@@ -50,78 +53,116 @@ DEVICE void store_dense(const finish_params &p, RowTarget target, uint32_t n, co
             at<uint16_t>(to)[i] = static_cast<uint16_t>(pairs[i / 2] >> (i % 2 * 16));
 }
 
-/* A group's sum, or its sum of exp(x - largest), in a fixed tree. */
-DEVICE float group_sum(uint32_t output, uint32_t key, const float (&x)[4], int count) {
-    float largest = value_of(key, output);
-    float terms[4];
+/* Finishes four consecutive columns of one row, counted from the slice's first: applies the epilogue, and
+ * stores them if the row is dense. Rows and columns of padding are dropped here. */
+DEVICE float4 finish(const finish_params &p, RowTarget target, uint32_t column, float4 values) {
+    float x[4] = {values.x, values.y, values.z, values.w};
+    int count = min(4, static_cast<int>(p.columns - column));
+    uint32_t n = p.first_column + column;
+    if (count <= 0 || target.output == OUTPUT_NONE)
+        return values;
+#ifdef LINKED_EPILOGUE
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-        terms[i] = x[i];
-        if (output == OUTPUT_LOGSUMEXP)
-            terms[i] = x[i] == largest ? 1 : __expf(__fsub_rn(x[i], largest));
-        if (i >= count)
-            terms[i] = 0;
+        /* Padding repeats the last real column, so that the epilogue never sees an n beyond N. */
+        uint64_t real = n + min(i, count - 1);
+        x[i] = matmuld_epilogue(x[i], static_cast<int>(real),
+                                at<const float>(p.vectors) + real * p.vector_count);
     }
-    float sum = __fadd_rn(__fadd_rn(terms[0], terms[1]), __fadd_rn(terms[2], terms[3]));
-    sum = __fadd_rn(sum, __shfl_xor_sync(WHOLE_WARP, sum, 1));
-    return __fadd_rn(sum, __shfl_xor_sync(WHOLE_WARP, sum, 2));
+#endif
+    if (target.output <= OUTPUT_F32)
+        store_dense(p, target, n, x, count);
+    return make_float4(x[0], x[1], x[2], x[3]);
+}
+
+template <class Combine> DEVICE float group_tree(const float (&x)[GROUP_COLUMNS], Combine combine) {
+    float level[GROUP_COLUMNS / 2];
+#pragma unroll
+    for (int i = 0; i < GROUP_COLUMNS / 2; i++)
+        level[i] = combine(x[i], x[i + GROUP_COLUMNS / 2]);
+#pragma unroll
+    for (int half = GROUP_COLUMNS / 4; half > 0; half /= 2)
+#pragma unroll
+        for (int i = 0; i < half; i++)
+            level[i] = combine(level[i], level[i + half]);
+    return level[0];
+}
+
+/* The best of a group for any reduction, and its sum, or its sum of exp(x - best). Columns from `count` on
+ * repeat the first, which changes no maximum. */
+DEVICE group_summary group_reduce(uint32_t output, float (&x)[GROUP_COLUMNS], int count) {
+    bool small = prefers_small(output), skips_nan = output == OUTPUT_NANMIN || output == OUTPUT_NANMAX;
+    float best = group_tree(x, [=](float a, float b) {
+        return !skips_nan && (isnan(a) || isnan(b)) ? a + b : small ? fminf(a, b) : fmaxf(a, b);
+    });
+#pragma unroll
+    for (int i = 0; i < GROUP_COLUMNS; i++) {
+        if (output == OUTPUT_LOGSUMEXP)
+            x[i] = x[i] == best ? 1 : __expf(x[i] - best);
+        if (i >= count)
+            x[i] = 0;
+    }
+    return {key_of(best, output), group_tree(x, [](float a, float b) { return a + b; })};
 }
 
 /* Top-k needs a group's scores only if its best one beats the row's threshold, which soon becomes rare. */
 DEVICE void summarise(const finish_params &p, RowTarget target, uint32_t row, uint32_t column,
-                      const float (&x)[4], int count) {
-    group_summary summary = {0, 0};
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        summary.key = max(summary.key, i < count ? key_of(x[i], target.output) : 0);
-    summary.key = max(summary.key, __shfl_xor_sync(WHOLE_WARP, summary.key, 1));
-    summary.key = max(summary.key, __shfl_xor_sync(WHOLE_WARP, summary.key, 2));
-    if (__any_sync(WHOLE_WARP, target.output == OUTPUT_SUM || target.output == OUTPUT_LOGSUMEXP))
-        summary.sum = group_sum(target.output, summary.key, x, count);
-    if (count <= 0 || target.output < OUTPUT_TOP_K)
+                      const float *group) {
+    int count = static_cast<int>(p.columns - column);
+    if (count <= 0 || target.output < OUTPUT_TOP_K || target.output == OUTPUT_NONE)
         return;
+    alignas(16) float x[GROUP_COLUMNS];
+    auto *quads = reinterpret_cast<float4 *>(x);
+#pragma unroll
+    for (int i = 0; i < GROUP_COLUMNS / 4; i++)
+        quads[i] = reinterpret_cast<const float4 *>(group)[i];
+    if (count < GROUP_COLUMNS) {
+#pragma unroll
+        for (int i = 1; i < GROUP_COLUMNS; i++)
+            x[i] = i < count ? x[i] : x[0];
+    }
 
     uint32_t index = row * p.selection.pitch + column;
-    if (column % GROUP_COLUMNS == 0)
-        at<group_summary>(p.selection.summaries)[index / GROUP_COLUMNS] = summary;
-    if (target.output == OUTPUT_TOP_K && summary.key > target.threshold)
-        *at<float4>(p.selection.scores + 4 * static_cast<uint64_t>(index)) =
-            make_float4(x[0], x[1], x[2], x[3]);
+    group_summary *summary = at<group_summary>(p.selection.summaries) + index / GROUP_COLUMNS;
+    if (target.output != OUTPUT_TOP_K) {
+        *summary = group_reduce(target.output, x, count);
+        return;
+    }
+    uint32_t key = key_of(group_tree(x, [](float a, float b) { return fmaxf(a, b); }), OUTPUT_TOP_K);
+    *summary = {key, 0};
+    if (key > target.threshold) {
+#pragma unroll
+        for (int i = 0; i < GROUP_COLUMNS / 4; i++)
+            at<float4>(p.selection.scores)[index / 4 + i] = quads[i];
+    }
 }
 
-/* The whole warp calls this. Each lane brings four consecutive columns of one row, counted from the slice's
- * first, and each four lanes one group. Rows and columns of padding are dropped here. */
-DEVICE void finish(const finish_params &p, RowTarget target, uint32_t row, uint32_t column, float4 values) {
-    float x[4] = {values.x, values.y, values.z, values.w};
-    int count = target.output == OUTPUT_NONE ? 0 : min(4, static_cast<int>(p.columns - column));
-    uint32_t n = p.first_column + column;
-#ifdef LINKED_EPILOGUE
-    if (count > 0) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            /* Padding repeats the last real column, so that the epilogue never sees an n beyond N. */
-            uint64_t real = n + min(i, count - 1);
-            x[i] = matmuld_epilogue(x[i], static_cast<int>(real),
-                                    at<const float>(p.vectors) + real * p.vector_count);
+/* The pitch in shared memory of a tile of results; see accumulators_store. */
+template <int COLUMNS> constexpr uint32_t TILE_PITCH = COLUMNS + 4;
+
+/* A warp finishes the first `width` columns of 8 rows that lie in shared memory. Dense rows go four columns
+ * to a lane, so that they cross the link in whole lines; the others a group to a lane, which needs no
+ * shuffles. */
+template <int COLUMNS>
+DEVICE void finish_rows(const finish_params &p, const RowTarget *targets, float *tile, uint32_t first_row,
+                        uint32_t first_column, uint32_t width) {
+    constexpr uint32_t QUADS = COLUMNS / 4;
+    uint32_t lane = lane_id();
+    if (HAS_EPILOGUE || p.has_dense_rows) {
+#pragma unroll(HAS_EPILOGUE ? 1 : 4)
+        for (uint32_t first = 0; first < 8; first += 32 / QUADS) {
+            uint32_t row = first + lane / QUADS, column = lane % QUADS * 4;
+            auto *quad = reinterpret_cast<float4 *>(tile + row * TILE_PITCH<COLUMNS> + column);
+            float4 finished = column < width ? finish(p, targets[row], first_column + column, *quad) : *quad;
+            if (HAS_EPILOGUE)
+                *quad = finished;
         }
     }
-#endif
-    if (p.selection.summaries != 0)
-        summarise(p, target, row, column, x, count);
-    if (count > 0 && target.output <= OUTPUT_F32)
-        store_dense(p, target, n, x, count);
-}
-
-constexpr uint32_t WIDE_PITCH = 64 + 4;
-
-/* 128 threads finish `rows` rows of 64 columns that lie in shared memory, a half warp to a row, so that
- * results cross the link in whole 128-byte lines. */
-DEVICE void finish_wide(const finish_params &p, const RowTarget *targets, const float *tile, uint32_t rows,
-                        uint32_t first_row, uint32_t first_column) {
-    uint32_t column = threadIdx.x % 16 * 4;
-#pragma unroll 2
-    for (uint32_t row = threadIdx.x % 128 / 16; row < rows; row += 8) {
-        float4 values = *reinterpret_cast<const float4 *>(tile + row * WIDE_PITCH + column);
-        finish(p, targets[row], first_row + row, first_column + column, values);
+    if (p.selection.summaries != 0) {
+        uint32_t row = lane % 8, column = lane / 8 * GROUP_COLUMNS;
+        __syncwarp();
+        if (column < width)
+            summarise(p, targets[row], first_row + row, first_column + column,
+                      tile + row * TILE_PITCH<COLUMNS> + column);
     }
 }

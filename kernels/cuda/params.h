@@ -64,7 +64,7 @@ struct finish_params {
     uint64_t vectors;
     uint32_t vector_count;
     uint32_t first_column, columns;
-    uint32_t bf16;
+    uint32_t bf16, has_dense_rows;
 };
 
 enum { GATHER_THREADS = 128, GATHER_BLOCK_K = GATHER_THREADS * 8 };
@@ -95,11 +95,14 @@ struct tensor_map {
 
 enum { FEW_ROWS_WARPS_MAX = 4, WARPGROUPS_MAX = 2 };
 
+/* A stage must hold enough work to cover its own bookkeeping, and be small enough that several fit. */
+#define WARPGROUP_STAGE_ATOMS(rows) ((rows) <= 40 ? 4 : (rows) <= 128 ? 2 : 1)
+
 /* For the kernels that the tensor memory accelerator feeds: few-rows and warpgroup. */
 struct fed_params {
     struct tensor_map a, b;
     struct finish_params finish;
-    uint32_t atoms, stages;
+    uint32_t atoms, stages, stage_atoms;
     uint32_t block_rows, block_columns;
 };
 
@@ -118,13 +121,12 @@ struct select_params {
 
 enum {
     RESIDENT_ROWS_MAX = 256,
-    RESIDENT_WORKER_WARPS = 4,
-    RESIDENT_LINK_WARPS = 8,
-    RESIDENT_THREADS = 32 * (RESIDENT_WORKER_WARPS + RESIDENT_LINK_WARPS),
+    RESIDENT_LINK_WARPS = 16,
+    RESIDENT_THREADS = 32 * (5 + RESIDENT_LINK_WARPS),
     RESIDENT_COLLECTORS_MAX = 32,
     RESIDENT_COLLECT_COLUMNS = 128, /* of one row, for one warp */
-    RESIDENT_STAGES = 4,
-    RESIDENT_STAGE_BYTES = STAGE_ATOMS * 8 * ATOM_ROW_BYTES,
+    RESIDENT_SLOTS = 5,             /* in the ring that holds A */
+    RESIDENT_SLOT_BYTES = 16 << 10,
     RESIDENT_K_STAGES_MAX = 32,
 };
 
@@ -153,6 +155,7 @@ struct resident_mailbox {
 /* In device memory. */
 struct resident_board {
     uint64_t post[POST_WORDS] __attribute__((aligned(128)));
+    struct resident_row table[RESIDENT_ROWS_MAX] __attribute__((aligned(128)));
     /* The sequence number of the post whose stage of K has arrived for a group of 8 rows. */
     uint64_t arrived[RESIDENT_ROWS_MAX / 8][RESIDENT_K_STAGES_MAX] __attribute__((aligned(128)));
 };
@@ -164,13 +167,13 @@ struct resident_params {
     struct finish_params finish; /* its rows are unused */
     uint64_t mailbox, board;
     uint64_t a;       /* for each group of 8 rows, its stages */
-    uint64_t results; /* float[rows][tiles × 16] */
+    uint64_t results; /* float[rows][columns] */
     uint64_t b;
     uint64_t first_sequence, patience_ns;
     uint32_t generation; /* a post for any other sends the kernel away */
     uint32_t k, pitch, k_stages;
-    uint32_t tiles, block_tiles; /* of 16 columns */
-    uint32_t relays, collectors;
+    uint32_t columns, block_columns; /* padded to 16 */
+    uint32_t relays, relay_warps, collectors;
 };
 
 struct fill_params {

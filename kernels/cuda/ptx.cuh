@@ -21,8 +21,8 @@ DEVICE uint32_t warp_id() {
     return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
 }
 
-/* Hides where a value came from. The compiler would rather read a parameter again in every turn of a loop than
- * keep it, and a lone warp has nothing to hide that wait behind. */
+/* Hides where a value came from. The compiler would rather read a parameter again in every turn of a loop
+ * than keep it, and a lone warp has nothing to hide that wait behind. */
 DEVICE uint32_t in_register(uint32_t value) {
     return __shfl_sync(WHOLE_WARP, value + threadIdx.x % 32, 0);
 }
@@ -89,13 +89,6 @@ DEVICE float widen(uint16_t half, bool bf16) {
 /* Copies 16 bytes in the background by way of L2, or writes zeros if `present` is false. */
 DEVICE void copy_async(uint32_t to, uint64_t from, bool present = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0)
-                 : "memory");
-}
-
-/* Predicated rather than branched around, so that the compiler may schedule other work across it. */
-DEVICE void copy_async_if(bool wanted, uint32_t to, uint64_t from) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
-                 "l"(from), "r"(static_cast<uint32_t>(wanted))
                  : "memory");
 }
 

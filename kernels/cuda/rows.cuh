@@ -32,7 +32,6 @@ DEVICE bool prefers_small(uint32_t output) {
     return output == OUTPUT_MIN || output == OUTPUT_NANMIN;
 }
 
-/* Works on the bits, so that it means the same when linked with an epilogue that flushes denormals. */
 DEVICE uint32_t key_of(float value, uint32_t output) {
     uint32_t bits = __float_as_uint(value);
     if (is_nan_bits(bits)) {

@@ -7,7 +7,7 @@
 
 constexpr uint32_t TILE_ATOM_BYTES = TILE_SIDE * ATOM_ROW_BYTES;
 static_assert(TILE_SIDE == COLUMN_ALIGNMENT, "B is padded to whole tiles");
-static_assert(TILE_SIDE * WIDE_PITCH * sizeof(float) <= TILE_STAGES * 2 * TILE_ATOM_BYTES,
+static_assert(TILE_SIDE * TILE_PITCH<TILE_SIDE> * sizeof(float) <= TILE_STAGES * 2 * TILE_ATOM_BYTES,
               "the results take the stages' place");
 
 DEVICE uint32_t tile_stage(uint32_t atom) {
@@ -61,8 +61,11 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS) tile(const __grid_con
     auto *results = static_cast<float *>(__cvta_shared_to_generic(dynamic_shared()));
 #pragma unroll
     for (int i = 0; i < TILE_SIDE / 8; i++)
-        accumulators_store(results + i * 8 * WIDE_PITCH + warp_id() * 16, WIDE_PITCH, c[i]);
+        accumulators_store(results + i * 8 * TILE_PITCH<TILE_SIDE> + warp_id() * 16, TILE_PITCH<TILE_SIDE>,
+                           c[i]);
     __syncthreads();
-    uint32_t rows = min(TILE_SIDE, (p.finish.rows.count - first_row + 7) / 8 * 8);
-    finish_wide(p.finish, targets, results, rows, first_row, blockIdx.x * TILE_SIDE);
+    for (uint32_t row = 8 * warp_id(); row < TILE_SIDE && first_row + row < p.finish.rows.count;
+         row += TILE_THREADS / 4)
+        finish_rows<TILE_SIDE>(p.finish, targets + row, results + row * TILE_PITCH<TILE_SIDE>,
+                               first_row + row, blockIdx.x * TILE_SIDE, TILE_SIDE);
 }

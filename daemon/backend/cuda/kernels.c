@@ -20,9 +20,10 @@ static const char *const names[KERNEL_COUNT] = {
     [KERNEL_RESIDENT] = "resident",
     [KERNEL_FEW_ROWS_8] = "few_rows_8",
     [KERNEL_FEW_ROWS_16] = "few_rows_16",
-    [KERNEL_FEW_ROWS_24] = "few_rows_24",
+    [KERNEL_WARPGROUP_8] = "warpgroup_8",
     [KERNEL_WARPGROUP_16] = "warpgroup_16",
     [KERNEL_WARPGROUP_32] = "warpgroup_32",
+    [KERNEL_WARPGROUP_40] = "warpgroup_40",
     [KERNEL_WARPGROUP_64] = "warpgroup_64",
     [KERNEL_WARPGROUP_128] = "warpgroup_128",
     [KERNEL_WARPGROUP_256] = "warpgroup_256",
@@ -34,7 +35,7 @@ static const char *const names[KERNEL_COUNT] = {
 };
 
 static bool is_optional(int id) {
-    return id >= KERNEL_FEW_ROWS_8 && id <= KERNEL_WARPGROUP_256;
+    return id > KERNEL_TILE && id <= KERNEL_WARPGROUP_256;
 }
 
 /* Reading the attributes loads the code now, rather than at a launch that might have to wait for it. An SM
@@ -103,11 +104,8 @@ void kernels_unload(struct kernels *kernels) {
 
 cudaError_t kernel_launch(const struct kernel *kernel, struct launch launch, void *params,
                           cudaStream_t stream) {
-    cudaLaunchAttribute attributes[4];
+    cudaLaunchAttribute attributes[3];
     unsigned count = 0;
-    if (launch.cluster > 1)
-        attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension,
-                                                    .val.clusterDim = {launch.cluster, 1, 1}};
     if (launch.priority != 0)
         attributes[count++] =
             (cudaLaunchAttribute){.id = cudaLaunchAttributePriority, .val.priority = launch.priority};

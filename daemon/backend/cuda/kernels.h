@@ -11,9 +11,10 @@ enum kernel_id {
     KERNEL_RESIDENT,
     KERNEL_FEW_ROWS_8,
     KERNEL_FEW_ROWS_16,
-    KERNEL_FEW_ROWS_24,
+    KERNEL_WARPGROUP_8,
     KERNEL_WARPGROUP_16,
     KERNEL_WARPGROUP_32,
+    KERNEL_WARPGROUP_40,
     KERNEL_WARPGROUP_64,
     KERNEL_WARPGROUP_128,
     KERNEL_WARPGROUP_256,
@@ -45,7 +46,6 @@ void kernels_unload(struct kernels *kernels);
 struct launch {
     uint32_t blocks_x, blocks_y; /* blocks_y may be left 0 for 1 */
     uint32_t threads, shared_bytes;
-    uint32_t cluster; /* blocks along x; 0 or 1 for none */
     int priority;     /* 0 for the stream's */
     bool early;       /* may start while the gather before it still runs */
     bool all_at_once; /* fails unless every block can be resident */

@@ -8,9 +8,11 @@ enum {
     MEMORY_BYTES = SCORES_BYTES + SUMMARIES_BYTES + LIBRARY_WORKSPACE_BYTES,
     RAGGED_ROW_BYTES = 8 << 10,
 };
-static uint32_t DIRECT_BYTES;
+static uint32_t DIRECT_BYTES, UP;
 
-bool lane_open(struct lane *lane, struct gpu *gpu, struct error *error) {
+bool lane_open(struct lane *lane, struct gpu *gpu, cudaStream_t uploads, struct error *error) {
+    lane->uploads = uploads;
+    UP = TUNE(UP, 1);
     DIRECT_BYTES = TUNE(DIRECT_KB, 512) << 10;
     lane->gpu = gpu;
     return gpu_check(
@@ -100,11 +102,13 @@ static cudaError_t multiply(const struct lane *lane, struct pass *pass, const st
     uint32_t pitch = round_up(slice->columns, COLUMN_ALIGNMENT);
     struct product product = {.kernels = &matrix->kernels,
                               .a = pass->a,
+                              .a_rows = PASS_A_BYTES / (2 * matrix->panel.pitch),
                               .b = matrix->b + 2ULL * slice->first_column * matrix->panel.pitch,
                               .pitch = matrix->panel.pitch,
                               .finish = weights_finish(matrix, slice->first_column, slice->columns),
                               .workspace = lane->memory + SCORES_BYTES + SUMMARIES_BYTES,
                               .follows_gather = follows_gather};
+    product.finish.has_dense_rows = slice->dense_rows > 0;
     if (is_staged(pass, slice)) {
         product.finish.rows =
             packed_results(lane->memory, slice->rows, slice->first_column, pitch, pass->common_output);
@@ -137,9 +141,12 @@ cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice
          */
         bool needs_table = slice->segment_count > 1 && !(slice_is_last(slice) && is_staged(pass, slice));
         gathered = needs_table || !pass_prefers_copies(pass, slice, alone);
-        result = gathered ? pass_gather(pass, slice, lane->stream) : pass_copy(pass, slice, lane->stream);
-        if (result == cudaSuccess && !slice_is_last(slice))
-            result = cudaEventRecord(pass->arrived, lane->stream);
+        cudaStream_t in = gathered || !UP ? lane->stream : lane->uploads;
+        result = gathered ? pass_gather(pass, slice, in) : pass_copy(pass, slice, in);
+        if (result == cudaSuccess && (in != lane->stream || !slice_is_last(slice)))
+            result = cudaEventRecord(pass->arrived, in);
+        if (result == cudaSuccess && in != lane->stream)
+            result = cudaStreamWaitEvent(lane->stream, pass->arrived, 0);
     }
     if (result == cudaSuccess)
         result = multiply(lane, pass, slice, gathered && alone && slice_is_last(slice));

@@ -22,15 +22,11 @@ static bool describe(struct library_call *call) {
 static bool find_algorithms(struct library_call *call) {
     cublasLtMatmulPreference_t preference = NULL;
     uint64_t workspace_bytes = call->shape.workspace_bytes;
-    uint32_t schemes =
-        call->shape.may_split_k ? CUBLASLT_REDUCTION_SCHEME_MASK : CUBLASLT_REDUCTION_SCHEME_NONE;
     if (cublasLtMatmulPreferenceCreate(&preference) != CUBLAS_STATUS_SUCCESS)
         return false;
     bool found = cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                                                       &workspace_bytes,
                                                       sizeof workspace_bytes) == CUBLAS_STATUS_SUCCESS &&
-                 cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                                                      &schemes, sizeof schemes) == CUBLAS_STATUS_SUCCESS &&
                  cublasLtMatmulAlgoGetHeuristic(call->handle, call->operation, call->b, call->a, call->c,
                                                 call->c, preference, LIBRARY_ALGORITHMS_MAX, call->algorithms,
                                                 &call->count) == CUBLAS_STATUS_SUCCESS;

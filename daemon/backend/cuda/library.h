@@ -14,7 +14,6 @@ struct library_shape {
     uint32_t rows, columns, pitch;
     enum dtype dtype;
     size_t workspace_bytes;
-    bool may_split_k; /* such algorithms never give the reference order's bits */
 };
 
 struct library_call {

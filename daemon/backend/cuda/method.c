@@ -7,42 +7,52 @@ _Static_assert(sizeof(struct tensor_map) == sizeof(CUtensorMap), "kernels take t
 
 /* Up to this many rows a warpgroup block is short of registers for nothing else, so it leaves shared memory
  * for the previous slice's `select_rows` to run beside it. */
-enum { SHARING_ROWS = 64, SHARING_BYTES = 160 << 10 };
+enum { SHARING_ROWS = 64, SHARING_BYTES = 168 << 10 };
 
 static const struct method shapes[] = {
     {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 8, .block_columns = 16},
     {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 16, .block_columns = 16},
-    {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 24, .block_columns = 16},
+    {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 32, .block_columns = 16},
     {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 8, .block_columns = 32},
-    {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 8, .block_columns = 48},
-    {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 16, .block_columns = 16},
-    {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 32, .block_columns = 16},
     {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 16, .block_columns = 32},
     {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 32, .block_columns = 32},
-    {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 16, .block_columns = 48},
-    {.kernel = KERNEL_FEW_ROWS_24, .block_rows = 24, .block_columns = 16},
-    {.kernel = KERNEL_FEW_ROWS_24, .block_rows = 48, .block_columns = 16},
-    {.kernel = KERNEL_FEW_ROWS_24, .block_rows = 24, .block_columns = 32},
+    {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 16, .block_columns = 64},
+    {.kernel = KERNEL_WARPGROUP_8, .block_rows = 8, .block_columns = 16},
+    {.kernel = KERNEL_WARPGROUP_8, .block_rows = 8, .block_columns = 32},
+    {.kernel = KERNEL_WARPGROUP_8, .block_rows = 8, .block_columns = 64},
+    {.kernel = KERNEL_WARPGROUP_16, .block_rows = 16, .block_columns = 16},
+    {.kernel = KERNEL_WARPGROUP_16, .block_rows = 16, .block_columns = 32},
     {.kernel = KERNEL_WARPGROUP_16, .block_rows = 16, .block_columns = 64},
     {.kernel = KERNEL_WARPGROUP_16, .block_rows = 16, .block_columns = 128},
+    {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 16},
+    {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 32},
     {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 64},
     {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 128},
+    {.kernel = KERNEL_WARPGROUP_40, .block_rows = 40, .block_columns = 16},
+    {.kernel = KERNEL_WARPGROUP_40, .block_rows = 40, .block_columns = 32},
+    {.kernel = KERNEL_WARPGROUP_64, .block_rows = 64, .block_columns = 32},
     {.kernel = KERNEL_WARPGROUP_64, .block_rows = 64, .block_columns = 64},
     {.kernel = KERNEL_WARPGROUP_64, .block_rows = 64, .block_columns = 128},
     {.kernel = KERNEL_WARPGROUP_128, .block_rows = 128, .block_columns = 64},
     {.kernel = KERNEL_WARPGROUP_128, .block_rows = 128, .block_columns = 128},
     {.kernel = KERNEL_WARPGROUP_256, .block_rows = 256, .block_columns = 128},
 };
-_Static_assert(3 * 13 + 9 + 1 <= METHODS_MAX, "few-rows shapes come in three cluster sizes");
+_Static_assert(COUNT_OF(shapes) < METHODS_MAX, "every shape may be a candidate, and the tile kernel");
 
 /* The rows that one warp of a few-rows kernel takes; 0 for any other kernel. */
 static uint32_t warp_rows(const struct method *method) {
-    bool few_rows = method->kernel >= KERNEL_FEW_ROWS_8 && method->kernel <= KERNEL_FEW_ROWS_24;
-    return few_rows ? 8 * (1 + method->kernel - KERNEL_FEW_ROWS_8) : 0;
+    if (method->kernel == KERNEL_FEW_ROWS_8)
+        return 8;
+    return method->kernel == KERNEL_FEW_ROWS_16 ? 16 : 0;
+}
+
+/* Beyond the stages: room to align them, and for wgmma to read past a narrow tile. */
+static uint32_t spare_bytes(const struct method *method) {
+    return 1024 + (method->block_columns < 64 ? 64 * ATOM_ROW_BYTES : 0);
 }
 
 static uint32_t stage_atoms(const struct method *method) {
-    return warp_rows(method) != 0 ? STAGE_ATOMS : 1;
+    return warp_rows(method) != 0 ? STAGE_ATOMS : WARPGROUP_STAGE_ATOMS(method->block_rows);
 }
 
 static uint32_t stage_bytes(const struct method *method) {
@@ -50,8 +60,8 @@ static uint32_t stage_bytes(const struct method *method) {
 }
 
 static uint32_t stages_that_fit(const struct method *method, const struct kernels *kernels) {
-    uint32_t bytes = kernels->table[method->kernel].shared_bytes - 1024;
-    if (warp_rows(method) == 0 && method->block_rows <= SHARING_ROWS)
+    uint32_t bytes = kernels->table[method->kernel].shared_bytes - spare_bytes(method);
+    if (method->block_columns >= 64 && method->block_rows <= SHARING_ROWS)
         bytes = MIN(bytes, SHARING_BYTES);
     return MIN(bytes / stage_bytes(method), STAGES_MAX);
 }
@@ -60,26 +70,21 @@ static bool is_promising(const struct gpu *gpu, const struct method *shape, uint
     uint32_t sms = (uint32_t)gpu->properties.multiProcessorCount;
     uint32_t row_blocks = divide_up(rows, shape->block_rows);
     uint32_t blocks = row_blocks * divide_up(columns, shape->block_columns);
-    if (warp_rows(shape) != 0)
-        return blocks <= sms && shape->block_rows <= rows;
-    return shape->block_rows < MAX(2 * rows, 17) &&
-           (blocks <= sms || row_blocks <= 2 || shape->block_rows >= 128);
+    if (shape->block_rows >= MAX(2 * rows, 17))
+        return false;
+    if (warp_rows(shape) != 0 || shape->block_columns < 64)
+        return blocks <= sms;
+    return blocks <= sms || row_blocks <= 2 || shape->block_rows >= 128;
 }
 
 size_t method_candidates(const struct gpu *gpu, const struct kernels *kernels, uint32_t rows,
                          uint32_t columns, struct method methods[METHODS_MAX]) {
-    bool multicasts = kernels->table[KERNEL_WARPGROUP_16].handle != NULL; /* both need sm_90a */
     size_t count = 0;
     methods[count++] = (struct method){.kernel = KERNEL_TILE};
-    for (const struct method *shape = shapes; shape < shapes + COUNT_OF(shapes); shape++) {
-        if (kernels->table[shape->kernel].handle == NULL || stages_that_fit(shape, kernels) < 2 ||
-            !is_promising(gpu, shape, rows, columns))
-            continue;
-        for (uint32_t cluster = 1; cluster <= (multicasts ? stage_atoms(shape) : 1); cluster *= 2) {
-            methods[count] = *shape;
-            methods[count++].cluster = cluster;
-        }
-    }
+    for (const struct method *shape = shapes; shape < shapes + COUNT_OF(shapes); shape++)
+        if (kernels->table[shape->kernel].handle != NULL && stages_that_fit(shape, kernels) >= 3 &&
+            is_promising(gpu, shape, rows, columns))
+            methods[count++] = *shape;
     return count;
 }
 
@@ -101,23 +106,23 @@ static cudaError_t launch_fed(const struct gpu *gpu, const struct method *method
     struct fed_params params = {.finish = *finish,
                                 .atoms = product->pitch / ATOM_K,
                                 .stages = stages_that_fit(method, product->kernels),
+                                .stage_atoms = stage_atoms(method),
                                 .block_rows = method->block_rows,
                                 .block_columns = method->block_columns};
-    launch.cluster = method->cluster;
-    launch.blocks_x = round_up(divide_up(finish->columns, method->block_columns), method->cluster);
+    launch.blocks_x = divide_up(finish->columns, method->block_columns);
     launch.blocks_y = divide_up(finish->rows.count, method->block_rows);
-    launch.shared_bytes = params.stages * stage_bytes(method) + 1024;
+    launch.shared_bytes = params.stages * stage_bytes(method) + spare_bytes(method);
     if (warp_rows(method) != 0) {
         launch.threads = 32 + 32 * (method->block_rows / warp_rows(method)) * (method->block_columns / 16);
     } else {
-        launch.threads = 32 + 128 * (method->block_columns / 64);
+        launch.threads = 32 + 128 * divide_up(method->block_columns, 64);
         launch.blocks_x =
             MIN(launch.blocks_x, MAX(1, (uint32_t)gpu->properties.multiProcessorCount / launch.blocks_y));
     }
 
     uint32_t atoms = stage_atoms(method);
-    cudaError_t result = map_tensor(gpu, &params.a, product->a, finish->rows.count, product->pitch,
-                                    method->block_rows, atoms / method->cluster);
+    cudaError_t result =
+        map_tensor(gpu, &params.a, product->a, product->a_rows, product->pitch, method->block_rows, atoms);
     if (result == cudaSuccess)
         result = map_tensor(gpu, &params.b, product->b, finish->columns, product->pitch,
                             method->block_columns, atoms);
@@ -152,8 +157,8 @@ const char *method_name(const struct method *method, char name[METHOD_NAME_BYTES
     else if (method->kernel == KERNEL_TILE)
         (void)snprintf(name, METHOD_NAME_BYTES, "tile");
     else if (warp_rows(method) != 0)
-        (void)snprintf(name, METHOD_NAME_BYTES, "few_rows_%u %ux%u cluster %u", warp_rows(method),
-                       method->block_rows, method->block_columns, method->cluster);
+        (void)snprintf(name, METHOD_NAME_BYTES, "few_rows_%u %ux%u", warp_rows(method), method->block_rows,
+                       method->block_columns);
     else
         (void)snprintf(name, METHOD_NAME_BYTES, "warpgroup %ux%u", method->block_rows, method->block_columns);
     return name;

@@ -10,7 +10,7 @@
 /* cuBLASLt if `library` is set, else one of our kernels. All zeros is the tile kernel. */
 struct method {
     enum kernel_id kernel;
-    uint32_t block_rows, block_columns, cluster;
+    uint32_t block_rows, block_columns;
     const struct library_call *library;
     int algorithm;
 };
@@ -20,14 +20,15 @@ struct method {
 struct product {
     const struct kernels *kernels;
     uint64_t a;
-    uint64_t b; /* the first column's row */
+    uint32_t a_rows; /* that may be read: stale ones load faster than the zeros beyond a tensor's end */
+    uint64_t b;      /* the first column's row */
     uint32_t pitch;
     struct finish_params finish;
     uint64_t workspace; /* for cuBLASLt */
     bool follows_gather;
 };
 
-enum { METHODS_MAX = 64, METHOD_NAME_BYTES = 64 };
+enum { METHODS_MAX = 32, METHOD_NAME_BYTES = 64 };
 
 /* Lists those of our own that are worth timing for this many rows and columns, the tile kernel first. */
 size_t method_candidates(const struct gpu *gpu, const struct kernels *kernels, uint32_t rows,

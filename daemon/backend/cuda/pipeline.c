@@ -5,7 +5,7 @@
 /* What an H100 does in about 60 µs. A slower card takes longer over the same slices. */
 enum { SLICE_WEIGHT_BYTES = 176 << 20 };
 static const uint64_t slice_multiplies = 18000000000;
-static uint32_t SLICE_LINK_BYTES, WHOLE_BYTES, TAIL_BYTES;
+static uint32_t SLICE_LINK_BYTES, WHOLE_BYTES, TAIL_BYTES, LV;
 
 enum {
     COMPANY_ROWS = 32,    /* fewer than this wait for the slice before them, and so gather company */
@@ -17,15 +17,20 @@ bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, bool may_spin, st
     WHOLE_BYTES = TUNE(WHOLE_KB, 1024) << 10;
     TAIL_BYTES = TUNE(TAIL_KB, 768) << 10;
     pipeline->gpu = gpu;
-    bool opened = resident_open(&pipeline->resident, gpu, may_spin, error);
+    LV = TUNE(LV, 33792) * 256;
+    bool opened = gpu_check(cudaStreamCreateWithFlags(&pipeline->uploads, cudaStreamNonBlocking),
+                            "creating a stream", error) &&
+                  resident_open(&pipeline->resident, gpu, may_spin, error);
     for (size_t i = 0; i < BACKEND_PASSES && opened; i++)
         opened = pass_open(&pipeline->passes[i], gpu, error);
     for (size_t i = 0; i < BACKEND_IN_FLIGHT && opened; i++)
-        opened = lane_open(&pipeline->flights[i].lane, gpu, error);
+        opened = lane_open(&pipeline->flights[i].lane, gpu, pipeline->uploads, error);
     return opened;
 }
 
 void pipeline_close(struct pipeline *pipeline) {
+    if (pipeline->uploads != NULL)
+        (void)cudaStreamDestroy(pipeline->uploads);
     resident_close(&pipeline->resident);
     for (size_t i = 0; i < BACKEND_PASSES; i++)
         pass_close(&pipeline->passes[i]);
@@ -39,7 +44,7 @@ static uint64_t columns_in_time(const struct backend_matrix *matrix, uint32_t ro
     uint64_t columns = MIN(SLICE_WEIGHT_BYTES / (2 * pitch), slice_multiplies / (pitch * rows));
     if (dense_rows > 0)
         columns = MIN(columns, SLICE_LINK_BYTES / (2 * dense_rows));
-    columns = MIN(columns, MIN(LANE_VALUES / rows, SELECT_COLUMNS_MAX));
+    columns = MIN(columns, MIN(LV / rows, SELECT_COLUMNS_MAX));
     return columns - columns % COLUMN_ALIGNMENT;
 }
 
@@ -53,7 +58,14 @@ uint32_t pipeline_slice_columns(const struct pipeline *pipeline, const struct sl
     return columns > wave ? columns - columns % wave : columns;
 }
 
-uint32_t pipeline_pass_rows(const struct pipeline *pipeline, const struct backend_matrix *matrix,
+static uint32_t most_rows(const struct backend_matrix *matrix) {
+    uint32_t most = MIN(SLICE_LINK_BYTES / (2 * matrix->panel.pitch), BACKEND_PASS_ROWS);
+    while (most > PASS_SLICED_ROWS && columns_in_time(matrix, most, most) < matrix->n)
+        most = MAX(most / 2, PASS_SLICED_ROWS);
+    return most;
+}
+
+uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matrix *matrix,
                             uint64_t waiting_rows) {
     if (pipeline->in_flight > 0) {
         const struct flight *newest =
@@ -61,16 +73,16 @@ uint32_t pipeline_pass_rows(const struct pipeline *pipeline, const struct backen
         if (newest->is_resident || (waiting_rows < COMPANY_ROWS && newest->slice.matrix == matrix))
             return 0;
     }
-    uint32_t a_row_bytes = 2 * matrix->panel.pitch;
-    uint32_t most = MIN(SLICE_LINK_BYTES / a_row_bytes, BACKEND_PASS_ROWS);
-    while (most > PASS_SLICED_ROWS && columns_in_time(matrix, most, most) < matrix->n)
-        most = MAX(most / 2, PASS_SLICED_ROWS);
-    uint32_t rows = (uint32_t)MIN(waiting_rows, 2 * most);
+    uint32_t resident_rows = resident_expect(&pipeline->resident, matrix, waiting_rows);
+    if (resident_rows > 0 && pipeline->in_flight == 0)
+        return resident_rows;
 
     /* Where reading B is the cost, a pass takes all that it can. Where the link is, the last passes shrink by
      * halves, because nothing overlaps the way back of the very last. */
+    uint32_t most = most_rows(matrix);
+    uint32_t rows = (uint32_t)MIN(waiting_rows, 2 * most);
     uint32_t whole_bytes = pipeline->in_flight == 0 ? WHOLE_BYTES : TAIL_BYTES;
-    if (columns_in_time(matrix, most, most) >= matrix->n && rows * a_row_bytes > whole_bytes)
+    if (rows * 2 * matrix->panel.pitch > whole_bytes && columns_in_time(matrix, most, most) >= matrix->n)
         rows = MIN(rows, round_up(rows / 2, 32));
     return MIN(rows, most);
 }

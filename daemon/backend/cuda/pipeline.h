@@ -15,6 +15,7 @@ struct flight {
 
 struct pipeline {
     struct gpu *gpu;
+    cudaStream_t uploads;
     struct resident resident;
     struct pass passes[BACKEND_PASSES];
     struct flight flights[BACKEND_IN_FLIGHT];
@@ -26,7 +27,7 @@ struct pipeline {
 MUST_CHECK bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, bool may_spin, struct error *error);
 void pipeline_close(struct pipeline *pipeline);
 
-uint32_t pipeline_pass_rows(const struct pipeline *pipeline, const struct backend_matrix *matrix,
+uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matrix *matrix,
                             uint64_t waiting_rows);
 uint32_t pipeline_slice_columns(const struct pipeline *pipeline, const struct slice *slice);
 void pipeline_submit(struct pipeline *pipeline, const struct slice *slice);

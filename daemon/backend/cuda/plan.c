@@ -14,8 +14,9 @@ enum {
     PLAN_TIME_MS = 900,          /* no trial starts after this, which keeps a plan under a second */
     PANEL_BYTES_MAX = 256 << 20, /* a matrix beyond either of these is tall */
     PANEL_COLUMNS_MAX = 1 << 16,
-    TRIAL_VALUES_MAX = 32 << 20,  /* in A, and in the results */
-    LIBRARY_VALUES_MIN = 1 << 18, /* a smaller panel takes no longer than a launch, whoever multiplies it */
+    TRIAL_VALUES_MAX = 32 << 20, /* in A, and in the results */
+    TINY_VALUES = 1 << 18,       /* a smaller panel takes about as long as a launch, whoever multiplies it, */
+    TINY_STRIDE = 6,             /* so only a few heights are tried, and only with our own kernels */
 };
 
 struct timed_method {
@@ -138,11 +139,12 @@ static bool run_trials(struct planner *planner, struct planning *planning, size_
         return false;
     if (!same)
         return error_set(error, STATUS_DEVICE_FAILED, "the GPU gave two different results for one product");
-    for (size_t step = 0; step < steps; step++)
+    bool is_tiny = (uint64_t)panel->columns * panel->pitch < TINY_VALUES;
+    for (size_t step = 0; step < steps; step += is_tiny ? TINY_STRIDE : 1)
         if (!try_own(planning, step, error))
             return false;
 
-    if ((uint64_t)panel->columns * panel->pitch < LIBRARY_VALUES_MIN)
+    if (is_tiny)
         return true;
     if (planner->library == NULL && cublasLtCreate(&planner->library) != CUBLAS_STATUS_SUCCESS) {
         planner->library = NULL;

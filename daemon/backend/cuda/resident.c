@@ -21,7 +21,7 @@ enum {
     WORTHWHILE_SERVED = 8,
 };
 _Static_assert(sizeof(struct resident_board) <= BOARD_BYTES, "the board fits its place");
-static uint32_t RELAYS, COLLECTORS, ROWS_BYTES;
+static uint32_t RELAYS, COLLECTORS, ROWS_BYTES, LONE, BACKLOG_POSTS;
 
 static uint64_t results_address(const struct resident *resident) {
     return resident->memory + BOARD_BYTES + A_BYTES;
@@ -30,8 +30,10 @@ static uint64_t results_address(const struct resident *resident) {
 bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, struct error *error) {
     const char *doing = "preparing the resident kernel";
     RELAYS = TUNE(RELAYS, 8);
+    BACKLOG_POSTS = TUNE(POSTS, 1);
+    LONE = TUNE(RW, 4);
     COLLECTORS = TUNE(COLLECTORS, 16);
-    ROWS_BYTES = TUNE(ROWS_KB, 1024) << 10;
+    ROWS_BYTES = TUNE(ROWS_KB, 2048) << 10;
     *resident = (struct resident){.gpu = gpu, .streak_needed = STREAK_MIN};
     resident->allowed = allowed && gpu->properties.cooperativeLaunch &&
                         (uint32_t)gpu->properties.multiProcessorCount >= RELAYS + COLLECTORS;
@@ -56,22 +58,33 @@ void resident_close(struct resident *resident) {
     gpu_free(resident->gpu, resident->memory, MEMORY_BYTES);
 }
 
-static uint32_t block_tiles(const struct resident *resident, const struct backend_matrix *matrix) {
-    return divide_up(divide_up(matrix->n, 16), (uint32_t)resident->gpu->properties.multiProcessorCount);
+static uint32_t block_columns(const struct resident *resident, const struct backend_matrix *matrix) {
+    return round_up(divide_up(matrix->n, (uint32_t)resident->gpu->properties.multiProcessorCount), 16);
 }
 
 static uint64_t shared_bytes(const struct resident *resident, const struct backend_matrix *matrix) {
-    return 1024 + RESIDENT_WORKER_WARPS * RESIDENT_STAGES * RESIDENT_STAGE_BYTES +
-           2ULL * 16 * block_tiles(resident, matrix) * round_up(matrix->k, STAGE_K);
+    return 1024 + RESIDENT_SLOTS * RESIDENT_SLOT_BYTES +
+           2ULL * block_columns(resident, matrix) * round_up(matrix->k, STAGE_K);
 }
 
-uint32_t resident_rows_max(const struct resident *resident, const struct backend_matrix *matrix) {
-    if (!resident->allowed || matrix->normalize || matrix->k % 8 != 0 ||
-        matrix->k > RESIDENT_K_STAGES_MAX * STAGE_K ||
+/* 0 if the matrix does not fit on the chip. */
+static uint32_t rows_max(const struct resident *resident, const struct backend_matrix *matrix) {
+    if (!resident->allowed || matrix->kernels.table[KERNEL_RESIDENT].handle == NULL || matrix->normalize ||
+        matrix->k % 8 != 0 || matrix->k > RESIDENT_K_STAGES_MAX * STAGE_K ||
         shared_bytes(resident, matrix) > matrix->kernels.table[KERNEL_RESIDENT].shared_bytes)
         return 0;
     uint32_t row_bytes = MAX(2 * round_up(matrix->k, STAGE_K), 4 * round_up(matrix->n, 16));
     return MIN(ROWS_BYTES / row_bytes, RESIDENT_ROWS_MAX);
+}
+
+uint32_t resident_expect(struct resident *resident, const struct backend_matrix *matrix,
+                         uint64_t waiting_rows) {
+    uint32_t most = rows_max(resident, matrix);
+    bool is_due = resident->streak_id == matrix->id && resident->streak + 1 >= resident->streak_needed;
+    resident->has_backlog = waiting_rows > BACKLOG_POSTS * most;
+    return resident->has_backlog || !(is_due || resident->matrix_id == matrix->id)
+               ? 0
+               : (uint32_t)MIN(waiting_rows, most);
 }
 
 /* A client with rows in device memory needs the GPU for its own kernels, and must not find it spinning. */
@@ -84,7 +97,8 @@ static bool takes_segment(const struct segment *segment) {
 }
 
 static bool takes_slice(const struct resident *resident, const struct slice *slice) {
-    if (slice->columns != slice->matrix->n || slice->rows > resident_rows_max(resident, slice->matrix))
+    if (resident->has_backlog || slice->columns != slice->matrix->n ||
+        slice->rows > rows_max(resident, slice->matrix))
         return false;
     for (uint32_t i = 0; i < slice->segment_count; i++)
         if (!takes_segment(&slice->segments[i]))
@@ -151,11 +165,13 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
                                      .k = matrix->k,
                                      .pitch = matrix->panel.pitch,
                                      .k_stages = divide_up(matrix->k, STAGE_K),
-                                     .tiles = divide_up(matrix->n, 16),
-                                     .block_tiles = block_tiles(resident, matrix),
+                                     .columns = round_up(matrix->n, 16),
+                                     .block_columns = block_columns(resident, matrix),
+                                     .relay_warps = LONE,
                                      .relays = RELAYS,
                                      .collectors = COLLECTORS};
-    struct launch launch = {.blocks_x = MAX(divide_up(params.tiles, params.block_tiles), RELAYS + COLLECTORS),
+    struct launch launch = {.blocks_x =
+                                MAX(divide_up(params.columns, params.block_columns), RELAYS + COLLECTORS),
                             .threads = RESIDENT_THREADS,
                             .shared_bytes = (uint32_t)shared_bytes(resident, matrix),
                             .all_at_once = true};

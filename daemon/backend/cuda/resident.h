@@ -22,13 +22,16 @@ struct resident {
 
     uint64_t streak_id; /* the matrix of the last `streak` slices, all of which it could have taken */
     uint32_t streak, streak_needed;
+    bool has_backlog; /* so many rows wait that launches, which overlap, are faster */
 };
 
 MUST_CHECK bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, struct error *error);
 void resident_close(struct resident *resident);
 
-/* The most rows that it takes at once for this matrix; 0 if the matrix does not fit on the chip. */
-uint32_t resident_rows_max(const struct resident *resident, const struct backend_matrix *matrix);
+/* Tells it what is waiting. Returns how many rows it would take next, if they are like the last ones; else 0.
+ */
+uint32_t resident_expect(struct resident *resident, const struct backend_matrix *matrix,
+                         uint64_t waiting_rows);
 
 /* Every slice is offered. True if the kernel has taken it; false if it must be launched, and then the kernel
  * makes way. `alone` says that no other slice is in flight. */

@@ -66,10 +66,12 @@ struct product trial_product(const struct trial *trial, uint32_t rows) {
     return (struct product){
         .kernels = trial->kernels,
         .a = trial->a,
+        .a_rows = trial->rows,
         .b = trial->b,
         .pitch = trial->panel.pitch,
         .finish = {.rows = packed_results(trial->results, rows, 0, trial->panel.columns, OUTPUT_NARROW),
                    .columns = trial->panel.columns,
+                   .has_dense_rows = true,
                    .bf16 = trial->panel.dtype == DTYPE_BF16},
         .workspace = trial->workspace};
 }
