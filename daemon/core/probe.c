@@ -22,8 +22,10 @@ static bool reserve(struct trial *trial, struct backend *backend, size_t bytes, 
     trial_release(trial, backend);
     bytes = round_up(bytes, BUFFER_STEP_BYTES);
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED)
-        return error_set(error, STATUS_OVERLOADED, "no memory for a checked product of %zu bytes", bytes);
+    if (memory == MAP_FAILED) {
+        error_set(error, STATUS_OVERLOADED, "no memory for a checked product of %zu bytes", bytes);
+        return false;
+    }
     trial->buffer = (struct backend_buffer){.host = memory, .bytes = bytes};
     if (backend->ops->host_register(backend, &trial->buffer, error))
         return true;
