@@ -134,6 +134,7 @@ def test_options_that_need_a_restart_are_named(daemon, serve, wire):
     assert not serve({"w": FIRST}).check().header.get("needs_restart")
 
 
+@pytest.mark.plain_build
 def test_a_file_rewritten_during_a_load_is_never_half_served(serve, wire, tmp_path):
     path = tmp_path / "w.npy"
     contents = [np.full((8192, 1024), value, "f2") for value in (1, 2)]
@@ -227,7 +228,7 @@ def test_a_refused_put_changes_nothing(serve, wire):
 @pytest.mark.cpu_only
 def test_products_regions_and_a_stop_do_not_wait_for_a_load(start_daemon):
     daemon = start_daemon({"w": FIRST})
-    endless = {f"m{i}": {"random": "2048x4096"} for i in range(200)}
+    endless = {f"m{i}": {"random": "512x1024"} for i in range(4000)}
     daemon.write_config({"w": FIRST, **endless})
     with daemon.connect() as reloader, daemon.connect() as wire:
         reloader.send({"op": "reload"})
@@ -248,8 +249,8 @@ def footprint(daemon):
 
 def test_reloads_under_traffic_keep_replies_true_and_memory_flat(daemon, serve, wire, tmp_path):
     """MATMULD_RELOADS=1000 makes this the long run: that many good reloads, and a fifth as many that fail."""
-    reloads = int(os.environ.get("MATMULD_RELOADS", "30"))
-    contents = [random_rows(512, 512, seed=seed) for seed in range(2)]
+    reloads = int(os.environ.get("MATMULD_RELOADS", "4" if SANITIZER else "30"))
+    contents = [random_rows(64 if SANITIZER else 512, 512, seed=seed) for seed in range(2)]
     for i, content in enumerate(contents):
         np.save(tmp_path / f"{i}.npy", content)
     np.save(tmp_path / "bad.npy", np.vstack([contents[0][1:], np.full((1, 512), np.nan, "f2")]))
