@@ -3,8 +3,8 @@
 #ifndef DAEMON_EPILOGUE_COMPILER_H
 #define DAEMON_EPILOGUE_COMPILER_H
 
+#include "daemon/epilogue/builder.h"
 #include "daemon/epilogue/epilogue.h"
-#include "daemon/epilogue/text.h"
 
 /* Bytes that the holder frees. */
 struct binary {

@@ -27,19 +27,19 @@ static bool take_expression(struct epilogue *epilogue, const struct epilogue_spe
     if (!parse_expression(spec, epilogue->program, error))
         return false;
     epilogue->isa = evaluate_widest_isa();
-    struct text ir = {0};
+    struct builder ir = {0};
     ir_write_program(&ir, epilogue->program);
-    return text_finish(&ir, &epilogue->ir, error);
+    return builder_finish(&ir, &epilogue->ir, error);
 }
 
 static bool run_pass(struct epilogue *epilogue, ir_pass_fn *pass, struct span module, struct error *error) {
-    struct text out = {0};
+    struct builder out = {0};
     char *rewritten = NULL;
     if (!pass(module, &out, error)) {
         free(out.string);
         return false;
     }
-    if (!text_finish(&out, &rewritten, error))
+    if (!builder_finish(&out, &rewritten, error))
         return false;
     free(epilogue->ir);
     epilogue->ir = rewritten;

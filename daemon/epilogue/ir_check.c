@@ -81,7 +81,7 @@ static bool check_line(struct span line, struct survey *survey, struct error *er
                      SHOWN(triple));
 }
 
-bool ir_check(struct span module, struct text *out, struct error *error) {
+bool ir_check(struct span module, struct builder *out, struct error *error) {
     if (module.bytes > EPILOGUE_IR_BYTES_MAX)
         return error_set(error, STATUS_BAD_REQUEST, "epilogue_ir may have %d bytes, got %zu",
                          EPILOGUE_IR_BYTES_MAX, module.bytes);
@@ -89,7 +89,7 @@ bool ir_check(struct span module, struct text *out, struct error *error) {
         return false;
     if (span_begins(module, "\xef\xbb\xbf"))
         module = (struct span){module.start + 3, module.bytes - 3};
-    text_append(out, module);
+    builder_append(out, module);
 
     struct survey survey = {0};
     for (struct span line; ir_next_line(&module, &line);) {

@@ -24,7 +24,7 @@ static const char *const dropped_globals[] = {
 };
 
 struct downgrade {
-    struct text *out;
+    struct builder *out;
     bool name_numbers; /* LLVM 7 cannot read numbered parameters and labels, so %7 becomes %_.7 */
     bool at_entry;     /* the next line opens a function's body */
     unsigned entry_number;
@@ -104,26 +104,27 @@ static void copy_words(const struct downgrade *pass, struct span rest) {
         ir_copy_space(pass->out, rest);
         struct span word = ir_next(&rest);
         if (pass->name_numbers && is_numbered_local(word))
-            text_print(pass->out, "%%_.%.*s", (int)word.bytes - 1, word.start + 1);
+            builder_print(pass->out, "%%_.%.*s", (int)word.bytes - 1, word.start + 1);
         else
-            text_append(pass->out, span_is(word, "poison") ? span_of("undef") : word);
+            builder_append(pass->out, span_is(word, "poison") ? span_of("undef") : word);
     }
 }
 
 static void copy_label(const struct downgrade *pass, struct span line) {
     struct span name = ir_next(&line);
-    text_print(pass->out, "%s%.*s", isdigit((unsigned char)name.start[0]) ? "_." : "", SPAN_ARGUMENTS(name));
+    builder_print(pass->out, "%s%.*s", isdigit((unsigned char)name.start[0]) ? "_." : "",
+                  SPAN_ARGUMENTS(name));
     copy_words(pass, line);
 }
 
 static void copy_attribute_group(const struct downgrade *pass, struct span rest) {
     struct span name = ir_next(&rest);
-    text_print(pass->out, "attributes %.*s = { nounwind", SPAN_ARGUMENTS(name));
+    builder_print(pass->out, "attributes %.*s = { nounwind", SPAN_ARGUMENTS(name));
     for (struct span word = ir_next(&rest); word.bytes > 0; word = ir_next(&rest)) {
         if (ir_among(word, kept_attributes))
-            text_print(pass->out, " %.*s", SPAN_ARGUMENTS(word));
+            builder_print(pass->out, " %.*s", SPAN_ARGUMENTS(word));
     }
-    text_print(pass->out, " }");
+    builder_print(pass->out, " }");
 }
 
 /* The epilogue's own function gets a plain head, and is always inlined. */
@@ -136,9 +137,9 @@ static void copy_definition(struct downgrade *pass, struct span line) {
     }
     while (!span_begins(ir_next(&line), "@"))
         continue;
-    text_print(pass->out, "define float %s", IR_FUNCTION);
+    builder_print(pass->out, "define float %s", IR_FUNCTION);
     copy_words(pass, ir_next_group(&line));
-    text_print(pass->out, " alwaysinline ");
+    builder_print(pass->out, " alwaysinline ");
     while (ir_peek(line).bytes > 0 && !span_is(ir_peek(line), "{"))
         ir_next(&line);
     copy_words(pass, line);
@@ -159,11 +160,11 @@ static void copy_instruction(const struct downgrade *pass, struct span line) {
     copy_words(pass, (struct span){line.start, (size_t)(opcode.start - line.start)});
     if (span_is(opcode, "fneg")) {
         struct span type = ir_next_group(&operand);
-        text_print(pass->out, " fsub %.*s -0.0,", SPAN_ARGUMENTS(type));
+        builder_print(pass->out, " fsub %.*s -0.0,", SPAN_ARGUMENTS(type));
     } else {
-        text_print(pass->out, " select i1 true, ");
+        builder_print(pass->out, " select i1 true, ");
         copy_words(pass, operand);
-        text_print(pass->out, ", ");
+        builder_print(pass->out, ", ");
     }
     copy_words(pass, operand);
 }
@@ -172,7 +173,7 @@ static void copy_line(struct downgrade *pass, struct span line) {
     if (ir_peek(line).bytes == 0)
         return;
     if (pass->at_entry && pass->name_numbers && !is_label(line))
-        text_print(pass->out, "_.%u:", pass->entry_number);
+        builder_print(pass->out, "_.%u:", pass->entry_number);
     pass->at_entry = false;
 
     if (is_label(line))
@@ -185,17 +186,17 @@ static void copy_line(struct downgrade *pass, struct span line) {
         copy_instruction(pass, line);
 }
 
-bool ir_downgrade(struct span module, struct text *out, struct error *error) {
+bool ir_downgrade(struct span module, struct builder *out, struct error *error) {
     (void)error;
     struct downgrade pass = {out, .name_numbers = has_explicit_numbers(module)};
     /* The target takes the place of an opening comment or target. Before anything else it costs a line. */
     ir_write_target(out);
     if (!span_begins(module, ";") && !span_begins(module, "\n") && !span_begins(module, "target") &&
         !is_banner(module))
-        text_append(out, span_of("\n"));
+        builder_append(out, span_of("\n"));
     for (struct span line; ir_next_line(&module, &line);) {
         copy_line(&pass, line);
-        text_append(out, span_of("\n"));
+        builder_append(out, span_of("\n"));
     }
     ir_write_version(out);
     return true;

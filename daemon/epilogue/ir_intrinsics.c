@@ -68,7 +68,7 @@ static const struct type {
 
 struct supply {
     struct span module;
-    struct text *out;
+    struct builder *out;
     bool used[COUNT_OF(intrinsics)][COUNT_OF(types)];
 };
 
@@ -100,21 +100,21 @@ static void copy_line(struct supply *supply, struct span line) {
     while (word.bytes > 0 && !recognise(supply, word))
         word = ir_next(&rest);
     if (word.bytes == 0) {
-        text_append(supply->out, line);
+        builder_append(supply->out, line);
     } else if (!declaration) {
         struct span name = ir_global_name(word);
-        text_print(supply->out, "%.*s@matmuld%.*s%.*s", (int)(word.start - line.start), line.start,
-                   (int)(name.bytes - strlen("llvm")), name.start + strlen("llvm"), SPAN_ARGUMENTS(rest));
+        builder_print(supply->out, "%.*s@matmuld%.*s%.*s", (int)(word.start - line.start), line.start,
+                      (int)(name.bytes - strlen("llvm")), name.start + strlen("llvm"), SPAN_ARGUMENTS(rest));
     }
 }
 
-static void write_typed(struct text *out, const char *pattern, const struct type *type) {
+static void write_typed(struct builder *out, const char *pattern, const struct type *type) {
     for (; *pattern; pattern++) {
         switch (*pattern) {
-        case 'T': text_append(out, span_of(type->name)); break;
-        case 'I': text_append(out, span_of(type->integer)); break;
-        case 'M': text_append(out, span_of(type->least_normal)); break;
-        default: text_append(out, (struct span){pattern, 1});
+        case 'T': builder_append(out, span_of(type->name)); break;
+        case 'I': builder_append(out, span_of(type->integer)); break;
+        case 'M': builder_append(out, span_of(type->least_normal)); break;
+        default: builder_append(out, (struct span){pattern, 1});
         }
     }
 }
@@ -132,36 +132,36 @@ static bool module_names(struct span module, const char *function) {
 }
 
 static void define(const struct supply *supply, const struct intrinsic *intrinsic, const struct type *type) {
-    struct text *out = supply->out;
+    struct builder *out = supply->out;
     char callee[32] = "";
     if (!intrinsic->body) {
         (void)snprintf(callee, sizeof callee, "__nv_%s%s", intrinsic->libdevice, type->libdevice_suffix);
         if (!module_names(supply->module, callee)) {
-            text_print(out, "declare %s @%s(", type->name, callee);
+            builder_print(out, "declare %s @%s(", type->name, callee);
             write_typed(out, intrinsic->parameters, type);
-            text_print(out, ")\n");
+            builder_print(out, ")\n");
         }
     }
     const char *result = strcmp(intrinsic->result, "T") == 0 ? type->name : intrinsic->result;
-    text_print(out, "define internal %s @matmuld.%s.%s(", result, intrinsic->name, type->suffix);
+    builder_print(out, "define internal %s @matmuld.%s.%s(", result, intrinsic->name, type->suffix);
     write_typed(out, intrinsic->parameters, type);
-    text_print(out, ") alwaysinline {\n  ");
+    builder_print(out, ") alwaysinline {\n  ");
     if (intrinsic->body) {
         write_typed(out, intrinsic->body, type);
     } else {
-        text_print(out, "%%r = call %s @%s(", type->name, callee);
+        builder_print(out, "%%r = call %s @%s(", type->name, callee);
         write_typed(out, intrinsic->parameters, type);
-        text_print(out, ")");
+        builder_print(out, ")");
     }
-    text_print(out, "\n  ret %s %%r\n}\n", result);
+    builder_print(out, "\n  ret %s %%r\n}\n", result);
 }
 
-bool ir_supply_intrinsics(struct span module, struct text *out, struct error *error) {
+bool ir_supply_intrinsics(struct span module, struct builder *out, struct error *error) {
     (void)error;
     struct supply supply = {module, .out = out};
     for (struct span line; ir_next_line(&module, &line);) {
         copy_line(&supply, line);
-        text_append(out, span_of("\n"));
+        builder_append(out, span_of("\n"));
     }
     for (size_t i = 0; i < COUNT_OF(intrinsics); i++) {
         for (size_t t = 0; t < COUNT_OF(types); t++) {

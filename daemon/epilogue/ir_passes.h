@@ -3,9 +3,9 @@
 #ifndef DAEMON_EPILOGUE_IR_PASSES_H
 #define DAEMON_EPILOGUE_IR_PASSES_H
 
-#include "daemon/epilogue/text.h"
+#include "daemon/epilogue/builder.h"
 
-typedef bool ir_pass_fn(struct span module, struct text *out, struct error *error);
+typedef bool ir_pass_fn(struct span module, struct builder *out, struct error *error);
 
 /* Refuses what is not IR for a GPU that defines the epilogue's function, saying what it is instead. Gives the
  * text without a byte order mark. */

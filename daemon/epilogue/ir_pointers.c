@@ -17,7 +17,7 @@ struct symbol {
 };
 
 struct typing {
-    struct text *out;
+    struct builder *out;
     struct symbol symbols[SYMBOLS_MAX];
     size_t symbol_count;
     unsigned casts;
@@ -114,7 +114,7 @@ static void copy(struct typing *typing, struct span rest);
 static void fill(struct typing *typing, const char *pattern, const struct span *parts) {
     for (;;) {
         size_t bytes = strcspn(pattern, "~");
-        text_append(typing->out, (struct span){pattern, bytes});
+        builder_append(typing->out, (struct span){pattern, bytes});
         if (pattern[bytes] == '\0')
             return;
         copy(typing, *parts++);
@@ -132,7 +132,7 @@ static void copy_word(struct typing *typing, struct span *rest) {
         FILL(typing, space.bytes > 0 ? "i8 ~*" : "i8*", space);
     } else if (global && !span_is(ir_peek(*rest), "=")) {
         FILL(typing, "bitcast (~ ~* ", global->type, global->space);
-        text_append(typing->out, word);
+        builder_append(typing->out, word);
         FILL(typing, " to i8 ~*)", global->space);
     } else if (span_is(word, "getelementptr")) {
         ir_accept(rest, "inbounds");
@@ -142,7 +142,7 @@ static void copy_word(struct typing *typing, struct span *rest) {
     } else {
         if (ir_among(word, "byval atomicrmw cmpxchg"))
             typing->obstacle = "an atomic operation, or a struct passed by value";
-        text_append(typing->out, span_is(word, IR_FUNCTION) ? span_of(INNER_FUNCTION) : word);
+        builder_append(typing->out, span_is(word, IR_FUNCTION) ? span_of(INNER_FUNCTION) : word);
     }
 }
 
@@ -158,7 +158,7 @@ static void copy(struct typing *typing, struct span rest) {
 
 /* Casts `pointer` to one to `type`, and gives the number in the cast's name. */
 static unsigned write_cast(struct typing *typing, struct span pointer, struct span type) {
-    text_print(typing->out, "  %%_.cast%u = ", ++typing->casts);
+    builder_print(typing->out, "  %%_.cast%u = ", ++typing->casts);
     FILL(typing, "bitcast ~ to ~ ~*  ", pointer, type, space_of(pointer));
     return typing->casts;
 }
@@ -171,7 +171,7 @@ static void copy_access(struct typing *typing, struct span head, struct span ope
     struct span type = next_type(&value);
     unsigned cast = write_cast(typing, pointer, type);
     FILL(typing, "~ ~, ~ ~*", head, first, type, space_of(pointer));
-    text_print(typing->out, " %%_.cast%u%s", cast, ir_peek(operands).bytes > 0 ? "," : "");
+    builder_print(typing->out, " %%_.cast%u%s", cast, ir_peek(operands).bytes > 0 ? "," : "");
     copy(typing, operands);
 }
 
@@ -179,26 +179,26 @@ static void copy_address(struct typing *typing, struct span result, struct span 
     const char *bounds = ir_accept(&operands, "inbounds") ? "inbounds " : "";
     struct address at = read_address(typing, operands);
     unsigned cast = write_cast(typing, at.base, at.type);
-    text_print(typing->out, "%%_.at%u = getelementptr %s", cast, bounds);
+    builder_print(typing->out, "%%_.at%u = getelementptr %s", cast, bounds);
     FILL(typing, "~, ~ ~*", at.type, at.type, at.space);
-    text_print(typing->out, " %%_.cast%u,", cast);
+    builder_print(typing->out, " %%_.cast%u,", cast);
     FILL(typing, "~  ~ = bitcast ~ ~*", at.indices, result, at.result_type, at.space);
-    text_print(typing->out, " %%_.at%u", cast);
+    builder_print(typing->out, " %%_.at%u", cast);
     FILL(typing, " to i8 ~*", at.space);
 }
 
 static void copy_alloca(struct typing *typing, struct span result, struct span operands) {
     struct span rest = operands;
-    text_print(typing->out, "  %%_.at%u = alloca", ++typing->casts);
+    builder_print(typing->out, "  %%_.at%u = alloca", ++typing->casts);
     FILL(typing, "~  ~ = bitcast ~*", operands, result, next_type(&rest));
-    text_print(typing->out, " %%_.at%u to i8*", typing->casts);
+    builder_print(typing->out, " %%_.at%u to i8*", typing->casts);
 }
 
 static void copy_line(struct typing *typing, struct span line) {
     struct span rest = line;
     struct span label = ir_next(&rest);
     if (ir_accept(&rest, ":")) {
-        text_print(typing->out, "%.*s:", SPAN_ARGUMENTS(label));
+        builder_print(typing->out, "%.*s:", SPAN_ARGUMENTS(label));
         line = rest;
     }
     rest = line;
@@ -236,25 +236,25 @@ static bool rewrite(struct typing *typing, struct span module, struct error *err
         note_symbol(typing, line);
     for (size_t number = 1; ir_next_line(&module, &line); number++) {
         copy_line(typing, line);
-        text_append(typing->out, span_of("\n"));
+        builder_append(typing->out, span_of("\n"));
         if (typing->obstacle)
             return error_set(error, STATUS_BAD_REQUEST,
                              "epilogue_ir, line %zu: IR with opaque pointers cannot have %s; do without, or "
                              "compile it with clang 14",
                              number, typing->obstacle);
     }
-    text_append(typing->out,
-                span_of("define float " IR_FUNCTION "(float %x, i32 %n, float* %v) alwaysinline {\n"
-                        "  %bytes = bitcast float* %v to i8*\n"
-                        "  %r = call float " INNER_FUNCTION "(float %x, i32 %n, i8* %bytes)\n"
-                        "  ret float %r\n"
-                        "}\n"));
+    builder_append(typing->out,
+                   span_of("define float " IR_FUNCTION "(float %x, i32 %n, float* %v) alwaysinline {\n"
+                           "  %bytes = bitcast float* %v to i8*\n"
+                           "  %r = call float " INNER_FUNCTION "(float %x, i32 %n, i8* %bytes)\n"
+                           "  ret float %r\n"
+                           "}\n"));
     return true;
 }
 
-bool ir_type_pointers(struct span module, struct text *out, struct error *error) {
+bool ir_type_pointers(struct span module, struct builder *out, struct error *error) {
     if (!has_opaque_pointers(module)) {
-        text_append(out, module);
+        builder_append(out, module);
         return true;
     }
     struct typing *typing = calloc(1, sizeof *typing);

@@ -9,20 +9,20 @@ struct arithmetic {
 };
 
 struct relaxation {
-    struct text *out;
+    struct builder *out;
     struct arithmetic products[PRODUCTS_KEPT]; /* the function's latest */
     size_t product_count;
     unsigned negations;
 };
 
 /* Inline PTX, which no optimiser rewrites. The caller writes the operands and calls close_instruction. */
-static void open_instruction(struct text *out, struct span result, const char *opcode, int operands) {
-    text_print(out, "  %.*s = call float asm \"%s.ftz.f32 $0%.*s;\", \"=f%.*s\"(", SPAN_ARGUMENTS(result),
-               opcode, 4 * operands, ", $1, $2, $3", 2 * operands, ",f,f,f");
+static void open_instruction(struct builder *out, struct span result, const char *opcode, int operands) {
+    builder_print(out, "  %.*s = call float asm \"%s.ftz.f32 $0%.*s;\", \"=f%.*s\"(", SPAN_ARGUMENTS(result),
+                  opcode, 4 * operands, ", $1, $2, $3", 2 * operands, ",f,f,f");
 }
 
-static void close_instruction(struct text *out) {
-    text_print(out, ") nounwind readnone");
+static void close_instruction(struct builder *out) {
+    builder_print(out, ") nounwind readnone");
 }
 
 static const struct arithmetic *find_product(const struct relaxation *pass, struct span name) {
@@ -43,16 +43,16 @@ static bool fuse(struct relaxation *pass, struct arithmetic sum, bool difference
     size_t negated = COUNT_OF(operands);
     if (difference) {
         negated = left ? 2 : 0;
-        text_print(pass->out, "  %%_.minus%u = fsub float -0.0, %.*s", ++pass->negations,
-                   SPAN_ARGUMENTS(operands[negated]));
+        builder_print(pass->out, "  %%_.minus%u = fsub float -0.0, %.*s", ++pass->negations,
+                      SPAN_ARGUMENTS(operands[negated]));
     }
     open_instruction(pass->out, sum.result, "fma.rn", 3);
     for (size_t i = 0; i < COUNT_OF(operands); i++) {
-        text_print(pass->out, "%sfloat ", i > 0 ? ", " : "");
+        builder_print(pass->out, "%sfloat ", i > 0 ? ", " : "");
         if (i == negated)
-            text_print(pass->out, "%%_.minus%u", pass->negations);
+            builder_print(pass->out, "%%_.minus%u", pass->negations);
         else
-            text_append(pass->out, operands[i]);
+            builder_append(pass->out, operands[i]);
     }
     close_instruction(pass->out);
     return true;
@@ -78,7 +78,7 @@ static bool relax_arithmetic(struct relaxation *pass, struct span result, struct
     if (span_is(opcode, "fmul"))
         pass->products[pass->product_count++ % PRODUCTS_KEPT] = it;
     open_instruction(pass->out, result, opcodes[kind][1], 2);
-    text_print(pass->out, "float %.*s, float %.*s", SPAN_ARGUMENTS(it.a), SPAN_ARGUMENTS(it.b));
+    builder_print(pass->out, "float %.*s, float %.*s", SPAN_ARGUMENTS(it.a), SPAN_ARGUMENTS(it.b));
     close_instruction(pass->out);
     return true;
 }
@@ -89,7 +89,7 @@ static bool relax_root(struct relaxation *pass, struct span result, struct span 
         !ir_among(ir_global_name(ir_next(&rest)), "__nv_sqrtf llvm.sqrt.f32"))
         return false;
     open_instruction(pass->out, result, "sqrt.approx", 1);
-    text_append(pass->out, ir_inside(ir_next_group(&rest)));
+    builder_append(pass->out, ir_inside(ir_next_group(&rest)));
     close_instruction(pass->out);
     return true;
 }
@@ -99,21 +99,21 @@ static void relax_line(struct relaxation *pass, struct span line) {
     if (span_is(ir_next(&rest), "define"))
         pass->product_count = 0;
     if (ir_accept(&rest, ":")) {
-        text_append(pass->out, (struct span){line.start, (size_t)(rest.start - line.start)});
+        builder_append(pass->out, (struct span){line.start, (size_t)(rest.start - line.start)});
         line = rest;
     }
     rest = line;
     struct span result = ir_next_result(&rest);
     if (result.bytes == 0 || !(relax_arithmetic(pass, result, rest) || relax_root(pass, result, rest)))
-        text_append(pass->out, line);
+        builder_append(pass->out, line);
 }
 
-bool ir_relax(struct span module, struct text *out, struct error *error) {
+bool ir_relax(struct span module, struct builder *out, struct error *error) {
     (void)error;
     struct relaxation pass = {.out = out};
     for (struct span line; ir_next_line(&module, &line);) {
         relax_line(&pass, line);
-        text_append(out, span_of("\n"));
+        builder_append(out, span_of("\n"));
     }
     return true;
 }

@@ -110,6 +110,6 @@ struct span ir_global_name(struct span word) {
     return span_begins(word, "\"") ? ir_inside(word) : word;
 }
 
-void ir_copy_space(struct text *out, struct span rest) {
-    text_append(out, take_space(&rest));
+void ir_copy_space(struct builder *out, struct span rest) {
+    builder_append(out, take_space(&rest));
 }

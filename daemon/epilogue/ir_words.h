@@ -3,7 +3,7 @@
 #ifndef DAEMON_EPILOGUE_IR_WORDS_H
 #define DAEMON_EPILOGUE_IR_WORDS_H
 
-#include "daemon/epilogue/text.h"
+#include "daemon/epilogue/builder.h"
 
 /* Takes one line, without its end. False once `rest` is empty. */
 bool ir_next_line(struct span *rest, struct span *line);
@@ -33,6 +33,6 @@ bool ir_among(struct span word, const char *words);
 struct span ir_global_name(struct span word);
 
 /* Appends the blank space that `rest` starts with. */
-void ir_copy_space(struct text *out, struct span rest);
+void ir_copy_space(struct builder *out, struct span rest);
 
 #endif

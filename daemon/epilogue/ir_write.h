@@ -2,8 +2,8 @@
 #ifndef DAEMON_EPILOGUE_IR_WRITE_H
 #define DAEMON_EPILOGUE_IR_WRITE_H
 
+#include "daemon/epilogue/builder.h"
 #include "daemon/epilogue/program.h"
-#include "daemon/epilogue/text.h"
 
 #define IR_FUNCTION_NAME "matmuld_epilogue"
 #define IR_FUNCTION "@" IR_FUNCTION_NAME
@@ -12,9 +12,9 @@ enum { IR_VERSION_MAJOR = 2 };
 
 /* What every module needs: the target first, on one line and without its end; the version as metadata node 0.
  */
-void ir_write_target(struct text *ir);
-void ir_write_version(struct text *ir);
+void ir_write_target(struct builder *ir);
+void ir_write_version(struct builder *ir);
 
-void ir_write_program(struct text *ir, const struct program *program);
+void ir_write_program(struct builder *ir, const struct program *program);
 
 #endif

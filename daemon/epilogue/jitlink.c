@@ -2,6 +2,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <uv.h>
 
 #include "daemon/epilogue/compiler.h"
 #include "daemon/epilogue/toolkit.h"
@@ -87,7 +88,10 @@ bool jitlink_link(struct span kernels, struct span epilogue, const char *target,
                   struct error *log) {
     char architecture[48];
     (void)snprintf(architecture, sizeof architecture, "-arch=%s", target);
-    const char *options[] = {architecture, "-lto", COMPILER_EXACT_OPTIONS};
+    /* The kernels compile side by side, on half of the cores: the daemon may be serving on the others. */
+    char threads[48];
+    (void)snprintf(threads, sizeof threads, "-split-compile=%u", (uv_available_parallelism() + 1) / 2);
+    const char *options[] = {architecture, "-lto", threads, COMPILER_EXACT_OPTIONS};
 
     void *linker = NULL;
     int failure = jitlink.Create(&linker, COUNT_OF(options), options);

@@ -2,7 +2,7 @@
 #ifndef DAEMON_EPILOGUE_SCANNER_H
 #define DAEMON_EPILOGUE_SCANNER_H
 
-#include "daemon/epilogue/text.h"
+#include "daemon/epilogue/builder.h"
 
 enum token_kind { TOKEN_END, TOKEN_NUMBER, TOKEN_NAME, TOKEN_SYMBOL };
 

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "daemon/epilogue/text.h"
+#include "daemon/epilogue/builder.h"
 
 /* The toolkit that built the kernels. nvJitLink reads LTO-IR of its own major release only. */
 #ifndef MATMULD_CUDA_ROOT
@@ -47,10 +47,10 @@ static bool take_contents(struct search *search, const char *path) {
         (void)snprintf(search->refusal, sizeof search->refusal, " (%.400s: %m)", path);
         return false;
     }
-    struct text contents = {0};
+    struct builder contents = {0};
     char piece[1 << 14];
     for (size_t bytes = 0; (bytes = fread(piece, 1, sizeof piece, file)) > 0;)
-        text_append(&contents, (struct span){piece, bytes});
+        builder_append(&contents, (struct span){piece, bytes});
     bool whole = !ferror(file) && !contents.failed && contents.bytes > 0;
     (void)fclose(file);
     if (!whole) {
@@ -69,10 +69,10 @@ static void note_place(struct search *search, const char *place) {
 
 /* `root` is taken literally; `below` is a pattern. */
 static bool search_below(struct search *search, const char *root, const char *below) {
-    struct text pattern = {0};
+    struct builder pattern = {0};
     for (const char *at = root; *at; at++)
-        text_print(&pattern, "%s%c", strchr("\\*?[]{},", *at) ? "\\" : "", *at);
-    text_print(&pattern, "%s/%s/%s", below, search->folders, search->file);
+        builder_print(&pattern, "%s%c", strchr("\\*?[]{},", *at) ? "\\" : "", *at);
+    builder_print(&pattern, "%s/%s/%s", below, search->folders, search->file);
 
     glob_t matches = {0};
     bool found = false;

@@ -1,6 +1,6 @@
 /* A string that grows, and a view into one. Running out of memory is remembered, and shows at the end. */
-#ifndef DAEMON_EPILOGUE_TEXT_H
-#define DAEMON_EPILOGUE_TEXT_H
+#ifndef DAEMON_EPILOGUE_BUILDER_H
+#define DAEMON_EPILOGUE_BUILDER_H
 
 #include <string.h>
 
@@ -31,17 +31,17 @@ static inline bool span_begins(struct span span, const char *prefix) {
 }
 
 /* Starts zeroed. The owner frees `string`. */
-struct text {
+struct builder {
     char *string;
     size_t bytes, capacity_bytes;
     bool failed;
 };
 
-void text_append(struct text *text, struct span span);
-PRINTF_LIKE(2) void text_print(struct text *text, const char *format, ...);
+void builder_append(struct builder *builder, struct span span);
+PRINTF_LIKE(2) void builder_print(struct builder *builder, const char *format, ...);
 
 /* Hands over the string, never NULL, or frees it and says that memory ran out. */
-MUST_CHECK bool text_finish(struct text *text, char **string, struct error *error);
+MUST_CHECK bool builder_finish(struct builder *builder, char **string, struct error *error);
 
 /* Sets that error, and returns false. */
 bool epilogue_out_of_memory(struct error *error);
