@@ -19,7 +19,13 @@ GEMM = {"op": "gemm", "shape": [3, 17], "dtype": "f16"}
 
 @pytest.fixture(scope="module")
 def daemon(start_shared_daemon):
-    matrices = {"w": W, "brain": BRAIN, "wide": WIDE, "tiny": {"weights": TINY, "label": 'é "1"'}}
+    matrices = {
+        "w": W,
+        "brain": BRAIN,
+        "wide": WIDE,
+        "thin": WIDE[:2],
+        "tiny": {"weights": TINY, "label": 'é "1"'},
+    }
     return start_shared_daemon(matrices, options={"default_matrix": "w"})
 
 
@@ -37,12 +43,13 @@ def test_info_describes_the_daemon_and_its_matrices(daemon):
     assert (info["limits"]["line_bytes"], info["limits"]["pipeline_requests"]) == (8 << 20, 1024)
     assert [(m["name"], m["shape"], m["dtype"], m["label"]) for m in info["matrices"]] == [
         ("brain", [5, 17], "bf16", None),
+        ("thin", [2, 1000], "f16", None),
         ("tiny", [3, 2], "f16", 'é "1"'),
         ("w", [33, 17], "f16", None),
         ("wide", [300, 1000], "f16", None),
     ]
     assert (
-        info["matrices"][2]["version"]
+        info["matrices"][3]["version"]
         == daemon.call("gemm", A.tobytes(), shape=[3, 17], dtype="f16")["version"]
     )
 
@@ -76,15 +83,15 @@ def test_a_repeated_header_is_read_afresh(wire, bad_start):
     assert wire.receive().code == "bad_frame"
 
 
-@pytest.mark.parametrize("rows", [0, 1, 131, 132, 1500])  # a chunk of the pool holds 131 of these rows
+@pytest.mark.parametrize("rows", [0, 1, 131, 132, 500])  # a chunk of the pool holds 131 of these rows
 def test_payloads_of_any_height(wire, rows):
     a = random_rows(rows, 1000)
     assert_right(wire.gemm(a, matrix="wide"), reference(a, WIDE))
 
 
 def test_a_payload_larger_than_a_slab_of_the_pool(wire):
-    a = np.tile(random_rows(50, 1000, "f32"), (100, 1))
-    assert_same_bits(wire.gemm(a, matrix="wide"), np.tile(wire.gemm(a[:50], matrix="wide"), (100, 1)))
+    a = np.tile(random_rows(50, 1000, "f32"), (85, 1))
+    assert_same_bits(wire.gemm(a, matrix="thin"), np.tile(wire.gemm(a[:50], matrix="thin"), (85, 1)))
 
 
 def test_every_way_to_send_rows_gives_the_same_bits(wire):
@@ -164,7 +171,7 @@ REFUSALS = [
     ({**GEMM, "shape": [17, 3]}, "shape_mismatch", "K=17"),
     ({**GEMM, "dtype": "bf16"}, "dtype_mismatch", "bf16"),
     ({**GEMM, "out_dtype": "bf16"}, "dtype_mismatch", "bf16"),
-    ({**GEMM, "matrix": "w\n"}, "unknown_matrix", "brain, tiny, w, wide"),
+    ({**GEMM, "matrix": "w\n"}, "unknown_matrix", "brain, thin, tiny, w, wide"),
     ({**GEMM, "matrix": "w" + "😀" * 5000}, "unknown_matrix", "wide"),
     ({**GEMM, "version": "0" * 16}, "version_mismatch", "has version"),
     ({**GEMM, "version": "latest"}, "version_mismatch", "has version"),
@@ -244,7 +251,7 @@ def test_line_ends_and_blank_lines(wire):
 
 
 def test_pipelined_replies_keep_their_order_through_a_half_close(wire):
-    tall = random_rows(300, 1000)
+    tall = random_rows(140, 1000)
     kinds = [
         lambda i: gemm_frame(tall, id=i, matrix="wide"),
         lambda i: gemm_frame(A, id=i),

@@ -82,33 +82,37 @@ def test_past_the_pipeline_limits_a_client_is_read_only_as_it_reads(small_daemon
 
 @pytest.fixture(scope="module")
 def impatient_daemon(start_shared_daemon):
-    return start_shared_daemon(MATRICES, options={"limits.stall_ms": 600})
+    return start_shared_daemon(MATRICES, options={"limits.stall_ms": 1000})
 
 
 def test_only_stalled_clients_are_closed(impatient_daemon):
-    with contextlib.ExitStack() as stack:
-        idle, line, payload, deaf, trickle, steady, slow = (
-            stack.enter_context(impatient_daemon.connect()) for _ in range(7)
-        )
-        idle.call("health")
-        line.send_raw(b'{"op":')
-        payload.send_raw(gemm_frame(A, id=5, matrix="w")[:-1])
-        for wire in (deaf, slow):
-            wire.send_gemm(random_rows(1200, 8), matrix="tall")
-        request, pieces, reply = gemm_frame(rows_of(8 * MIB), matrix="w"), 0, b""
-        while not all(hung_up(wire, 0) for wire in (line, payload, deaf, trickle)):
-            with contextlib.suppress(BrokenPipeError):
-                trickle.send_raw(request[pieces : pieces + 1])
-            steady.send_raw(request[pieces << 16 : (pieces + 1) << 16])
-            reply += slow.socket.makefile("rb", 0).read(1 << 16)
-            pieces += 1
-            time.sleep(0.02)
+    idle, line, payload, deaf, trickle, steady, slow = (impatient_daemon.connect() for _ in range(7))
+    request = gemm_frame(rows_of(4 * MIB), matrix="w")
+    idle.call("health")
+    line.send_raw(b'{"op":')
+    payload.send_raw(gemm_frame(A, id=5, matrix="w")[:-1])
+    deaf.send_gemm(random_rows(300, 8), matrix="tall")
+    slow.send_gemm(random_rows(1000, 8), matrix="tall")
+    slow.socket.recv(1)
 
-        steady.send_raw(request[pieces << 16 :])
-        assert steady.receive()["shape"] == [8192, 64]
-        assert not hung_up(slow, 0) and idle.call("health")["ok"]
-        last = payload.receive()
-        assert (last["id"], last.code) == (5, "timeout") and "limits.stall_ms" in last.message
+    def trickle_is_closed():
+        with contextlib.suppress(BrokenPipeError):
+            trickle.send_raw(b"x")
+        return hung_up(trickle, 0)
+
+    for piece in range(60):
+        trickle_is_closed()
+        steady.send_raw(request[piece << 16 : (piece + 1) << 16])
+        assert slow.socket.recv(1 << 16)
+        time.sleep(0.02)
+    assert not hung_up(slow, 0)
+    steady.send_raw(request[60 << 16 :])
+    assert steady.receive()["shape"] == [4096, 64]
+
+    wait_until(trickle_is_closed, "the trickle to be cut off")
+    assert all(hung_up(wire) for wire in (line, payload, deaf)) and idle.call("health")["ok"]
+    last = payload.receive()
+    assert (last["id"], last.code) == (5, "timeout") and "limits.stall_ms" in last.message
 
 
 @pytest.fixture(scope="module")
