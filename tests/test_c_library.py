@@ -47,7 +47,7 @@ CASES = {
 # A released symbol is never removed, and a new one goes into a new version node.
 SYMBOLS = """abandon buffer_alloc buffer_alloc_device buffer_busy buffer_bytes buffer_data buffer_fd
     buffer_free close connect describe gemm health info last_error outstanding poll_fd put release reload
-    socket_path stats status_name status_retry submit wait"""
+    set_timeout socket_path stats status_name status_retry submit wait"""
 
 
 def start(starter, **options):
@@ -85,6 +85,7 @@ def test_transports_under_tight_limits_and_the_daemons_death(start_daemon):
     assert daemon.wait() == -signal.SIGKILL
 
 
+@pytest.mark.plain_build
 def test_the_short_example_finds_the_default_socket(start_daemon):
     b = np.zeros((2048, 4096), np.float16)
     b[0, 7] = 2

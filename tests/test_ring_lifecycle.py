@@ -11,6 +11,8 @@ from harness.ring import DAEMON_ASLEEP, FAILED, Ring
 from harness.tenant import MIB, SLOW, B, K, Tenant, both_transports, gemm_header
 from harness.witness import holdings
 
+pytest_plugins = ["harness.mock_device"]
+
 
 @pytest.mark.cpu_only
 def test_a_busy_engine_parks_idle_rings_and_still_hears_them(start_daemon):

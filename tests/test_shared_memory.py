@@ -271,7 +271,7 @@ reply, (fd, wakeups) = call(op="ring", entries=4)
 ring = mmap.mmap(fd, reply["size"])
 struct.pack_into("<QQ48x64s", ring, 512 + 4 * 64, 1, 0, b"slow")
 for i in range(4):
-    entry = (i + 1, i == 0, 1, 0, 0, 512, 1024, region, 0, region, 1 << 20, 1 << 20, 0, 0)
+    entry = (i + 1, i == 0, 1, 0, 0, 512, int(sys.argv[3]), region, 0, region, 1 << 20, 1 << 20, 0, 0)
     struct.pack_into("<I4BII5QII", ring, 512 + 64 * i, *entry)
 struct.pack_into("<I", ring, 256, 1)
 os.write(wakeups, b"0")
@@ -283,7 +283,9 @@ os.kill(os.getpid(), int(sys.argv[2]))
 def test_a_client_is_killed_or_stopped_with_work_in_flight(daemon, fate):
     before = daemon.call("stats")["rows"]
     with bystander(daemon):
-        victim = subprocess.Popen([sys.executable, "-S", "-c", VICTIM, daemon.socket, str(int(fate))])
+        victim = subprocess.Popen(
+            [sys.executable, "-S", "-c", VICTIM, daemon.socket, str(int(fate)), str(SLOW)]
+        )
         try:
             event = os.waitid(os.P_PID, victim.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
             assert event.si_status == fate

@@ -99,7 +99,7 @@ static mmd_status set_up(mmd_client *client, const mmd_options *options, int fd)
     client->transport = (mmd_transport)options->transport;
     client->interruptible = (options->flags & MMD_INTERRUPTIBLE) != 0;
     client->spin_ns = spin_ns_of(options->spin_us);
-    client->timeout_us = options->timeout_us > 0 ? options->timeout_us : MMD_FOREVER;
+    mmd_set_timeout(client, options->timeout_us);
     client->depth = options->depth != 0 ? options->depth : RING_ENTRIES_DEFAULT;
     for (client->slot_count = 1; client->slot_count < client->depth;)
         client->slot_count *= 2;
@@ -166,6 +166,11 @@ void mmd_close(mmd_client *client) {
     free(client->control.exchange.message);
     free(client->control.reply);
     free(client);
+}
+
+void mmd_set_timeout(mmd_client *client, int64_t timeout_us) {
+    if (client != NULL)
+        client->timeout_us = timeout_us > 0 ? timeout_us : MMD_FOREVER;
 }
 
 const char *mmd_socket_path(const mmd_client *client) {

@@ -116,6 +116,8 @@ typedef struct mmd_options {
 MMD_API MMD_CHECK mmd_status mmd_connect(const mmd_options *options, mmd_client **client);
 /* Drops outstanding requests. Buffers stay readable until each is freed. NULL is ignored. */
 MMD_API void mmd_close(mmd_client *client);
+/* Changes mmd_options.timeout_us for the calls that follow. */
+MMD_API void mmd_set_timeout(mmd_client *client, int64_t timeout_us);
 /* The path that the client connected to. */
 MMD_API const char *mmd_socket_path(const mmd_client *client);
 

@@ -73,6 +73,8 @@ static void setup_that_ran_out_of_time_is_not_repeated(void **state) {
     pause_daemon();
     assert_status(mmd_info(client, NULL), MMD_PENDING);
     resume_daemon();
+    mmd_set_timeout(client, 0);
+    assert_ok(mmd_reload(client, NULL));
     mmd_close(client);
 }
 

@@ -8,7 +8,7 @@ from harness.ring import Ring
 
 N, K = 33, 17
 B = random_rows(N, K)
-SLOW = 1024  # N and K of a matrix on which thousands of rows take a while
+SLOW = 384  # N and K of a matrix on which hundreds of rows take a while
 MIB = 1 << 20
 
 both_transports = pytest.mark.parametrize("transport", ["regions", "ring"])
@@ -51,7 +51,7 @@ class Tenant:
 
     def start_slow_work(self, transport, count=4, rows=512):
         for _ in range(count):
-            source, out = (self.region, 0), (self.region, rows * SLOW * 2)
+            source, out = (self.region, 0), (self.region, MIB)
             if transport == "ring":
                 self.ring.submit(source, out, rows, SLOW, target=("slow", None, None))
             else:
