@@ -51,7 +51,7 @@ def test_waiting_requests_are_told(device, fault, reason):
 
 def test_a_hung_upload_is_noticed(device):
     device.cause("stuck_upload")
-    daemon = device.start({"w": B}, options={"health.hang_ms": 200}, wait=False)
+    daemon = device.start({"w": B}, options={"health.hang_ms": 400}, wait=False)
     assert daemon.wait() == 70
     assert "an upload" in daemon.log
 

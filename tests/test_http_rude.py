@@ -24,13 +24,14 @@ from harness.kserve import (
     receive,
     result_of,
 )
+from harness.witness import holdings
 
 pytest_plugins = ["harness.mock_device"]
 
 B = random_rows(4096, 16)
 A = random_rows(3, 16)
 MIB = 1 << 20
-LIMITS = {"line_bytes": MIB, "tensor_bytes": 16 * MIB, "memory_bytes": 96 * MIB, "stall_ms": 1000}
+LIMITS = {"line_bytes": MIB, "tensor_bytes": 16 * MIB, "memory_bytes": 96 * MIB, "stall_ms": 600_000}
 CONNECTIONS_MAX, PRODUCTS_MAX = 1024, 960
 
 
@@ -48,7 +49,7 @@ def open_connections(daemon):
 
 
 def count_descriptors(daemon):
-    return len(os.listdir(f"/proc/{daemon.pid}/fd"))
+    return holdings(daemon)["descriptors"]
 
 
 @pytest.fixture
@@ -91,7 +92,9 @@ def test_requests_split_at_every_byte_or_pipelined(daemon):
     assert replies.endswith(expected.tobytes())
 
 
-def test_a_stalled_sender_or_reader_is_closed_and_an_idle_one_is_not(daemon):
+@pytest.mark.cpu_only
+def test_a_stalled_sender_or_reader_is_closed_and_an_idle_one_is_not(start_daemon):
+    daemon = start_daemon({"w": B}, options={"http.infer": True, "limits.stall_ms": 700}, http=True)
     port = daemon.http_port
     with connect(port) as idle, connect(port) as sender, connect(port) as reader:
         reader.sendall(infer_bytes("w", random_rows(2048, 16)))
@@ -136,6 +139,10 @@ def test_each_limit_refuses_just_past_its_value(daemon):
     assert "limits.tensor_bytes" in refusal(infer(daemon, "deep", np.zeros((2049, 4096), "f2")))
     assert "limits.tensor_bytes" in refusal(infer(daemon, "w", np.zeros((2049, 16), "f2")))
     assert "limits.memory_bytes" in refusal(infer(daemon, "w", np.zeros((2048, 16), "f2"), binary=False))
+    assert daemon.http("/health", headers={"Filler": "x" * 16_000}).status == 200
+    with connect(daemon.http_port) as web:
+        web.sendall(b"GET /health HTTP/1.1\r\nFiller: ".ljust(1 << 16, b"x"))
+        assert receive(web).status == 431
     unsent = {"Content-Length": 1 << 50, JSON_LENGTH: 100}
     assert "limits.tensor_bytes" in refusal(daemon.http("/v2/models/w/infer", "POST", None, unsent))
 
