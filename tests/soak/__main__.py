@@ -2,6 +2,7 @@
 
 The time is split into rounds. After each, all clients leave, and the daemon's memory, descriptors and
 mappings are measured at rest. Exits 1 on a wrong or lost reply, or if any of those grows.
+other_mib is resident memory less the buffers, which limits.memory_bytes bounds.
 """
 
 import argparse
@@ -22,7 +23,7 @@ ROUND_S = 30
 ROUNDS_TO_JUDGE_GROWTH = 4
 SETTLE_S = 10
 # What may be added between the first half's highest figure and the last one: a share, and an amount.
-GROWTH_ALLOWED = {"resident_mib": (0.05, 8), "device_mib": (0, 8), "mappings": (0.05, 16)}
+GROWTH_ALLOWED = {"other_mib": (0.05, 8), "device_mib": (0, 8), "mappings": (0.05, 16)}
 
 
 def parse_arguments():
@@ -58,8 +59,10 @@ def learn_answers(daemon, answers):
 
 def measure(daemon, wire):
     stats, process = wire.call("stats"), Path("/proc", str(daemon.pid))
+    resident = int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return {
-        "resident_mib": int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB,
+        "resident_mib": resident / MIB,
+        "other_mib": (resident - stats["memory_bytes"]) / MIB,  # the pool keeps idle buffers a while
         "budget_mib": stats["memory_bytes"] / MIB,
         "device_mib": stats["device_memory_bytes"] / MIB,
         "mappings": len((process / "maps").read_text().splitlines()),
@@ -120,15 +123,8 @@ def faults(crowd, rounds, baseline, min_rows):
 
 
 def soak(crowd, args):
-    columns = (
-        "seconds",
-        *crowd.totals(),
-        "peak_resident_mib",
-        "resident_mib",
-        "device_mib",
-        "mappings",
-        "descriptors",
-    )
+    held = ("peak_resident_mib", "resident_mib", "other_mib", "device_mib", "mappings", "descriptors")
+    columns = ("seconds", *crowd.totals(), *held)
     widths = {name: max(len(name), 11 if name in ("rows", "requests") else 0) for name in columns}
     print(*(name.rjust(width) for name, width in widths.items()), flush=True)
     rounds, began = [], time.monotonic()
