@@ -122,6 +122,8 @@ static void retire_when_due(struct slab *slab) {
 static void run_register(struct loader_job *job) {
     struct slab *slab = CONTAINER_OF(job, struct slab, job);
     struct backend *backend = slab->pool->backend;
+    /* Takes the page faults here, ahead of the loop thread. */
+    (void)madvise(slab->buffer.host, slab->buffer.bytes, MADV_POPULATE_WRITE);
     slab->registered = backend->ops->host_register(backend, &slab->buffer, &slab->error);
 }
 
