@@ -53,7 +53,3 @@ bool builder_finish(struct builder *builder, char **string, struct error *error)
         epilogue_out_of_memory(error);
     return !failed;
 }
-
-bool epilogue_out_of_memory(struct error *error) {
-    return error_set(error, STATUS_OVERLOADED, "out of memory for the epilogue");
-}

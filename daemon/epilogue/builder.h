@@ -44,6 +44,9 @@ PRINTF_LIKE(2) void builder_print(struct builder *builder, const char *format, .
 MUST_CHECK bool builder_finish(struct builder *builder, char **string, struct error *error);
 
 /* Sets that error, and returns false. */
-bool epilogue_out_of_memory(struct error *error);
+static inline bool epilogue_out_of_memory(struct error *error) {
+    error_set(error, STATUS_OVERLOADED, "out of memory for the epilogue");
+    return false;
+}
 
 #endif

@@ -110,19 +110,19 @@ static struct address read_address(const struct typing *typing, struct span oper
 /* Bounds the recursion from here on. */
 static void copy(struct typing *typing, struct span rest);
 
-/* Writes `pattern`, with each ~ replaced by the next of `parts`, rewritten. */
+/* Writes `pattern`, with each ~ replaced by the next of `parts`, rewritten. They end with a null one. */
 static void fill(struct typing *typing, const char *pattern, const struct span *parts) {
     for (;;) {
         size_t bytes = strcspn(pattern, "~");
         builder_append(typing->out, (struct span){pattern, bytes});
-        if (pattern[bytes] == '\0')
+        if (pattern[bytes] == '\0' || !parts->start)
             return;
         copy(typing, *parts++);
         pattern += bytes + 1;
     }
 }
 
-#define FILL(typing, pattern, ...) fill(typing, pattern, (const struct span[]){__VA_ARGS__})
+#define FILL(typing, pattern, ...) fill(typing, pattern, (const struct span[]){__VA_ARGS__, {0}})
 
 static void copy_word(struct typing *typing, struct span *rest) {
     struct span word = ir_next(rest);

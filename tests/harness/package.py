@@ -7,18 +7,15 @@ import sys
 import pytest
 
 from harness.daemon import run
-from harness.machine import BUILD, ROOT
+from harness.machine import BUILD, PYTHON_PACKAGES, ROOT
 
-FOLDER = BUILD / "lib" / "python"
-ENVIRONMENT = {"PYTHONPATH": str(FOLDER), "PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}"}
+ENVIRONMENT = {"PYTHONPATH": str(PYTHON_PACKAGES), "PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}"}
 
 
 def import_package():
     """Skips the calling module if the build has no package, as a sanitizer's has not."""
-    if not (FOLDER / "matmuld").exists():
+    if not (PYTHON_PACKAGES / "matmuld").exists():
         pytest.skip("this build has no Python package", allow_module_level=True)
-    if str(FOLDER) not in sys.path:
-        sys.path.insert(0, str(FOLDER))
     import matmuld
 
     return matmuld

@@ -19,7 +19,6 @@ from matmuld._product import (
     checked_top_k,
     make_options,
     may_be_stale,
-    same_form,
     top_k_result,
 )
 
@@ -27,6 +26,10 @@ if TYPE_CHECKING:
     from matmuld._native import Options, Outcome
 
 _DEPTH = 256  # libmatmuld's default
+
+# Submitting waits only while the daemon sets up shared memory. That goes on after the wait is cut short.
+_BLOCK_US = 100
+_SET_UP_PAUSE_S = 0.001
 
 
 class _Pipeline:
@@ -39,6 +42,7 @@ class _Pipeline:
         self._room = asyncio.Semaphore(_DEPTH)
         self._waiting: deque[tuple[asyncio.Future[Outcome], Array, Array]] = deque()
         self._fd = link.connection.poll_fd()
+        link.connection.set_timeout(_BLOCK_US)
         self._watching = False
         self._pid = os.getpid()
 
@@ -50,11 +54,9 @@ class _Pipeline:
     ) -> tuple[Array, Outcome]:
         await self._room.acquire()
         try:
-            if self.end is not None:
-                raise self._own_end()
-            connection = self.link.connection
-            result = layout.new_result(connection, shared=False)
-            connection.submit(rows, result, layout.m, rows.shape[-1], code, layout.out_code, options)
+            result = layout.new_result(self.link.connection, shared=False)
+            while not self._submit(rows, result, code, layout, options):
+                await asyncio.sleep(_SET_UP_PAUSE_S)
         except BaseException:
             self._room.release()
             raise
@@ -65,6 +67,19 @@ class _Pipeline:
         outcome = await future
         layout.check_outcome(outcome)
         return result, outcome
+
+    def _submit(self, rows: Array, result: Array, code: int, layout: Layout, options: Options) -> bool:
+        if self.end is not None:
+            raise self._own_end()
+        try:
+            self.link.connection.submit(
+                rows, result, layout.m, rows.shape[-1], code, layout.out_code, options
+            )
+        except Error as error:
+            if error.code != "pending":
+                raise
+            return False
+        return True
 
     def _own_end(self) -> Error:
         """A copy for each task, since an exception carries its traceback."""
@@ -238,7 +253,7 @@ class AsyncClient:
                         pipeline.close(error)
                     patience = patience or Patience(self._settings, 0)
                     await asyncio.sleep(patience.next_pause(error))
-                elif not may_be_stale(error) or same_form(matrix, matrix := await self._look_up(name)):
+                elif not may_be_stale(error) or matrix == (matrix := await self._look_up(name)):
                     raise
 
 

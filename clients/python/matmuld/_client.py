@@ -32,7 +32,6 @@ from matmuld._product import (
     checked_top_k,
     make_options,
     may_be_stale,
-    same_form,
     top_k_result,
     version_text,
 )
@@ -53,7 +52,7 @@ class Client:
 
     def __init__(self, settings: Settings) -> None:
         self._pool = Pool(settings)
-        self._timeout = settings.timeout
+        self._timeout, self._timeout_us = settings.timeout, settings.timeout_us
         self._shares_results = settings.transport != "payload"
 
     def gemm(
@@ -160,11 +159,13 @@ class Client:
     def _call(self, job: Callable[[Link], ResultT], near: object = None, timeout_us: int = 0) -> ResultT:
         """Runs `job` on a connection of its own, and again on a new one if the daemon goes away."""
         pool = self._pool
+        timeout_us = timeout_us or self._timeout_us
         patience = None
         while True:
             link = None
             try:
                 link = pool.take(near)
+                link.connection.set_timeout(timeout_us)
                 return job(link)
             except Error as error:
                 if not needs_new_connection(error):
@@ -197,7 +198,7 @@ class Client:
                 try:
                     return attempt(link, matrix, a, out, out_dtype, options)
                 except Error as error:
-                    if not may_be_stale(error) or same_form(matrix, matrix := link.describe(name)):
+                    if not may_be_stale(error) or matrix == (matrix := link.describe(name)):
                         raise
 
         return self._call(job, a if out is None else out, options[5])

@@ -30,6 +30,10 @@ class Settings:
         if self.spin_us < -1:
             raise ValueError(f"spin_us must be -1 (always), 0 (never) or microseconds, got {self.spin_us}")
 
+    @property
+    def timeout_us(self) -> int:
+        return 0 if self.timeout is None else microseconds(self.timeout)
+
 
 class Link:
     """A connection, and what has been learnt or made through it."""
@@ -41,7 +45,7 @@ class Link:
             os.fsencode(settings.socket or ""),
             _TRANSPORTS.index(settings.transport),
             settings.spin_us or _SPIN_NEVER,
-            0 if settings.timeout is None else microseconds(settings.timeout),
+            settings.timeout_us,
         )
         self.matrices: dict[str | None, Matrix] = {}
         self.staging: Any = None  # for CUDA tensors

@@ -158,10 +158,6 @@ def may_be_stale(error: Error) -> bool:
     return error.code in ("shape_mismatch", "dtype_mismatch", "bad_request")
 
 
-def same_form(old: Matrix, new: Matrix) -> bool:
-    return (old.shape, old.dtype) == (new.shape, new.dtype)
-
-
 def top_k_result(both: Any, outcome: Outcome, original: object) -> TopK[Any]:
     if isinstance(both, np.ndarray):
         values, indices = like(both[0], original), like(both[1].view(np.int32), original)

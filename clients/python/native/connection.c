@@ -81,6 +81,14 @@ static PyObject *connection_close(struct connection *self, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *connection_set_timeout(struct connection *self, PyObject *microseconds) {
+    long long timeout_us = PyLong_AsLongLong(microseconds);
+    if (PyErr_Occurred())
+        return NULL;
+    mmd_set_timeout(self->client, timeout_us);
+    Py_RETURN_NONE;
+}
+
 static void connection_dealloc(struct connection *self) {
     PyObject *type = (PyObject *)Py_TYPE(&self->base);
     mmd_close(self->client);
@@ -239,10 +247,19 @@ static PyObject *connection_alloc_if_room(struct connection *self, PyObject *siz
     { #name, (PyCFunction)(void (*)(void))connection_##name, (convention), NULL }
 
 static PyMethodDef methods[] = {
-    METHOD(gemm, METH_FASTCALL),   METHOD(submit, METH_FASTCALL), METHOD(collect, METH_NOARGS),
-    METHOD(poll_fd, METH_NOARGS),  METHOD(ask, METH_VARARGS),     METHOD(describe, METH_VARARGS),
-    METHOD(put, METH_VARARGS),     METHOD(alloc, METH_O),         METHOD(alloc_device, METH_O),
-    METHOD(alloc_if_room, METH_O), METHOD(close, METH_NOARGS),    {0},
+    METHOD(gemm, METH_FASTCALL),
+    METHOD(submit, METH_FASTCALL),
+    METHOD(collect, METH_NOARGS),
+    METHOD(poll_fd, METH_NOARGS),
+    METHOD(ask, METH_VARARGS),
+    METHOD(describe, METH_VARARGS),
+    METHOD(put, METH_VARARGS),
+    METHOD(alloc, METH_O),
+    METHOD(alloc_device, METH_O),
+    METHOD(alloc_if_room, METH_O),
+    METHOD(set_timeout, METH_O),
+    METHOD(close, METH_NOARGS),
+    {0},
 };
 
 static PyMemberDef members[] = {

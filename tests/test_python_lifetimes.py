@@ -1,0 +1,223 @@
+"""The Python package through forks, signals, restarts and limits, with `serve` and pip."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import DTYPES, ROOT, assert_right, assert_same_bits, need, random_rows, reference, wait_until
+from harness.package import ENVIRONMENT, doc_block, import_package, run_python
+
+matmuld = import_package()
+
+B, A = random_rows(300, 64), random_rows(240, 64)
+
+# What is tested here is the client's own, whichever backend answers.
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon({"w": B})
+
+
+@pytest.fixture
+def daemon_on_path(monkeypatch):
+    monkeypatch.setenv("PATH", ENVIRONMENT["PATH"])
+
+
+@contextlib.contextmanager
+def frozen(daemon):
+    daemon.signal(signal.SIGSTOP)
+    try:
+        threads = Path(f"/proc/{daemon.pid}/task")
+        wait_until(lambda: all("(stopped)" in path.read_text() for path in threads.glob("*/status")))
+        yield
+    finally:
+        daemon.signal(signal.SIGCONT)
+
+
+def test_children_and_parent_go_on_after_a_fork(daemon):
+    forking = multiprocessing.get_context("fork")
+    expected, parent_is_done = daemon.gemm(A), forking.Event()
+    with matmuld.connect(daemon.socket) as client:
+        inherited = [client.gemm(A)]
+
+        def child():
+            assert_same_bits(client.gemm(A[::-1]), expected[::-1])
+            client.close()
+            parent_is_done.wait()
+            assert_same_bits(inherited[0], expected)
+
+        children = [forking.Process(target=child) for _ in range(2)]
+        for process in children:
+            process.start()
+        inherited.clear()
+        for _ in range(5):
+            assert_same_bits(client.gemm(A[1:]), expected[1:])
+        parent_is_done.set()
+        for process in children:
+            process.join()
+        assert [process.exitcode for process in children] == [0, 0]
+        with pickle.loads(pickle.dumps(client)) as copy:
+            assert_same_bits(copy.gemm(A), expected)
+
+
+@pytest.mark.parametrize("transport", ["auto", "payload"])
+def test_ctrl_c_and_timeouts_end_a_wait_and_spoil_nothing(daemon, transport):
+    expected = daemon.gemm(A)
+    with matmuld.connect(daemon.socket, transport=transport, spin_us=-1) as client:
+        client.gemm(A)
+        out = np.zeros_like(expected)
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        with frozen(daemon):
+            with pytest.raises(KeyboardInterrupt):
+                # The timer's thread runs only if the wait has let go of the GIL.
+                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+                client.gemm(A, out=out)
+            with pytest.raises(matmuld.RequestTimeoutError):
+                client.gemm(A, timeout=0.02)
+        signal.signal(signal.SIGINT, previous)
+        assert_same_bits(client.gemm(A[::-1]), expected[::-1])
+        assert not out.any()
+
+
+def test_a_harmless_signal_ends_no_call(daemon):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: daemon.signal(signal.SIGCONT))
+    with matmuld.connect(daemon.socket) as client:
+        for call in (client.health, lambda: client.gemm(A).shape):
+            expected = call()
+            with frozen(daemon):
+                threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+                assert call() == expected
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_call_outlasts_a_restart(daemon):
+    with (
+        matmuld.connect(daemon.socket, reconnect=60) as client,
+        matmuld.connect(daemon.socket, reconnect=0) as hasty,
+    ):
+        before, a, c = client.gemm(A), client.empty(A.shape), client.empty((240, 300))
+        a[...] = A
+        daemon.kill()
+        with pytest.raises(matmuld.ConnectionLostError, match="start matmuld"):
+            hasty.gemm(A)
+        restart = threading.Timer(0.05, daemon.start)
+        restart.start()
+        assert_same_bits(client.gemm(a, out=c), before)
+        restart.join()
+        assert_same_bits(hasty.gemm(A), before)
+
+
+def test_asyncio_waits_without_blocking_and_outlasts_a_restart(daemon):
+    expected = daemon.gemm(A)
+
+    async def main():
+        async with await matmuld.connect_async(daemon.socket, reconnect=60) as client:
+            await client.gemm(A[0])
+            with frozen(daemon):
+                pending = asyncio.gather(*map(client.gemm, A[:10]))
+                with pytest.raises(matmuld.RequestTimeoutError):
+                    await client.gemm(np.tile(A, (100, 1)), timeout=0.02)  # needs new shared memory
+                daemon.kill()
+            await asyncio.to_thread(daemon.start)
+            assert_same_bits(np.stack(await pending), expected[:10])
+
+    asyncio.run(main())
+
+
+def test_without_shared_memory_it_goes_on_by_socket(start_daemon):
+    daemon = start_daemon({"w": B}, options={"limits.region_bytes": 65536})
+    with matmuld.connect(daemon.socket) as client:
+        assert_right(client.gemm(A), reference(A, B))
+        with pytest.raises(matmuld.Error, match="region_bytes"):
+            client.empty((1000, 1000))
+
+
+def test_serve_takes_arrays_files_and_entries(backend, daemon_on_path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("my weights.npy", B)
+    brain, bias = B.astype(DTYPES["bf16"]), np.arange(300.0)
+    layer = {"weights": B.T, "layout": "kn", "vectors": {"bias": bias}, "epilogue": "x + bias"}
+    with matmuld.serve({"file": "my weights.npy", "brain": brain, "layer": layer}, backend=backend) as client:
+        assert_right(client.gemm(A, "file"), reference(A, B))
+        assert_right(client.gemm(A.astype(brain.dtype), "brain"), reference(A, brain))
+        result = client.gemm(A, "layer")
+    assert_right(result, reference(A, B) + bias)
+
+    with (
+        pytest.raises(matmuld.StartError, match="column 4"),
+        matmuld.serve({"w": {**layer, "epilogue": "x +"}}, backend=backend),
+    ):
+        pass
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(matmuld.StartError, match="PATH"), matmuld.serve({"w": B}):
+        pass
+
+
+def processes_naming(text):
+    def command(path):
+        with contextlib.suppress(OSError):
+            return path.read_bytes()
+        return b""
+
+    return [path for path in Path("/proc").glob("[0-9]*/cmdline") if text.encode() in command(path)]
+
+
+@pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
+def test_serve_leaves_nothing_behind(backend, ending):
+    program = f"""
+import os, matmuld
+with matmuld.serve({{"w": [[1, 2]]}}, backend="cpu") as client:
+    print(os.path.dirname(client._pool.settings.socket), flush=True)
+    {ending}
+"""
+    command = [sys.executable, "-c", program]
+    folder = subprocess.run(
+        command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, text=True
+    ).stdout.strip()
+    assert "matmuld-" in folder
+    wait_until(lambda: not os.path.exists(folder) and not processes_naming(folder), "the daemon's end")
+
+
+def test_the_table_swap_example(backend):
+    assert "10 swaps with no wrong id" in run_python(ROOT / "clients/python/examples/swap_table.py", backend)
+
+
+def test_pip_builds_a_wheel_that_needs_only_libc(daemon, tmp_path):
+    pytest.importorskip("scikit_build_core")
+    need("cc")
+    pip = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run_python(
+        *pip, "wheel", *offline, "--config-settings=cmake.build-type=Debug", "-w", tmp_path, ROOT, timeout=170
+    )
+    (wheel,) = tmp_path.glob("matmuld-*-abi3-*.whl")
+    run_python(*pip, "install", *offline, "--target", tmp_path / "site", wheel)
+
+    package = tmp_path / "site/matmuld"
+    assert (package / "py.typed").exists()
+    libraries = subprocess.check_output(["ldd", package / "_native.abi3.so"], text=True)
+    assert {line.split()[0] for line in libraries.splitlines() if "=>" in line} <= {"libc.so.6", "libm.so.6"}
+    program = "import matmuld; print(matmuld.__file__, matmuld.connect().gemm([0] * 64).shape)"
+    output = run_python("-c", program, env={"PYTHONPATH": package.parent, "MATMULD_SOCKET": daemon.socket})
+    assert output == f"{package}/__init__.py (300,)\n"
+
+
+def test_the_manuals_examples(start_daemon):
+    daemon = start_daemon({"items": random_rows(1000, 64)})
+    serve, in_place, concurrent = (
+        doc_block("python.md", "python", key) for key in ("serve(", "out=", "async ")
+    )
+    program = f"{serve}client = matmuld.connect()\n{in_place}{concurrent}print(len(answers), c.any())"
+    assert run_python("-c", program, env={"MATMULD_SOCKET": daemon.socket}) == "(8, 1000) (8, 10)\n8 True\n"
