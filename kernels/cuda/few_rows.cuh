@@ -1,5 +1,5 @@
 /* The kernel for few rows on mma.sync, for sm_90 and later. The reference order forbids splitting K, so the
- * only way to use every SM is to give each few columns: 16 for a warp. Warp 0 feeds the others. */
+ * only way to use every SM is to give each few columns: 16 for a warp. The last warps feed the others. */
 #pragma once
 
 #include "kernels/cuda/chain.cuh"
@@ -35,7 +35,7 @@ struct FewRowsSource {
 template <int TILES> DEVICE void few_rows_multiply(const fed_params &p, Ring ring, uint32_t k_stages) {
     __shared__ alignas(16) float results[FEW_ROWS_WARPS_MAX][TILES * 8 * TILE_PITCH<16>];
     __shared__ RowTarget targets[FEW_ROWS_WARPS_MAX][TILES * 8];
-    uint32_t warp = warp_id() - 1, lane = lane_id(), column_warps = p.block_columns / 16;
+    uint32_t warp = warp_id(), lane = lane_id(), column_warps = p.block_columns / 16;
     uint32_t column = warp % column_warps * 16, row = warp / column_warps * TILES * 8;
     Stage own = {(STAGE_ATOMS * p.block_columns + row) * ATOM_ROW_BYTES, column * ATOM_ROW_BYTES,
                  p.block_rows * ATOM_ROW_BYTES, p.block_columns * ATOM_ROW_BYTES};
@@ -66,17 +66,19 @@ template <int TILES> DEVICE void few_rows_multiply(const fed_params &p, Ring rin
 }
 
 template <int TILES> DEVICE void few_rows(const fed_params &p) {
-    Ring ring = tensor_ring_create(p, blockDim.x / 32 - 1);
+    uint32_t warps = blockDim.x / 32 - p.feeders;
+ Ring ring = tensor_ring_create(p, warps);
     __syncthreads();
     wait_for_previous_kernel();
-    if (warp_id() > 0)
+    uint32_t warp = warp_id();
+ if (warp < warps)
         few_rows_multiply<TILES>(p, ring, (p.atoms + STAGE_ATOMS - 1) / STAGE_ATOMS);
     else if (lane_id() == 0)
-        tensor_ring_feed(p, ring);
+        tensor_ring_feed(p, ring, warp - warps);
 }
 
 #define FEW_ROWS_KERNEL(rows)                                                                                \
-    extern "C" __global__ void __launch_bounds__(32 * (1 + FEW_ROWS_WARPS_MAX), 1)                           \
+    extern "C" __global__ void __launch_bounds__(32 * (FEEDERS_MAX + FEW_ROWS_WARPS_MAX), 1)                           \
         few_rows_##rows(const __grid_constant__ fed_params p) {                                              \
         few_rows<(rows) / 8>(p);                                                                             \
     }

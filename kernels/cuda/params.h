@@ -93,7 +93,7 @@ struct tensor_map {
     uint64_t opaque[16];
 } __attribute__((aligned(64)));
 
-enum { FEW_ROWS_WARPS_MAX = 4, WARPGROUPS_MAX = 2 };
+enum { FEW_ROWS_WARPS_MAX = 4, FEEDERS_MAX = 4, WARPGROUPS_MAX = 2 };
 
 /* A stage must hold enough work to cover its own bookkeeping, and be small enough that several fit. */
 #define WARPGROUP_STAGE_ATOMS(rows) ((rows) <= 40 ? 4 : (rows) <= 128 ? 2 : 1)
@@ -104,6 +104,7 @@ struct fed_params {
     struct finish_params finish;
     uint32_t atoms, stages, stage_atoms;
     uint32_t block_rows, block_columns;
+ uint32_t feeders; /* a power of two, and no more than `stages` */
 };
 
 enum {
@@ -173,7 +174,7 @@ struct resident_params {
     uint32_t generation; /* a post for any other sends the kernel away */
     uint32_t k, pitch, k_stages;
     uint32_t columns, block_columns; /* padded to 16 */
-    uint32_t relays, relay_warps, collectors;
+    uint32_t band, relays, relay_warps, collectors;
 };
 
 struct fill_params {

@@ -9,11 +9,7 @@ __device__ uint64_t stamps[10];
 #define STAMP(c, i)                                                                                          \
     if ((c) && post.rows())                                                                                  \
     stamps[i] = clock_ns()
-#define DUMP()                                                                                               \
-    if (blockIdx.x == 0 && threadIdx.x == 0 && seen - p.first_sequence > 50)                                 \
-    printf("[seen %lld loaded %lld flagged %lld worker %lld chain %lld coll %lld bar %lld done %lld]\n",     \
-           stamps[1] - stamps[0], stamps[2] - stamps[0], stamps[3] - stamps[0], stamps[4] - stamps[0],       \
-           stamps[5] - stamps[0], stamps[6] - stamps[0], stamps[7] - stamps[0], stamps[8] - stamps[0])
+#define DUMP() if (blockIdx.x == 0 && threadIdx.x < 9) at<resident_mailbox>(p.mailbox)->table[threadIdx.x].a = stamps[threadIdx.x] - stamps[0]
 #else
 #define STAMP(c, i)
 #define DUMP()

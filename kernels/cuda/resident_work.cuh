@@ -52,8 +52,8 @@ DEVICE bool band_await(const resident_params &p, const Post &post, uint32_t firs
 /* If the rows do not come, it sets `abandoned` and feeds stale ones, so that the workers are not left
  * waiting. */
 DEVICE void feed(const resident_params &p, const Post &post, Ring &ring, volatile bool &abandoned) {
-    for (uint32_t row = 0; row < post.rows() && own_columns(p) > 0; row += 32) {
-        uint32_t groups = band_groups(post.rows() - row), step = SLOT_STAGES / groups;
+    for (uint32_t row = 0; row < post.rows() && own_columns(p) > 0; row += p.band) {
+        uint32_t groups = band_groups(min(p.band, post.rows() - row)), step = SLOT_STAGES / groups;
         uint32_t present = min(groups, (post.rows() - row + 7) / 8);
         if (!abandoned && !band_await(p, post, row / 8, present))
             abandoned = true;
@@ -119,9 +119,9 @@ DEVICE void band_multiply(const resident_params &p, const Post &post, Ring &ring
 
 DEVICE void work(const resident_params &p, const Post &post, Ring &ring, const volatile bool &abandoned) {
     uint32_t rows = __shfl_sync(WHOLE_WARP, post.rows(), 0);
-    for (uint32_t row = 0; row < rows; row += 32) {
+    for (uint32_t row = 0; row < rows; row += p.band) {
         for (uint32_t column = 0; column < own_columns(p); column += 64) {
-            switch (band_groups(rows - row)) {
+            switch (band_groups(min(p.band, rows - row))) {
             case 1: band_multiply<8>(p, post, ring, row, column, abandoned); break;
             case 2: band_multiply<16>(p, post, ring, row, column, abandoned); break;
             default: band_multiply<32>(p, post, ring, row, column, abandoned);

@@ -3,17 +3,14 @@
 #include "daemon/backend/cuda/buffers.h"
 
 enum {
-    SCORES_BYTES = LANE_VALUES * sizeof(float),
-    SUMMARIES_BYTES = LANE_VALUES / GROUP_COLUMNS * sizeof(struct group_summary),
+    SCORES_BYTES = SIZING_VALUES * sizeof(float),
+    SUMMARIES_BYTES = SIZING_VALUES / GROUP_COLUMNS * sizeof(struct group_summary),
     MEMORY_BYTES = SCORES_BYTES + SUMMARIES_BYTES + LIBRARY_WORKSPACE_BYTES,
+    DIRECT_BYTES = 512 << 10, /* the most that a kernel writes across the link, given the choice */
     RAGGED_ROW_BYTES = 8 << 10,
 };
-static uint32_t DIRECT_BYTES, UP;
 
-bool lane_open(struct lane *lane, struct gpu *gpu, cudaStream_t uploads, struct error *error) {
-    lane->uploads = uploads;
-    UP = TUNE(UP, 1);
-    DIRECT_BYTES = TUNE(DIRECT_KB, 512) << 10;
+bool lane_open(struct lane *lane, struct gpu *gpu, struct error *error) {
     lane->gpu = gpu;
     return gpu_check(
                cudaStreamCreateWithPriority(&lane->stream, cudaStreamNonBlocking, gpu->top_priority + 1),
@@ -70,7 +67,7 @@ static const struct method *choose_staged(const struct pass *pass, const struct 
     const struct method *fastest = plan_fastest(matrix->plan, slice->rows);
     const struct library_shape *shape = fastest->library != NULL ? &fastest->library->shape : NULL;
     if (shape != NULL && matrix->cubin == NULL && pass->common_output == OUTPUT_NARROW &&
-        shape->columns == pitch && 2ULL * shape->rows * shape->pitch <= PASS_A_BYTES &&
+        shape->columns == pitch && 2ULL * shape->rows * shape->pitch <= SIZING_A_BYTES &&
         2ULL * shape->rows * pitch <= SCORES_BYTES)
         return fastest;
     return plan_own(matrix->plan, slice->rows);
@@ -102,7 +99,7 @@ static cudaError_t multiply(const struct lane *lane, struct pass *pass, const st
     uint32_t pitch = round_up(slice->columns, COLUMN_ALIGNMENT);
     struct product product = {.kernels = &matrix->kernels,
                               .a = pass->a,
-                              .a_rows = PASS_A_BYTES / (2 * matrix->panel.pitch),
+                              .a_rows = SIZING_A_BYTES / (2 * matrix->panel.pitch),
                               .b = matrix->b + 2ULL * slice->first_column * matrix->panel.pitch,
                               .pitch = matrix->panel.pitch,
                               .finish = weights_finish(matrix, slice->first_column, slice->columns),
@@ -130,28 +127,34 @@ static cudaError_t multiply(const struct lane *lane, struct pass *pass, const st
                                              : select_rows(lane, pass, slice, product.finish.selection);
 }
 
-cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice *slice, bool alone) {
-    bool gathered = false;
-    cudaError_t result = cudaSuccess;
-    if (slice->first_column > 0) {
-        result = cudaStreamWaitEvent(lane->stream, pass->arrived, 0);
-    } else {
-        pass_describe(pass, slice);
-        /* Only the gather brings the table of rows to the device, so several segments need it unless staged.
-         */
-        bool needs_table = slice->segment_count > 1 && !(slice_is_last(slice) && is_staged(pass, slice));
-        gathered = needs_table || !pass_prefers_copies(pass, slice, alone);
-        cudaStream_t in = gathered || !UP ? lane->stream : lane->uploads;
-        result = gathered ? pass_gather(pass, slice, in) : pass_copy(pass, slice, in);
-        if (result == cudaSuccess && (in != lane->stream || !slice_is_last(slice)))
-            result = cudaEventRecord(pass->arrived, in);
-        if (result == cudaSuccess && in != lane->stream)
-            result = cudaStreamWaitEvent(lane->stream, pass->arrived, 0);
-    }
+/* Only the gather brings the table of rows to the device, so several segments need it unless they are staged. */
+static bool is_gathered(const struct pass *pass, const struct slice *slice, bool alone) {
+    bool needs_table = slice->segment_count > 1 && !(slice_is_last(slice) && is_staged(pass, slice));
+    return needs_table || !pass_prefers_copies(pass, slice, alone);
+}
+
+/* `pass->arrived` is what the pass's later slices wait for: its rows, and a scout's thresholds too. */
+static cudaError_t launch_first(const struct lane *lane, struct pass *pass, const struct slice *slice, bool alone) {
+    pass_describe(pass, slice);
+    bool gathered = is_gathered(pass, slice, alone);
+    cudaError_t result = gathered ? pass_gather(pass, slice, lane->stream) : pass_copy(pass, slice, lane->stream);
+    if (result == cudaSuccess && !slice_is_last(slice))
+        result = cudaEventRecord(pass->arrived, lane->stream);
     if (result == cudaSuccess)
         result = multiply(lane, pass, slice, gathered && alone && slice_is_last(slice));
+    if (result == cudaSuccess && sizing_is_scout(slice))
+        result = cudaEventRecord(pass->arrived, lane->stream);
+    return result;
+}
+
+static cudaError_t launch_later(const struct lane *lane, struct pass *pass, const struct slice *slice) {
+    cudaError_t result = cudaStreamWaitEvent(lane->stream, pass->arrived, 0);
+    return result != cudaSuccess ? result : multiply(lane, pass, slice, false);
+}
+
+cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice *slice, bool alone) {
+    cudaError_t result = slice->first_column == 0 ? launch_first(lane, pass, slice, alone) : launch_later(lane, pass, slice);
     if (result != cudaSuccess)
         return result;
-    return (cudaError_t)lane->gpu->driver.cuStreamWriteValue32(
-        lane->stream, (uintptr_t)lane->flag, ++lane->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
+    return (cudaError_t)lane->gpu->driver.cuStreamWriteValue32(lane->stream, (uintptr_t)lane->flag, ++lane->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
 }

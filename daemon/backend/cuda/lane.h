@@ -5,19 +5,15 @@
 
 #include "daemon/backend/cuda/pass.h"
 
-/* Rows × columns of one slice that are staged on the device or kept for selection. */
-enum { LANE_VALUES = 256 * 67584 };
-
 struct lane {
     struct gpu *gpu;
     cudaStream_t stream;
-    cudaStream_t uploads; /* shared: copies on streams of their own would split the link, and all end late */
     uint64_t memory;
     uint32_t *flag;
     uint32_t launched; /* the flag's value when the last slice is complete */
 };
 
-MUST_CHECK bool lane_open(struct lane *lane, struct gpu *gpu, cudaStream_t uploads, struct error *error);
+MUST_CHECK bool lane_open(struct lane *lane, struct gpu *gpu, struct error *error);
 void lane_close(struct lane *lane);
 
 /* `alone` says that no other slice is in flight, so that latency counts for more than the link's rate. */

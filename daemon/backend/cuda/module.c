@@ -3,6 +3,7 @@
 
 #include "daemon/backend/cuda/buffers.h"
 #include "daemon/backend/cuda/pipeline.h"
+#include "daemon/backend/cuda/sizing.h"
 
 struct cuda_backend {
     struct backend backend;
@@ -79,7 +80,7 @@ static uint32_t pass_rows(struct backend *backend, const struct backend_matrix *
 }
 
 static uint32_t slice_columns(struct backend *backend, const struct slice *slice) {
-    return pipeline_slice_columns(&cuda_of(backend)->pipeline, slice);
+    return sizing_columns(&cuda_of(backend)->gpu, slice);
 }
 
 static void submit(struct backend *backend, const struct slice *slice) {

@@ -6,22 +6,23 @@
 #include "daemon/backend/cuda/buffers.h"
 
 enum {
-    STATE_BYTES = PASS_SLICED_ROWS * SELECT_STATE_BYTES,
+    STATE_BYTES = SIZING_SLICED_ROWS * SELECT_STATE_BYTES,
     TABLE_BYTES = BACKEND_PASS_ROWS * sizeof(struct row_entry),
-    MEMORY_BYTES = PASS_A_BYTES + STATE_BYTES + TABLE_BYTES + BACKEND_PASS_ROWS * sizeof(uint32_t),
+    MEMORY_BYTES = SIZING_A_BYTES + STATE_BYTES + TABLE_BYTES + BACKEND_PASS_ROWS * sizeof(uint32_t),
 };
-static uint32_t GATHER_BYTES, BUSY_GATHER_BYTES, GATHER_BLOCKS;
+
+/* The most that is gathered rather than copied, on an idle link and on a busy one. */
+enum { IDLE_GATHER_BYTES = 1 << 20, BUSY_GATHER_BYTES = 64 << 10 };
+enum { GATHER_BLOCKS = 256 }; /* enough to fill the link */
+
 _Static_assert(OUTPUT_LOGSUMEXP - OUTPUT_SUM == REDUCE_LOGSUMEXP - REDUCE_SUM, "reductions are in one order");
 _Static_assert((int)TOP_K_MAX <= SELECT_THREADS, "select_rows has a thread for each of the k");
 
 bool pass_open(struct pass *pass, struct gpu *gpu, struct error *error) {
-    GATHER_BYTES = TUNE(GATHER_KB, 1024) << 10;
-    BUSY_GATHER_BYTES = TUNE(BUSY_GATHER_KB, 64) << 10;
-    GATHER_BLOCKS = TUNE(GATHER_BLOCKS, 256);
     pass->gpu = gpu;
     if (!gpu_allocate(gpu, MEMORY_BYTES, 0, &pass->a, error))
         return false;
-    pass->state = pass->a + PASS_A_BYTES;
+    pass->state = pass->a + SIZING_A_BYTES;
     pass->table = pass->state + STATE_BYTES;
     pass->thresholds = pass->table + TABLE_BYTES;
     return gpu_allocate_host(sizeof *pass->notes, (void **)&pass->notes, error) &&
@@ -93,7 +94,7 @@ bool pass_prefers_copies(const struct pass *pass, const struct slice *slice, boo
     const struct backend_matrix *matrix = slice->matrix;
     return !pass->has_f32 && !matrix->normalize && matrix->k == matrix->panel.pitch &&
            slice->dense_rows == slice->rows && slice->segment_count <= PASS_COPIES_MAX &&
-           2ULL * slice->rows * matrix->k > (alone ? GATHER_BYTES : BUSY_GATHER_BYTES);
+           2ULL * slice->rows * matrix->k > (alone ? IDLE_GATHER_BYTES : BUSY_GATHER_BYTES);
 }
 
 cudaError_t pass_copy(const struct pass *pass, const struct slice *slice, cudaStream_t stream) {

@@ -3,13 +3,9 @@
 #ifndef DAEMON_BACKEND_CUDA_PASS_H
 #define DAEMON_BACKEND_CUDA_PASS_H
 
-#include "daemon/backend/cuda/weights.h"
+#include "daemon/backend/cuda/sizing.h"
 
-enum {
-    PASS_A_BYTES = 4 << 20,
-    PASS_SLICED_ROWS = 256, /* the most in a pass of more than one slice */
-    PASS_COPIES_MAX = 4,    /* segments that are worth a copy call each */
-};
+enum { PASS_COPIES_MAX = 4 }; /* segments that are worth a copy call each */
 
 /* In host memory, where the gather reads and writes it. */
 struct pass_notes {

@@ -1,4 +1,4 @@
-/* The engine's half of the CUDA backend: how big slices are, which way each runs, and when it is complete.
+/* The engine's half of the CUDA backend: which way each slice runs, and when it is complete.
  * The functions after pipeline_close are those of backend.h. */
 #ifndef DAEMON_BACKEND_CUDA_PIPELINE_H
 #define DAEMON_BACKEND_CUDA_PIPELINE_H
@@ -15,12 +15,12 @@ struct flight {
 
 struct pipeline {
     struct gpu *gpu;
-    cudaStream_t uploads;
     struct resident resident;
     struct pass passes[BACKEND_PASSES];
     struct flight flights[BACKEND_IN_FLIGHT];
     uint32_t oldest, in_flight;
-    cudaError_t failure;
+    uint64_t now_ns, crowded_ns;
+ cudaError_t failure;
 };
 
 /* `pipeline` starts zeroed. Close it even if this fails. */
@@ -29,7 +29,6 @@ void pipeline_close(struct pipeline *pipeline);
 
 uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matrix *matrix,
                             uint64_t waiting_rows);
-uint32_t pipeline_slice_columns(const struct pipeline *pipeline, const struct slice *slice);
 void pipeline_submit(struct pipeline *pipeline, const struct slice *slice);
 int pipeline_poll(struct pipeline *pipeline, uint64_t now_ns, struct error *error);
 

@@ -21,7 +21,7 @@ enum {
     WORTHWHILE_SERVED = 8,
 };
 _Static_assert(sizeof(struct resident_board) <= BOARD_BYTES, "the board fits its place");
-static uint32_t RELAYS, COLLECTORS, ROWS_BYTES, LONE, BACKLOG_POSTS;
+static uint32_t RELAYS, COLLECTORS, ROWS_BYTES, LONE;
 
 static uint64_t results_address(const struct resident *resident) {
     return resident->memory + BOARD_BYTES + A_BYTES;
@@ -30,9 +30,9 @@ static uint64_t results_address(const struct resident *resident) {
 bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, struct error *error) {
     const char *doing = "preparing the resident kernel";
     RELAYS = TUNE(RELAYS, 8);
-    BACKLOG_POSTS = TUNE(POSTS, 1);
-    LONE = TUNE(RW, 4);
-    COLLECTORS = TUNE(COLLECTORS, 16);
+    
+    LONE = TUNE(RW, 8);
+    COLLECTORS = TUNE(COLLECTORS, 8);
     ROWS_BYTES = TUNE(ROWS_KB, 2048) << 10;
     *resident = (struct resident){.gpu = gpu, .streak_needed = STREAK_MIN};
     resident->allowed = allowed && gpu->properties.cooperativeLaunch &&
@@ -81,10 +81,10 @@ uint32_t resident_expect(struct resident *resident, const struct backend_matrix 
                          uint64_t waiting_rows) {
     uint32_t most = rows_max(resident, matrix);
     bool is_due = resident->streak_id == matrix->id && resident->streak + 1 >= resident->streak_needed;
-    resident->has_backlog = waiting_rows > BACKLOG_POSTS * most;
+    resident->has_backlog = waiting_rows > most;
     return resident->has_backlog || !(is_due || resident->matrix_id == matrix->id)
                ? 0
-               : (uint32_t)MIN(waiting_rows, most);
+               : (uint32_t)waiting_rows;
 }
 
 /* A client with rows in device memory needs the GPU for its own kernels, and must not find it spinning. */
@@ -167,7 +167,8 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
                                      .k_stages = divide_up(matrix->k, STAGE_K),
                                      .columns = round_up(matrix->n, 16),
                                      .block_columns = block_columns(resident, matrix),
-                                     .relay_warps = LONE,
+                                     .band = TUNE(BAND, 32),
+.relay_warps = LONE,
                                      .relays = RELAYS,
                                      .collectors = COLLECTORS};
     struct launch launch = {.blocks_x =
@@ -248,7 +249,10 @@ void resident_tend(struct resident *resident, uint64_t now_ns) {
 }
 
 void resident_rest(struct resident *resident) {
-    leave(resident);
+#ifdef STAMPS
+if (resident->matrix_id && resident->served > 50) { leave(resident); resident_await_exit(resident); printf("[seen loaded flagged fed chain coll bar done:"); for (int i = 1; i < 9; i++) printf(" %.2f", resident->mailbox->table[i].a / 1e3); printf("]\n"); }
+#endif
+leave(resident);
     resident->streak = 0;
     resident->streak_needed = STREAK_MIN;
 }

@@ -1,0 +1,58 @@
+#include "daemon/backend/cuda/sizing.h"
+
+#include <sys/param.h>
+
+/* What an H100 does in about 60 µs. A slower card takes longer over the same slices. */
+enum { LINK_BYTES = 2 << 20, WEIGHT_BYTES = 176 << 20 };
+static const uint64_t multiplies = 18000000000;
+
+enum { UNSPLIT_BYTES = 1 << 20, SCOUTED_ROWS = 64 };
+
+static uint64_t columns_in_time(const struct backend_matrix *matrix, uint32_t rows, uint32_t dense_rows, uint32_t link_bytes) {
+    uint64_t pitch = matrix->panel.pitch;
+    uint64_t columns = MIN(WEIGHT_BYTES / (2 * pitch), multiplies / (pitch * rows));
+    if (dense_rows > 0)
+        columns = MIN(columns, link_bytes / (2 * dense_rows));
+    columns = MIN(columns, MIN(SIZING_VALUES / rows, SELECT_COLUMNS_MAX));
+    return MAX(columns - columns % COLUMN_ALIGNMENT, COLUMN_ALIGNMENT);
+}
+
+static bool is_one_slice(const struct backend_matrix *matrix, uint32_t rows, uint32_t link_bytes) {
+    return columns_in_time(matrix, rows, rows, link_bytes) >= matrix->n;
+}
+
+/* Every copy leaves the link idle for about 3 µs, which costs a solitary stream less if its copies are long. */
+uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, bool solitary) {
+    uint32_t row_bytes = 2 * matrix->panel.pitch;
+    uint32_t link_bytes = solitary && waiting_rows * row_bytes > 2 * SIZING_A_BYTES ? SIZING_A_BYTES : LINK_BYTES;
+    uint32_t most = MIN(link_bytes / row_bytes, BACKEND_PASS_ROWS);
+    while (most > SIZING_SLICED_ROWS && !is_one_slice(matrix, most, link_bytes))
+        most = MAX(most / 2, SIZING_SLICED_ROWS);
+
+    /* Where reading B is the cost, a pass takes all that it can. Where the link is, the last passes shrink by
+     * halves, because nothing overlaps the way back of the very last. */
+    uint32_t rows = (uint32_t)MIN(waiting_rows, 2 * most);
+    if (rows * row_bytes > UNSPLIT_BYTES && is_one_slice(matrix, most, link_bytes))
+        rows = MIN(rows, round_up(rows / 2, 32));
+    return MIN(rows, most);
+}
+
+/* Until a row has a threshold, all of its scores are written out. For many rows that is worth cutting short. */
+static bool wants_scout(const struct slice *slice) {
+    return slice->first_column == 0 && slice->rows - slice->dense_rows >= SCOUTED_ROWS;
+}
+
+bool sizing_is_scout(const struct slice *slice) {
+    return wants_scout(slice) && slice->columns < slice->matrix->n;
+}
+
+uint32_t sizing_columns(const struct gpu *gpu, const struct slice *slice) {
+    uint32_t left = slice->matrix->n - slice->first_column;
+    uint32_t columns = (uint32_t)columns_in_time(slice->matrix, slice->rows, slice->dense_rows, LINK_BYTES);
+    if (left <= columns || slice->rows > SIZING_SLICED_ROWS)
+        return left;
+    uint32_t wave = 128 * (uint32_t)gpu->properties.multiProcessorCount;
+    if (columns <= wave)
+        return columns;
+    return wants_scout(slice) ? wave : columns - columns % wave;
+}

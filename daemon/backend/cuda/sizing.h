@@ -1,0 +1,20 @@
+/* How many rows a pass takes, and how many columns a slice. Pure functions; any thread. */
+#ifndef DAEMON_BACKEND_CUDA_SIZING_H
+#define DAEMON_BACKEND_CUDA_SIZING_H
+
+#include "daemon/backend/cuda/weights.h"
+
+enum {
+    SIZING_A_BYTES = 6 << 20,     /* the most in a pass's rows of A */
+    SIZING_SLICED_ROWS = 256,     /* the most in a pass of more than one slice */
+    SIZING_VALUES = 256 * 67584,  /* the most rows × columns in a slice */
+};
+
+/* `solitary` says that one stream of rows has the device to itself, so nobody is waiting behind its slices. */
+uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, bool solitary);
+uint32_t sizing_columns(const struct gpu *gpu, const struct slice *slice);
+
+/* Whether this slice is a short first one, whose selection the rest of its pass waits for. */
+bool sizing_is_scout(const struct slice *slice);
+
+#endif
