@@ -165,6 +165,12 @@ class TestLibraries:
         if not why_no_nvvm():
             assert ".func" in emitted("ptx", epilogue_ir=tmp_path / "e.ll")
 
+    def test_the_docs_c_example_compiles(self, nvvm, tmp_path):
+        (tmp_path / "epilogue.c").write_text(doc_block("epilogues.md", "c", "matmuld_epilogue"))
+        flags = doc_block("epilogues.md", "sh", "clang").split()[1:]
+        subprocess.run([need(CLANGS[-1]), *flags], cwd=tmp_path, check=True)
+        assert "fma.rn.f32" in emitted("ptx", epilogue_ir=tmp_path / "epilogue.ll")
+
     def test_the_docs_numba_example_compiles(self, nvvm, tmp_path):
         python = os.environ.get("MATMULD_NUMBA_PYTHON", sys.executable)
         if run(python, "-c", "import numba_cuda").returncode != 0:
