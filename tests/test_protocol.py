@@ -7,7 +7,7 @@ import socket
 import numpy as np
 import pytest
 
-from harness import assert_right, assert_same_bits, frame, gemm_frame, random_rows, reference
+from harness import assert_right, assert_same_bits, frame, gemm_frame, random_rows, reference, wait_until
 
 W = random_rows(33, 17)
 BRAIN = random_rows(5, 17, "bf16")
@@ -275,8 +275,20 @@ def test_thousands_of_small_frames_in_one_write(wire):
     assert wire.at_end()
 
 
-def test_a_descriptor_comes_with_the_first_byte_of_its_reply(wire):
-    wire.send_raw(frame({"op": "health"}) + frame({"op": "alloc", "size": 1}))
+def test_a_descriptor_comes_with_the_first_byte_of_its_reply(daemon, wire):
+    """The long first reply holds the others back, so that they are all ready to leave together."""
+    wire.send_raw(
+        gemm_frame(np.zeros((40_000, 17), np.float16))
+        + frame({"op": "health"})
+        + frame({"op": "alloc", "size": 1 << 24})
+    )
+    wait_until(lambda: daemon.call("stats")["region_bytes"] >= 1 << 24, "the region")
+    daemon.call("alloc", size=1)  # regions are made in order, so the first is done by now
+    stream = wire.socket.makefile("rb", 0)
+    left = json.loads(stream.readline())["bytes"]
+    while left:
+        left -= len(stream.read(left))
+    stream.close()
     text = b""
     while True:
         byte, fds, _, _ = socket.recv_fds(wire.socket, 1, 1)

@@ -243,6 +243,24 @@ def test_half_received_requests_never_deadlock(tight_daemon):
         assert {wire.receive().code for wire in wires} == {None, "overloaded"}
 
 
+def test_after_a_drop_payloads_under_way_come_first(tight_daemon):
+    request = gemm_frame(rows_of(8 * MIB), matrix="w")
+    with tight_daemon.connect() as early, tight_daemon.connect() as late:
+        early.send_raw(request[:1000])
+        assert len(late.gemm(rows_of(8 * MIB), matrix="w")) == 8192
+
+        def is_kept_out():
+            with exhausted(tight_daemon):
+                late.send_gemm(rows_of(2 * MIB), matrix="w")
+                assert late.receive().code == "overloaded"
+            late.send_raw(request)
+            return late.receive().code == "overloaded"
+
+        wait_until(is_kept_out, "a refusal soon after a drop")
+        early.send_raw(request[1000:])
+        assert early.receive()["ok"]
+
+
 @pytest.mark.plain_build
 def test_at_ten_times_capacity_memory_stays_within_the_limit(tight_daemon):
     expected = tight_daemon.gemm(A, matrix="w").tobytes()

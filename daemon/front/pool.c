@@ -212,6 +212,15 @@ void pool_give(struct buffer_ref chunk, size_t bytes) {
     retire_when_due(slab);
 }
 
+uint64_t pool_free_bytes(const struct pool *pool) {
+    uint64_t pages = 0;
+    const struct slab *slab = NULL;
+    TAILQ_FOREACH(slab, &pool->slabs, link) {
+        pages += slab->free_pages;
+    }
+    return pages * POOL_PAGE_BYTES;
+}
+
 enum pool_state pool_chunk_state(struct buffer_ref chunk, struct error *error) {
     const struct slab *slab = slab_of(chunk);
     if (slab->state == POOL_REFUSED)

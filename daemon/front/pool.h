@@ -30,6 +30,9 @@ void pool_trim(struct pool *pool);
 /* The same, but only if the budget lacks `bytes`. `pool` may be NULL. */
 void pool_make_way(struct pool *pool, uint64_t bytes);
 
+/* Charged to the budget, but in no chunk. */
+uint64_t pool_free_bytes(const struct pool *pool);
+
 enum pool_state { POOL_REGISTERED, POOL_REGISTERING, POOL_REFUSED };
 
 /* Whether the device can use this chunk yet. With POOL_REFUSED, `error` says why it never will. */

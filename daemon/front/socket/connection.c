@@ -35,8 +35,8 @@ static void on_tenant_closed(void *connection) {
 }
 
 static void close_now(struct connection *connection) {
-    connection->closed = connection->reader.finished = true;
-    connection->reader.current = connection->reader.blocker = NULL;
+    connection->closed = true;
+    reader_close(connection);
     atomic_store(&connection->flow.cancelled, true);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     uv_close((uv_handle_t *)&connection->timer, on_handle_closed);

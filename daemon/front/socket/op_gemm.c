@@ -145,6 +145,14 @@ static void on_pool_registered(struct pool_waiter *waiter) {
         submit(gemm);
 }
 
+static uint64_t memory_needed(const struct gemm *gemm) {
+    const struct request *request = &gemm->request;
+    uint64_t bytes = frame_has(&gemm->frame, FIELD_IN) ? 0 : request->rows * request->a_row_bytes;
+    if (!frame_has(&gemm->frame, FIELD_OUT))
+        bytes += request->rows * (request->c_row_bytes + request->indices_row_bytes);
+    return bytes + (answers_in_json(gemm) ? json_rows_bound(request) : 0);
+}
+
 static bool validate(struct gemm *gemm, struct error *error) {
     struct service *service = service_of(gemm);
     struct request *request = &gemm->request;
@@ -159,11 +167,7 @@ static bool validate(struct gemm *gemm, struct error *error) {
                          "matrix \"%s\" has version %016" PRIx64 ", not \"%s\"", request->matrix->name,
                          request->matrix->version, gemm->frame.version);
 
-    uint64_t bytes = frame_has(&gemm->frame, FIELD_IN) ? 0 : request->rows * request->a_row_bytes;
-    if (!frame_has(&gemm->frame, FIELD_OUT))
-        bytes += request->rows * (request->c_row_bytes + request->indices_row_bytes);
-    return budget_could_hold(&service->budget, bytes + (answers_in_json(gemm) ? json_rows_bound(request) : 0),
-                             error);
+    return budget_could_hold(&service->budget, memory_needed(gemm), error);
 }
 
 static bool place_in_regions(struct gemm *gemm, struct error *error) {
@@ -262,8 +266,12 @@ void op_gemm(struct exchange *exchange, const struct line *line) {
     exchange->accept = accept_gemm;
     describe_call(gemm);
 
+    struct connection *connection = exchange->connection;
+    bool more_to_come = gemm->frame.bytes > inbox_bytes(&connection->reader.inbox);
     struct error error;
-    if (!frame_check_source(&gemm->frame, &error) || !validate(gemm, &error)) {
+    if (!frame_check_source(&gemm->frame, &error) || !validate(gemm, &error) ||
+        (more_to_come &&
+         !intake_admits(&connection->roster->intake, connection->service, memory_needed(gemm), &error))) {
         refuse(gemm, &error);
         return;
     }
@@ -272,6 +280,6 @@ void op_gemm(struct exchange *exchange, const struct line *line) {
                     gemm->request.a_row_bytes);
     if (!take_json_rows(&exchange->payload, line, &error))
         refuse(gemm, &error);
-    else if (gemm->frame.bytes > inbox_bytes(&exchange->connection->reader.inbox))
+    else if (more_to_come)
         release(exchange); /* a payload still to come holds no matrix: it is checked again when it is here */
 }

@@ -13,8 +13,10 @@
 
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
-    TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
-    UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
+    SKIP_BYTES =
+        16 << 10,    /* of a refused payload in one turn, so that most of a busy loop goes to the others */
+    TURN_STEPS = 64, /* lines and payloads, after which other connections have their turn */
+    UNSENT_FDS_MAX = 32, /* descriptors that one client can keep open here by not reading */
 };
 
 struct long_line {
@@ -58,10 +60,18 @@ void reader_abort(struct connection *connection, const struct error *error) {
     log_line(LEVEL_DEBUG, "closing a connection: %s", error->message);
 }
 
+static void tell_intake(struct connection *connection) {
+    struct reader *reader = &connection->reader;
+    uint64_t bytes = reader->current != NULL && !reader->current->answered ? reader->payload_left_bytes : 0;
+    connection->roster->intake.awaited_bytes += bytes - reader->awaited_bytes;
+    reader->awaited_bytes = bytes;
+}
+
 static void finish_frame(struct connection *connection) {
     struct exchange *exchange = connection->reader.current;
     connection->reader.current = NULL;
     stall_note_frame(&connection->stall);
+    tell_intake(connection);
     if (!exchange->answered)
         exchange->accept(exchange);
 }
@@ -107,6 +117,7 @@ static bool reserve_payload(struct reader *reader, size_t bytes, size_t *offset)
     *offset = exchange->payload.bytes - reader->payload_left_bytes;
     if (tensor_reserve(&exchange->payload, *offset + bytes, &error))
         return true;
+    intake_note_drop(&exchange->connection->roster->intake, exchange->connection->service);
     exchange_refuse(exchange, &error);
     return false;
 }
@@ -257,6 +268,7 @@ void reader_advance(struct connection *connection) {
         connection_schedule(connection);
     else if (reader->at_end && reader_may_advance(connection))
         reach_end(connection);
+    tell_intake(connection);
     if (reader->parsing != NULL)
         return;
     if (reader->finished)
@@ -293,6 +305,8 @@ bool reader_receive(struct connection *connection) {
         pool_make_way(connection->service->pool, reader->inbox.capacity);
     if (!direct && !inbox_room(&reader->inbox, &room, &error))
         return start_skipping(reader, &error);
+    if (reader->current != NULL && reader->current->answered && room.iov_len > SKIP_BYTES)
+        room.iov_len = SKIP_BYTES;
 
     /* With no room for control messages, the kernel closes any descriptor that the client sent. */
     ssize_t got = recv(connection->fd, room.iov_base, room.iov_len, 0);
@@ -306,6 +320,12 @@ bool reader_receive(struct connection *connection) {
     else
         reader->inbox.end += (size_t)got;
     return true;
+}
+
+void reader_close(struct connection *connection) {
+    connection->reader.finished = true;
+    connection->reader.current = connection->reader.blocker = NULL;
+    tell_intake(connection);
 }
 
 void reader_release(struct reader *reader) {

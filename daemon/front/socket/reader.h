@@ -12,6 +12,7 @@ struct reader {
     struct line_memo memo;
     struct exchange *current;    /* its frame is not wholly read, so it is not answered yet */
     uint64_t payload_left_bytes; /* of that frame */
+    uint64_t awaited_bytes;      /* the same while they are being kept, as last told to the intake */
     struct exchange *blocker;    /* the next frame waits until this is answered */
     struct long_line *parsing;   /* a worker is reading the inbox */
     struct lost_line *skipping;  /* the line that is coming found no memory */
@@ -34,7 +35,8 @@ bool reader_is_mid_frame(const struct reader *reader);
 /* Answers the frame being read, or else no frame, with `error`, after which the connection will close. */
 void reader_abort(struct connection *connection, const struct error *error);
 
-/* For a connection that has closed, once no worker is reading its inbox. */
+/* When the connection closes; and then once no worker is reading its inbox. */
+void reader_close(struct connection *connection);
 void reader_release(struct reader *reader);
 
 #endif
