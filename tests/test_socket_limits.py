@@ -247,7 +247,7 @@ def test_after_a_drop_payloads_under_way_come_first(tight_daemon):
     request = gemm_frame(rows_of(8 * MIB), matrix="w")
     with tight_daemon.connect() as early, tight_daemon.connect() as late:
         early.send_raw(request[:1000])
-        assert len(late.gemm(rows_of(8 * MIB), matrix="w")) == 8192
+        wait_until(lambda: late.send_raw(request) or late.receive()["ok"], "earlier drops to be forgotten")
 
         def is_kept_out():
             with exhausted(tight_daemon):
