@@ -125,16 +125,15 @@ DEVICE Ring tensor_ring_create(const fed_params &p, uint32_t readers) {
                        p.stages, readers);
 }
 
-/* Feeds the ring with every tile that falls to this block. Starting a copy takes a thread longer than a narrow
- * tile's stage takes to multiply, so one thread in each of `p.feeders` warps takes the stages in turn. */
-DEVICE void tensor_ring_feed(const fed_params &p, Ring ring, uint32_t feeder) {
-    uint32_t a_offset = p.stage_atoms * p.block_columns * ATOM_ROW_BYTES, stride = gridDim.x * p.block_columns;
+/* One thread feeds the ring with every tile that falls to this block. */
+DEVICE void tensor_ring_feed(const fed_params &p, Ring ring) {
+    uint32_t a_offset = p.stage_atoms * p.block_columns * ATOM_ROW_BYTES,
+             stride = gridDim.x * p.block_columns;
     uint32_t fed = 0;
     for (uint32_t column = blockIdx.x * p.block_columns; column < p.finish.columns; column += stride) {
 #pragma unroll 1
         for (uint32_t atom = 0; atom < p.atoms; atom += p.stage_atoms, ring.advance(), fed++) {
-            if ((fed & (p.feeders - 1)) != feeder)
-                continue;
+
             if (fed >= ring.stages)
                 barrier_wait(ring.empty(), ring.parity ^ 1);
             barrier_expect(ring.full(), ring.stage_bytes);

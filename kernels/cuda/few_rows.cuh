@@ -1,5 +1,5 @@
 /* The kernel for few rows on mma.sync, for sm_90 and later. The reference order forbids splitting K, so the
- * only way to use every SM is to give each few columns: 16 for a warp. The last warps feed the others. */
+ * only way to use every SM is to give each few columns: 16 for a warp. The last warp feeds the others. */
 #pragma once
 
 #include "kernels/cuda/chain.cuh"
@@ -66,19 +66,19 @@ template <int TILES> DEVICE void few_rows_multiply(const fed_params &p, Ring rin
 }
 
 template <int TILES> DEVICE void few_rows(const fed_params &p) {
-    uint32_t warps = blockDim.x / 32 - p.feeders;
- Ring ring = tensor_ring_create(p, warps);
+    uint32_t warps = blockDim.x / 32 - 1;
+    Ring ring = tensor_ring_create(p, warps);
     __syncthreads();
     wait_for_previous_kernel();
     uint32_t warp = warp_id();
- if (warp < warps)
+    if (warp < warps)
         few_rows_multiply<TILES>(p, ring, (p.atoms + STAGE_ATOMS - 1) / STAGE_ATOMS);
     else if (lane_id() == 0)
-        tensor_ring_feed(p, ring, warp - warps);
+        tensor_ring_feed(p, ring);
 }
 
 #define FEW_ROWS_KERNEL(rows)                                                                                \
-    extern "C" __global__ void __launch_bounds__(32 * (FEEDERS_MAX + FEW_ROWS_WARPS_MAX), 1)                           \
+    extern "C" __global__ void __launch_bounds__(32 * (1 + FEW_ROWS_WARPS_MAX), 1)                           \
         few_rows_##rows(const __grid_constant__ fed_params p) {                                              \
         few_rows<(rows) / 8>(p);                                                                             \
     }

@@ -93,7 +93,7 @@ struct tensor_map {
     uint64_t opaque[16];
 } __attribute__((aligned(64)));
 
-enum { FEW_ROWS_WARPS_MAX = 4, FEEDERS_MAX = 4, WARPGROUPS_MAX = 2 };
+enum { FEW_ROWS_WARPS_MAX = 4, WARPGROUPS_MAX = 2 };
 
 /* A stage must hold enough work to cover its own bookkeeping, and be small enough that several fit. */
 #define WARPGROUP_STAGE_ATOMS(rows) ((rows) <= 40 ? 4 : (rows) <= 128 ? 2 : 1)
@@ -104,7 +104,6 @@ struct fed_params {
     struct finish_params finish;
     uint32_t atoms, stages, stage_atoms;
     uint32_t block_rows, block_columns;
- uint32_t feeders; /* a power of two, and no more than `stages` */
 };
 
 enum {
@@ -124,7 +123,10 @@ enum {
     RESIDENT_ROWS_MAX = 256,
     RESIDENT_LINK_WARPS = 16,
     RESIDENT_THREADS = 32 * (5 + RESIDENT_LINK_WARPS),
-    RESIDENT_COLLECTORS_MAX = 32,
+    RESIDENT_RELAYS = 8,
+    RESIDENT_RELAY_WARPS =
+        8, /* in each: enough to fill the link, so that no later row holds up an earlier one */
+    RESIDENT_COLLECTORS = 8,
     RESIDENT_COLLECT_COLUMNS = 128, /* of one row, for one warp */
     RESIDENT_SLOTS = 5,             /* in the ring that holds A */
     RESIDENT_SLOT_BYTES = 16 << 10,
@@ -149,7 +151,7 @@ struct resident_row {
 /* In host memory. Collector i writes a post's sequence number to done[i] once its share has arrived. */
 struct resident_mailbox {
     uint64_t post[POST_WORDS] __attribute__((aligned(128)));
-    uint64_t done[RESIDENT_COLLECTORS_MAX] __attribute__((aligned(128)));
+    uint64_t done[RESIDENT_COLLECTORS] __attribute__((aligned(128)));
     struct resident_row table[RESIDENT_ROWS_MAX] __attribute__((aligned(128)));
 };
 
@@ -174,7 +176,6 @@ struct resident_params {
     uint32_t generation; /* a post for any other sends the kernel away */
     uint32_t k, pitch, k_stages;
     uint32_t columns, block_columns; /* padded to 16 */
-    uint32_t band, relays, relay_warps, collectors;
 };
 
 struct fill_params {

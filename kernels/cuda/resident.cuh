@@ -10,10 +10,11 @@
 #include "kernels/cuda/resident_work.cuh"
 
 /* A warp takes one stage of one group of 8 rows. One SM cannot fill the link, so neighbouring stages go to
- * different ones; and only as many warps take part as fill it, or later rows would hold up earlier ones. */
+ * different ones. */
 DEVICE void relay(const resident_params &p, const Post &post, const resident_row *table, uint32_t warp) {
     bool is_lone = post.rows() == 1; /* block 0 hears of it first, and can manage alone */
-    uint32_t relays = is_lone ? 1 : p.relays, warps = is_lone ? RESIDENT_LINK_WARPS : p.relay_warps;
+    uint32_t relays = is_lone ? 1 : RESIDENT_RELAYS,
+             warps = is_lone ? RESIDENT_LINK_WARPS : RESIDENT_RELAY_WARPS;
     uint32_t shares = (post.rows() + 7) / 8 * p.k_stages;
     if (blockIdx.x >= relays || warp >= warps)
         return;
@@ -30,10 +31,8 @@ DEVICE void relay(const resident_params &p, const Post &post, const resident_row
             if (i < rows)
                 __stcg(at<uint4>(relayed_stage(p, group, stage) + stage_offset(8, i)), values[i]);
         __syncwarp();
-        STAMP(share == shares - 1 && lane_id() == 0, 2);
         if (lane_id() == 0)
             store_release(&at<resident_board>(p.board)->arrived[group][stage], post.sequence());
-        STAMP(share == shares - 1 && lane_id() == 0, 3);
     }
 }
 
@@ -45,7 +44,8 @@ DEVICE uint32_t row_runs(const resident_params &p) {
 DEVICE bool collect(const resident_params &p, const Post &post, const resident_row *table,
                     uint32_t first_run) {
     uint32_t runs = row_runs(p);
-    for (uint32_t run = first_run; run < post.rows() * runs; run += p.collectors * RESIDENT_LINK_WARPS) {
+    for (uint32_t run = first_run; run < post.rows() * runs;
+         run += RESIDENT_COLLECTORS * RESIDENT_LINK_WARPS) {
         uint32_t row = run / runs, column = run % runs * RESIDENT_COLLECT_COLUMNS + lane_id() * 4;
         uint64_t from = result_at(p, row, column), c = post_row(p, post, table, row).c;
         bool present = column < p.columns;
@@ -56,7 +56,6 @@ DEVICE bool collect(const resident_params &p, const Post &post, const resident_r
                 return max(max(v.x, v.y), max(v.z, v.w)) != RESIDENT_EMPTY;
             }))
             return false;
-        STAMP(run == post.rows() * runs - 1 && lane_id() == 0, 6);
         RowTarget target = {c & ~1ULL, static_cast<uint32_t>(c & 1 ? OUTPUT_F32 : OUTPUT_NARROW), 0};
         finish(p.finish, target, column,
                make_float4(__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z),
@@ -73,8 +72,8 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     __shared__ Post post;
     __shared__ resident_row table[RESIDENT_ROWS_MAX];
     __shared__ bool abandoned;
-    uint32_t warp = warp_id(), link_warp = warp - FIRST_LINK_WARP, collector = blockIdx.x - p.relays;
-    bool relays = blockIdx.x < p.relays;
+    uint32_t warp = warp_id(), link_warp = warp - FIRST_LINK_WARP, collector = blockIdx.x - RESIDENT_RELAYS;
+    bool relays = blockIdx.x < RESIDENT_RELAYS;
     Ring ring = ring_create(dynamic_shared() + weights_bytes(p), RESIDENT_SLOT_BYTES, RESIDENT_SLOTS, 4);
     if (threadIdx.x == 0)
         abandoned = false;
@@ -85,17 +84,13 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
         bool on_time = link_warp != 0 || post_await(p, seen, post);
         if (!__syncthreads_and(on_time))
             return;
-        STAMP(blockIdx.x == 0 && link_thread() == 0, 0);
-        STAMP(blockIdx.x == 100 && threadIdx.x == 0, 1);
         if (blockIdx.x == 0 && warp >= FIRST_LINK_WARP)
             post_publish(p, post, table);
-        if (post.generation() != p.generation) {
-            DUMP();
+        if (post.generation() != p.generation)
             return;
-        }
         seen = post.sequence();
         bool collects =
-            collector < p.collectors && collector * RESIDENT_LINK_WARPS < post.rows() * row_runs(p);
+            collector < RESIDENT_COLLECTORS && collector * RESIDENT_LINK_WARPS < post.rows() * row_runs(p);
 
         if (warp < 4) {
             work(p, post, ring, abandoned);
@@ -112,10 +107,8 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
         }
         if (!__syncthreads_and(on_time))
             return;
-        STAMP(collects && collector == 0 && threadIdx.x == 0, 7);
         /* The release covers the whole block's stores, which the barrier has put before it. */
         if (collects && link_thread() == 32)
             store_release_system(at<resident_mailbox>(p.mailbox)->done + collector, seen);
-        STAMP(collects && collector == 0 && link_thread() == 32, 8);
     }
 }

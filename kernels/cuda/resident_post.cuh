@@ -3,18 +3,6 @@
 
 #include "kernels/cuda/chain.cuh"
 
-#ifdef STAMPS
-#include <stdio.h>
-__device__ uint64_t stamps[10];
-#define STAMP(c, i)                                                                                          \
-    if ((c) && post.rows())                                                                                  \
-    stamps[i] = clock_ns()
-#define DUMP() if (blockIdx.x == 0 && threadIdx.x < 9) at<resident_mailbox>(p.mailbox)->table[threadIdx.x].a = stamps[threadIdx.x] - stamps[0]
-#else
-#define STAMP(c, i)
-#define DUMP()
-#endif
-
 constexpr uint32_t STAGE_K = STAGE_ATOMS * ATOM_K;
 constexpr uint32_t GROUP_ATOM_BYTES = 8 * ATOM_ROW_BYTES, GROUP_STAGE_BYTES = STAGE_ATOMS * GROUP_ATOM_BYTES;
 constexpr uint32_t FIRST_LINK_WARP = 5, LINK_BARRIER = 1, WORKER_BARRIER = 2;

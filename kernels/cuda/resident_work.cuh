@@ -8,6 +8,7 @@
 #include "kernels/cuda/rows.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
+constexpr uint32_t BAND_ROWS = 32;
 constexpr uint32_t SLOT_STAGES = RESIDENT_SLOT_BYTES / GROUP_STAGE_BYTES; /* shared between a band's groups */
 static_assert(RESIDENT_K_STAGES_MAX == 32, "a warp watches one group's stages in one instruction");
 
@@ -52,12 +53,11 @@ DEVICE bool band_await(const resident_params &p, const Post &post, uint32_t firs
 /* If the rows do not come, it sets `abandoned` and feeds stale ones, so that the workers are not left
  * waiting. */
 DEVICE void feed(const resident_params &p, const Post &post, Ring &ring, volatile bool &abandoned) {
-    for (uint32_t row = 0; row < post.rows() && own_columns(p) > 0; row += p.band) {
-        uint32_t groups = band_groups(min(p.band, post.rows() - row)), step = SLOT_STAGES / groups;
+    for (uint32_t row = 0; row < post.rows() && own_columns(p) > 0; row += BAND_ROWS) {
+        uint32_t groups = band_groups(post.rows() - row), step = SLOT_STAGES / groups;
         uint32_t present = min(groups, (post.rows() - row + 7) / 8);
         if (!abandoned && !band_await(p, post, row / 8, present))
             abandoned = true;
-        STAMP(blockIdx.x == 100 && lane_id() == 0, 4);
         for (uint32_t column = 0; column < own_columns(p); column += 64) {
             for (uint32_t stage = 0; stage < p.k_stages; stage += step, ring.advance()) {
                 uint32_t bytes = min(step, p.k_stages - stage) * GROUP_STAGE_BYTES;
@@ -114,14 +114,13 @@ DEVICE void band_multiply(const resident_params &p, const Post &post, Ring &ring
         if (own_row < post.rows())
             __stcg(at<float>(result_at(p, own_row, column + accumulator_column(i % 4))), canonical(c[i]));
     }
-    STAMP(blockIdx.x == 100 && threadIdx.x == 0, 5);
 }
 
 DEVICE void work(const resident_params &p, const Post &post, Ring &ring, const volatile bool &abandoned) {
     uint32_t rows = __shfl_sync(WHOLE_WARP, post.rows(), 0);
-    for (uint32_t row = 0; row < rows; row += p.band) {
+    for (uint32_t row = 0; row < rows; row += BAND_ROWS) {
         for (uint32_t column = 0; column < own_columns(p); column += 64) {
-            switch (band_groups(min(p.band, rows - row))) {
+            switch (band_groups(rows - row)) {
             case 1: band_multiply<8>(p, post, ring, row, column, abandoned); break;
             case 2: band_multiply<16>(p, post, ring, row, column, abandoned); break;
             default: band_multiply<32>(p, post, ring, row, column, abandoned);

@@ -161,8 +161,8 @@ DEVICE void select_reduce(const select_params &p, const row_entry &entry, const 
     *at<float>(entry.c) = canonical(answer);
 }
 
-extern "C" __global__ void __launch_bounds__(SELECT_THREADS, 2)
-    select_rows(const __grid_constant__ select_params p) {
+/* Few enough registers for a block to run beside one that multiplies. */
+extern "C" __global__ void __maxnreg__(32) select_rows(const __grid_constant__ select_params p) {
     uint64_t row = blockIdx.x, start = row * p.selection.pitch;
     row_entry entry = row_at(p.rows, row);
     SliceOfRow slice = {at<group_summary>(p.selection.summaries) + start / GROUP_COLUMNS,

@@ -1,8 +1,8 @@
 /* The kernel on wgmma, for sm_90a. A warpgroup takes 64 columns × ROWS rows. A block keeps its rows and walks
- * along the columns, and its last warps feed the next tile while this one is finished.
+ * along the columns, and its last warp feeds the next tile while this one is finished.
  *
  * For few rows a block may have only 16 or 32 columns, so that every SM has some. wgmma then reads on into
- * whatever follows in shared memory, and those results are ignored: its chain is still the shortest there is.
+ * whatever follows in shared memory, and those results are ignored.
  */
 #pragma once
 
@@ -64,14 +64,14 @@ DEVICE void warpgroup_finish(const finish_params &p, const RowTarget *targets, u
 
 template <int ROWS> DEVICE void warpgroup(const fed_params &p) {
     __shared__ RowTarget targets[ROWS];
-    uint32_t groups = (p.block_columns + 63) / 64, warp = warp_id(), group = warp / 4;
+    uint32_t groups = (p.block_columns + 63) / 64, group = warp_id() / 4;
     Ring ring = tensor_ring_create(p, 4 * groups);
     __syncthreads();
     wait_for_previous_kernel();
 
     if (group == groups) {
         if (lane_id() == 0)
-            tensor_ring_feed(p, ring, warp % 4);
+            tensor_ring_feed(p, ring);
         return;
     }
     for (uint32_t i = threadIdx.x; i < ROWS; i += 128 * groups)

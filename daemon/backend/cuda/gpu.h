@@ -73,7 +73,4 @@ static inline uint32_t round_up(uint32_t value, uint32_t multiple) {
     return divide_up(value, multiple) * multiple;
 }
 
-#include <stdlib.h>
-#define TUNE(name, value) ((uint32_t)(getenv(#name) ? atoi(getenv(#name)) : (value)))
-
 #endif

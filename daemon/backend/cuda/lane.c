@@ -127,17 +127,20 @@ static cudaError_t multiply(const struct lane *lane, struct pass *pass, const st
                                              : select_rows(lane, pass, slice, product.finish.selection);
 }
 
-/* Only the gather brings the table of rows to the device, so several segments need it unless they are staged. */
+/* Only the gather brings the table of rows to the device, so several segments need it unless they are staged.
+ */
 static bool is_gathered(const struct pass *pass, const struct slice *slice, bool alone) {
     bool needs_table = slice->segment_count > 1 && !(slice_is_last(slice) && is_staged(pass, slice));
     return needs_table || !pass_prefers_copies(pass, slice, alone);
 }
 
 /* `pass->arrived` is what the pass's later slices wait for: its rows, and a scout's thresholds too. */
-static cudaError_t launch_first(const struct lane *lane, struct pass *pass, const struct slice *slice, bool alone) {
+static cudaError_t launch_first(const struct lane *lane, struct pass *pass, const struct slice *slice,
+                                bool alone) {
     pass_describe(pass, slice);
     bool gathered = is_gathered(pass, slice, alone);
-    cudaError_t result = gathered ? pass_gather(pass, slice, lane->stream) : pass_copy(pass, slice, lane->stream);
+    cudaError_t result =
+        gathered ? pass_gather(pass, slice, lane->stream) : pass_copy(pass, slice, lane->stream);
     if (result == cudaSuccess && !slice_is_last(slice))
         result = cudaEventRecord(pass->arrived, lane->stream);
     if (result == cudaSuccess)
@@ -153,8 +156,10 @@ static cudaError_t launch_later(const struct lane *lane, struct pass *pass, cons
 }
 
 cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice *slice, bool alone) {
-    cudaError_t result = slice->first_column == 0 ? launch_first(lane, pass, slice, alone) : launch_later(lane, pass, slice);
+    cudaError_t result =
+        slice->first_column == 0 ? launch_first(lane, pass, slice, alone) : launch_later(lane, pass, slice);
     if (result != cudaSuccess)
         return result;
-    return (cudaError_t)lane->gpu->driver.cuStreamWriteValue32(lane->stream, (uintptr_t)lane->flag, ++lane->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
+    return (cudaError_t)lane->gpu->driver.cuStreamWriteValue32(
+        lane->stream, (uintptr_t)lane->flag, ++lane->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
 }

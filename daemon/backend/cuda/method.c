@@ -103,21 +103,19 @@ static cudaError_t map_tensor(const struct gpu *gpu, struct tensor_map *map, uin
 static cudaError_t launch_fed(const struct gpu *gpu, const struct method *method,
                               const struct product *product, struct launch launch, cudaStream_t stream) {
     const struct finish_params *finish = &product->finish;
-    static uint32_t FEED; if (!FEED) FEED = TUNE(FEED, 4);
-struct fed_params params = {.finish = *finish,
+    struct fed_params params = {.finish = *finish,
                                 .atoms = product->pitch / ATOM_K,
                                 .stages = stages_that_fit(method, product->kernels),
                                 .stage_atoms = stage_atoms(method),
                                 .block_rows = method->block_rows,
                                 .block_columns = method->block_columns};
-    params.feeders = method->block_columns < 64 && params.stages >= FEEDERS_MAX ? FEED : 1;
-launch.blocks_x = divide_up(finish->columns, method->block_columns);
+    launch.blocks_x = divide_up(finish->columns, method->block_columns);
     launch.blocks_y = divide_up(finish->rows.count, method->block_rows);
     launch.shared_bytes = params.stages * stage_bytes(method) + spare_bytes(method);
     if (warp_rows(method) != 0) {
-        launch.threads = 32 * params.feeders + 32 * (method->block_rows / warp_rows(method)) * (method->block_columns / 16);
+        launch.threads = 32 + 32 * (method->block_rows / warp_rows(method)) * (method->block_columns / 16);
     } else {
-        launch.threads = 32 * params.feeders + 128 * divide_up(method->block_columns, 64);
+        launch.threads = 32 + 128 * divide_up(method->block_columns, 64);
         launch.blocks_x =
             MIN(launch.blocks_x, MAX(1, (uint32_t)gpu->properties.multiProcessorCount / launch.blocks_y));
     }

@@ -10,8 +10,7 @@ enum {
 
 bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, bool may_spin, struct error *error) {
     pipeline->gpu = gpu;
-    bool opened = 
-                  resident_open(&pipeline->resident, gpu, may_spin, error);
+    bool opened = resident_open(&pipeline->resident, gpu, may_spin, error);
     for (size_t i = 0; i < BACKEND_PASSES && opened; i++)
         opened = pass_open(&pipeline->passes[i], gpu, error);
     for (size_t i = 0; i < BACKEND_IN_FLIGHT && opened; i++)
@@ -38,7 +37,8 @@ uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matr
     uint32_t resident_rows = resident_expect(&pipeline->resident, matrix, waiting_rows);
     if (resident_rows > 0 && pipeline->in_flight == 0)
         return resident_rows;
-    return sizing_rows(matrix, waiting_rows, pipeline->now_ns - pipeline->crowded_ns > SOLITUDE_MS * 1000000ULL);
+    return sizing_rows(matrix, waiting_rows,
+                       pipeline->now_ns - pipeline->crowded_ns > SOLITUDE_MS * 1000000ULL);
 }
 
 static void launch(struct pipeline *pipeline, struct flight *flight, bool alone) {
@@ -58,8 +58,8 @@ void pipeline_submit(struct pipeline *pipeline, const struct slice *slice) {
     flight->is_resident = resident_offer(&pipeline->resident, slice, alone);
     flight->slice = *slice;
     flight->check_ns = 0;
- if (!slice->probe && (slice->segment_count > 1 || slice->rows < COMPANY_ROWS))
- pipeline->crowded_ns = pipeline->now_ns;
+    if (!slice->probe && (slice->segment_count > 1 || slice->rows < COMPANY_ROWS))
+        pipeline->crowded_ns = pipeline->now_ns;
     if (!flight->is_resident)
         launch(pipeline, flight, alone);
 }
@@ -88,7 +88,7 @@ static bool has_landed(struct pipeline *pipeline, struct flight *flight, uint64_
 
 int pipeline_poll(struct pipeline *pipeline, uint64_t now_ns, struct error *error) {
     int landed = 0;
- pipeline->now_ns = now_ns;
+    pipeline->now_ns = now_ns;
     resident_tend(&pipeline->resident, now_ns);
     while (pipeline->in_flight > 0 && pipeline->failure == cudaSuccess) {
         struct flight *flight = &pipeline->flights[pipeline->oldest];

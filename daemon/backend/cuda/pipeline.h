@@ -20,7 +20,7 @@ struct pipeline {
     struct flight flights[BACKEND_IN_FLIGHT];
     uint32_t oldest, in_flight;
     uint64_t now_ns, crowded_ns;
- cudaError_t failure;
+    cudaError_t failure;
 };
 
 /* `pipeline` starts zeroed. Close it even if this fails. */

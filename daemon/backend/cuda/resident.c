@@ -21,7 +21,6 @@ enum {
     WORTHWHILE_SERVED = 8,
 };
 _Static_assert(sizeof(struct resident_board) <= BOARD_BYTES, "the board fits its place");
-static uint32_t RELAYS, COLLECTORS, ROWS_BYTES, LONE;
 
 static uint64_t results_address(const struct resident *resident) {
     return resident->memory + BOARD_BYTES + A_BYTES;
@@ -29,14 +28,11 @@ static uint64_t results_address(const struct resident *resident) {
 
 bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, struct error *error) {
     const char *doing = "preparing the resident kernel";
-    RELAYS = TUNE(RELAYS, 8);
-    
-    LONE = TUNE(RW, 8);
-    COLLECTORS = TUNE(COLLECTORS, 8);
-    ROWS_BYTES = TUNE(ROWS_KB, 2048) << 10;
+
     *resident = (struct resident){.gpu = gpu, .streak_needed = STREAK_MIN};
-    resident->allowed = allowed && gpu->properties.cooperativeLaunch &&
-                        (uint32_t)gpu->properties.multiProcessorCount >= RELAYS + COLLECTORS;
+    resident->allowed =
+        allowed && gpu->properties.cooperativeLaunch &&
+        (uint32_t)gpu->properties.multiProcessorCount >= RESIDENT_RELAYS + RESIDENT_COLLECTORS;
     return gpu_check(
                cudaStreamCreateWithPriority(&resident->stream, cudaStreamNonBlocking, gpu->top_priority),
                doing, error) &&
@@ -73,8 +69,9 @@ static uint32_t rows_max(const struct resident *resident, const struct backend_m
         matrix->k % 8 != 0 || matrix->k > RESIDENT_K_STAGES_MAX * STAGE_K ||
         shared_bytes(resident, matrix) > matrix->kernels.table[KERNEL_RESIDENT].shared_bytes)
         return 0;
-    uint32_t row_bytes = MAX(2 * round_up(matrix->k, STAGE_K), 4 * round_up(matrix->n, 16));
-    return MIN(ROWS_BYTES / row_bytes, RESIDENT_ROWS_MAX);
+    uint32_t rows =
+        MIN(A_BYTES / (2 * round_up(matrix->k, STAGE_K)), RESULTS_BYTES / (4 * round_up(matrix->n, 16)));
+    return MIN(rows - rows % 8, RESIDENT_ROWS_MAX); /* relayed rows lie in whole groups */
 }
 
 uint32_t resident_expect(struct resident *resident, const struct backend_matrix *matrix,
@@ -82,9 +79,8 @@ uint32_t resident_expect(struct resident *resident, const struct backend_matrix 
     uint32_t most = rows_max(resident, matrix);
     bool is_due = resident->streak_id == matrix->id && resident->streak + 1 >= resident->streak_needed;
     resident->has_backlog = waiting_rows > most;
-    return resident->has_backlog || !(is_due || resident->matrix_id == matrix->id)
-               ? 0
-               : (uint32_t)waiting_rows;
+    return resident->has_backlog || !(is_due || resident->matrix_id == matrix->id) ? 0
+                                                                                   : (uint32_t)waiting_rows;
 }
 
 /* A client with rows in device memory needs the GPU for its own kernels, and must not find it spinning. */
@@ -148,7 +144,7 @@ static void post_slice(struct resident *resident, const struct slice *slice) {
     }
     post(resident, first_row_of(slice->segments), slice->rows, slice->segment_count > 1);
     uint32_t runs = slice->rows * divide_up(matrix->n, RESIDENT_COLLECT_COLUMNS);
-    resident->awaited = MIN(divide_up(runs, RESIDENT_LINK_WARPS), COLLECTORS);
+    resident->awaited = MIN(divide_up(runs, RESIDENT_LINK_WARPS), RESIDENT_COLLECTORS);
     resident->served++;
 }
 
@@ -166,13 +162,9 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
                                      .pitch = matrix->panel.pitch,
                                      .k_stages = divide_up(matrix->k, STAGE_K),
                                      .columns = round_up(matrix->n, 16),
-                                     .block_columns = block_columns(resident, matrix),
-                                     .band = TUNE(BAND, 32),
-.relay_warps = LONE,
-                                     .relays = RELAYS,
-                                     .collectors = COLLECTORS};
-    struct launch launch = {.blocks_x =
-                                MAX(divide_up(params.columns, params.block_columns), RELAYS + COLLECTORS),
+                                     .block_columns = block_columns(resident, matrix)};
+    struct launch launch = {.blocks_x = MAX(divide_up(params.columns, params.block_columns),
+                                            RESIDENT_RELAYS + RESIDENT_COLLECTORS),
                             .threads = RESIDENT_THREADS,
                             .shared_bytes = (uint32_t)shared_bytes(resident, matrix),
                             .all_at_once = true};
@@ -249,10 +241,7 @@ void resident_tend(struct resident *resident, uint64_t now_ns) {
 }
 
 void resident_rest(struct resident *resident) {
-#ifdef STAMPS
-if (resident->matrix_id && resident->served > 50) { leave(resident); resident_await_exit(resident); printf("[seen loaded flagged fed chain coll bar done:"); for (int i = 1; i < 9; i++) printf(" %.2f", resident->mailbox->table[i].a / 1e3); printf("]\n"); }
-#endif
-leave(resident);
+    leave(resident);
     resident->streak = 0;
     resident->streak_needed = STREAK_MIN;
 }

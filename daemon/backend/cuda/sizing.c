@@ -8,7 +8,8 @@ static const uint64_t multiplies = 18000000000;
 
 enum { UNSPLIT_BYTES = 1 << 20, SCOUTED_ROWS = 64 };
 
-static uint64_t columns_in_time(const struct backend_matrix *matrix, uint32_t rows, uint32_t dense_rows, uint32_t link_bytes) {
+static uint64_t columns_in_time(const struct backend_matrix *matrix, uint32_t rows, uint32_t dense_rows,
+                                uint32_t link_bytes) {
     uint64_t pitch = matrix->panel.pitch;
     uint64_t columns = MIN(WEIGHT_BYTES / (2 * pitch), multiplies / (pitch * rows));
     if (dense_rows > 0)
@@ -21,10 +22,12 @@ static bool is_one_slice(const struct backend_matrix *matrix, uint32_t rows, uin
     return columns_in_time(matrix, rows, rows, link_bytes) >= matrix->n;
 }
 
-/* Every copy leaves the link idle for about 3 µs, which costs a solitary stream less if its copies are long. */
+/* Every copy leaves the link idle for about 3 µs, which costs a solitary stream less if its copies are long.
+ */
 uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, bool solitary) {
     uint32_t row_bytes = 2 * matrix->panel.pitch;
-    uint32_t link_bytes = solitary && waiting_rows * row_bytes > 2 * SIZING_A_BYTES ? SIZING_A_BYTES : LINK_BYTES;
+    uint32_t link_bytes =
+        solitary && waiting_rows * row_bytes > 2 * SIZING_A_BYTES ? SIZING_A_BYTES : LINK_BYTES;
     uint32_t most = MIN(link_bytes / row_bytes, BACKEND_PASS_ROWS);
     while (most > SIZING_SLICED_ROWS && !is_one_slice(matrix, most, link_bytes))
         most = MAX(most / 2, SIZING_SLICED_ROWS);
@@ -37,7 +40,8 @@ uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows,
     return MIN(rows, most);
 }
 
-/* Until a row has a threshold, all of its scores are written out. For many rows that is worth cutting short. */
+/* Until a row has a threshold, all of its scores are written out. For many rows that is worth cutting short.
+ */
 static bool wants_scout(const struct slice *slice) {
     return slice->first_column == 0 && slice->rows - slice->dense_rows >= SCOUTED_ROWS;
 }

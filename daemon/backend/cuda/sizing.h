@@ -5,12 +5,13 @@
 #include "daemon/backend/cuda/weights.h"
 
 enum {
-    SIZING_A_BYTES = 6 << 20,     /* the most in a pass's rows of A */
-    SIZING_SLICED_ROWS = 256,     /* the most in a pass of more than one slice */
-    SIZING_VALUES = 256 * 67584,  /* the most rows × columns in a slice */
+    SIZING_A_BYTES = 6 << 20,    /* the most in a pass's rows of A */
+    SIZING_SLICED_ROWS = 256,    /* the most in a pass of more than one slice */
+    SIZING_VALUES = 256 * 67584, /* the most rows × columns in a slice */
 };
 
-/* `solitary` says that one stream of rows has the device to itself, so nobody is waiting behind its slices. */
+/* `solitary` says that one stream of rows has the device to itself, so nobody is waiting behind its slices.
+ */
 uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, bool solitary);
 uint32_t sizing_columns(const struct gpu *gpu, const struct slice *slice);
 
