@@ -76,8 +76,7 @@ class Systemd:
 
     def _has_booted(self):
         assert self._unshare.poll() is None, (self.folder / "boot.log").read_text()
-        pid = self._unshare.pid
-        children = run("pgrep", "--parent", pid, "--exact", "systemd").stdout.split()
+        children = run("pgrep", "--parent", self._unshare.pid, "--exact", "systemd").stdout.split()
         # Nothing is run inside before this: until the script has ended, /run is still the host's.
         if not children:
             return False
@@ -89,7 +88,7 @@ class Systemd:
         return Path(f"/proc/{self.pid}/root{inside}")
 
     def run(self, *command):
-        return run("nsenter", "--target", self.pid, "--all", *command)
+        return run("nsenter", "--target", self.pid, "--all", "--root", "--wd", *command)
 
     def systemctl(self, *words):
         result = self.run("systemctl", *words)
