@@ -11,7 +11,7 @@
 
 #include "clients/c/process.h"
 
-enum { DEFAULT_SPIN_US = 2000 };
+enum { DEFAULT_SPIN_US = 10000 }; /* outlasts a big product, to which a wakeup would add percents */
 
 static const char system_socket[] = "/run/matmuld/matmuld.sock";
 

@@ -108,7 +108,7 @@ typedef struct mmd_options {
     const char *socket;
     uint32_t transport; /* an mmd_transport */
     uint32_t depth;     /* requests that may be outstanding, up to MMD_DEPTH_MAX; by default 256 */
-    int64_t spin_us;    /* how long a wait for a product spins before it sleeps, or MMD_SPIN_*; 0 is 2,000 */
+    int64_t spin_us;    /* how long a wait for a product spins before it sleeps, or MMD_SPIN_*; 0 is 10 ms */
     int64_t timeout_us; /* bounds each call that has no `wait_us`, with MMD_PENDING; 0 is no bound */
 } mmd_options;
 

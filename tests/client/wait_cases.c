@@ -28,8 +28,8 @@ static void a_wait_that_ran_out_can_be_resumed(void **state) {
     assert_ok(mmd_submit(client, &request));
     uint64_t start_ns = clock_now_ns();
     assert_status(mmd_wait(client, NULL, 0), MMD_PENDING);
-    assert_status(mmd_wait(client, NULL, 5000), MMD_PENDING);
-    assert_true(clock_now_ns() - start_ns >= 5000000);
+    assert_status(mmd_wait(client, NULL, 15000), MMD_PENDING);
+    assert_true(clock_now_ns() - start_ns >= 15000000);
     resume_daemon();
     assert_ok(mmd_wait(client, NULL, MMD_FOREVER));
     assert_same_as_payload(&request);
@@ -91,7 +91,7 @@ static void signals_end_a_wait_only_on_request(void **state) {
     pause_daemon();
     signal(SIGALRM, on_alarm);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 3000}, {0, 3000}}, NULL);
-    assert_status(mmd_gemm(patient, &request, NULL, 15000), MMD_PENDING);
+    assert_status(mmd_gemm(patient, &request, NULL, 25000), MMD_PENDING);
     assert_ok(mmd_submit(client, &request));
     assert_status(mmd_wait(client, NULL, PATIENCE_US), MMD_INTERRUPTED);
     setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
