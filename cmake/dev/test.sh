@@ -14,9 +14,8 @@ run_pytest() {
         --junit-xml "$build/reports/$name.xml" "${@:3}" || status=1
 }
 
-# PyPI's PyTorch brings gigabytes of CUDA with it, so its tests use conda-forge's CPU build where that can be had.
-# Elsewhere they run if the main Python has PyTorch, and are skipped if not.
-torch_tests=tests/test_python_torch.py
+# PyPI's PyTorch brings gigabytes of CUDA with it, so tests with "torch" in their name use conda-forge's CPU build
+# where that can be had. Elsewhere they run if the main Python has PyTorch, and are skipped if not.
 torch_folder=$PWD/.venv/torch
 
 need_torch() {
@@ -38,8 +37,8 @@ dev_test() {
     need_python tests/requirements-perf-analyzer.txt --no-deps --upgrade --target .venv/perf_analyzer
     dev_build
     if (($# == 0)) && need_torch; then
-        run_pytest plain "$build" --ignore $torch_tests
-        python=$torch_folder/bin/python run_pytest torch "$build" --numprocesses 0 $torch_tests
+        run_pytest plain "$build" --ignore-glob '*torch*' -k "not torch"
+        python=$torch_folder/bin/python run_pytest torch "$build" --numprocesses 0 -k torch
     else
         run_pytest plain "$build" "$@"
     fi
