@@ -1,5 +1,7 @@
 /* Kernel time: what the plan runs for one unsliced batch that is already on the device, beside the fastest of
  * all the algorithms that cuBLASLt offers for that exact height, split-K ones included. Calls do not overlap.
+ * The daemon slices tall batches, so its plans end at 1,024 rows; here the same planner goes on to the
+ * tallest.
  *
  *   kernel_time --shapes NxK,... --heights M,... [--cold] [--verbose]
  *
@@ -13,7 +15,13 @@
 
 #include "daemon/backend/cuda/plan.h"
 
-enum { LIST_MAX = 128, PEER_WORKSPACE_BYTES = 64 << 20, COLD_BYTES = 192 << 20, ROUNDS = 3 };
+enum {
+    LIST_MAX = 128,
+    PEER_WORKSPACE_BYTES = 64 << 20,
+    COLD_BYTES = 192 << 20,
+    ROUNDS = 3,
+    PADDING_ROWS = 2048
+};
 
 struct bench {
     struct gpu gpu;
@@ -42,12 +50,11 @@ static struct product product_for(const struct bench *bench, int call, uint32_t 
     return product;
 }
 
-/* A batch taller than the plan's greatest height is that height again and again, then the rest. */
 static cudaError_t run_plan(void *context, int call, cudaStream_t stream) {
     const struct bench *bench = context;
     cudaError_t result = cudaSuccess;
-    for (uint32_t row = 0; row < bench->rows && result == cudaSuccess; row += BACKEND_PASS_ROWS) {
-        uint32_t rows = MIN(bench->rows - row, BACKEND_PASS_ROWS);
+    for (uint32_t row = 0, rows = 0; row < bench->rows && result == cudaSuccess; row += rows) {
+        rows = plan_first_piece(bench->plan, bench->rows - row);
         struct product product = product_for(bench, call, row, rows);
         result = method_launch(&bench->gpu, plan_fastest(bench->plan, rows), &product, stream);
     }
@@ -117,7 +124,8 @@ static bool measure(struct bench *bench, const char *separator) {
         printf("%s{\"n\":%u,\"k\":%u,\"m\":%u,\"cold\":%s,\"ours_us\":%.2f,\"cublaslt_us\":%.2f,\"own_kernel_"
                "us\":%.2f,\"kernel\":\"%s\"}",
                separator, panel->columns, panel->pitch, bench->rows, bench->cold ? "true" : "false", plan_us,
-               peer_us, own_us, method_name(plan_fastest(bench->plan, bench->rows), name));
+               peer_us, own_us,
+               method_name(plan_fastest(bench->plan, plan_first_piece(bench->plan, bench->rows)), name));
     return timed;
 }
 
@@ -131,13 +139,14 @@ static bool measure_shape(struct bench *bench, uint32_t n, uint32_t k, const uin
     uint32_t tallest = 0;
     for (size_t i = 0; i < count; i++)
         tallest = MAX(tallest, heights[i]);
+    bench->planner.unsliced_rows = tallest;
     bench->b_bytes = 2ULL * n * k;
     bench->copy_count = bench->cold ? (int)MIN(COLD_BYTES / bench->b_bytes + 1, 48) : 1;
     size_t copies_bytes = (size_t)bench->copy_count * bench->b_bytes;
 
     bool fine = planner_get(&bench->planner, panel, &bench->plan, error) &&
                 trial_open(&bench->trial, &bench->gpu, &bench->kernels, panel,
-                           round_up(tallest, BACKEND_PASS_ROWS), error) &&
+                           round_up(tallest, 8) + PADDING_ROWS, error) &&
                 gpu_allocate(&bench->gpu, copies_bytes, 0, &bench->copies, error);
     for (size_t at = 0; at < copies_bytes && fine; at += bench->b_bytes)
         fine = gpu_check(cudaMemcpyAsync(gpu_pointer(bench->copies + at), gpu_pointer(bench->trial.b),

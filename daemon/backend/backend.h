@@ -131,6 +131,7 @@ struct backend_config {
     const char *name;               /* "cuda" or "cpu" */
     int device;                     /* cuda */
     int64_t spin_us;                /* 0 never, -1 always */
+    bool resident;                  /* cuda: whether a kernel may stay on the device between requests */
     int cpu_threads;                /* 0 for one on each core */
     const char *cpu_isa;            /* "auto", "avx512", "avx2" or "portable" */
     void (*note)(const char *line); /* receives lines for the debug log; may be NULL */

@@ -8,6 +8,9 @@
 extern "C" __device__ float matmuld_epilogue(float x, int n, const float *v);
 constexpr bool HAS_EPILOGUE = true;
 #else
+DEVICE float matmuld_epilogue(float x, int, const float *) {
+    return x;
+}
 constexpr bool HAS_EPILOGUE = false;
 #endif
 
@@ -27,6 +30,7 @@ DEVICE RowTarget row_target(const finish_params &p, uint32_t row) {
     return {entry.c, entry.output, threshold};
 }
 
+/* Rounds and stores the first `count` of four values from column `n` on. */
 DEVICE void store_dense(const finish_params &p, RowTarget target, uint32_t n, const float (&x)[4],
                         int count) {
     if (target.output == OUTPUT_F32) {
@@ -61,7 +65,6 @@ DEVICE float4 finish(const finish_params &p, RowTarget target, uint32_t column, 
     uint32_t n = p.first_column + column;
     if (count <= 0 || target.output == OUTPUT_NONE)
         return values;
-#ifdef LINKED_EPILOGUE
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         /* Padding repeats the last real column, so that the epilogue never sees an n beyond N. */
@@ -69,7 +72,6 @@ DEVICE float4 finish(const finish_params &p, RowTarget target, uint32_t column, 
         x[i] = matmuld_epilogue(x[i], static_cast<int>(real),
                                 at<const float>(p.vectors) + real * p.vector_count);
     }
-#endif
     if (target.output <= OUTPUT_F32)
         store_dense(p, target, n, x, count);
     return make_float4(x[0], x[1], x[2], x[3]);

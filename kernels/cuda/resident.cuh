@@ -1,12 +1,11 @@
 /* The resident kernel, for sm_90a: B stays in shared memory, and requests are posted through host memory, one
  * at a time. Every block works on its own columns. Besides, the link warps of the first blocks are *relays*,
  * which bring A across the link, once, into L2, and those of the next blocks are *collectors*, which pick up
- * the accumulators and finish them in long runs. Rows move through in order, so on a taller request the link
+ * the results and store them in long runs. Rows move through in order, so on a taller request the link
  * works in both directions while the chains run. Every wait for another block gives up after `patience_ns`.
  */
 #pragma once
 
-#include "kernels/cuda/finish.cuh"
 #include "kernels/cuda/resident_work.cuh"
 
 /* A warp takes one stage of one group of 8 rows. One SM cannot fill the link, so neighbouring stages go to
@@ -57,9 +56,9 @@ DEVICE bool collect(const resident_params &p, const Post &post, const resident_r
             }))
             return false;
         RowTarget target = {c & ~1ULL, static_cast<uint32_t>(c & 1 ? OUTPUT_F32 : OUTPUT_NARROW), 0};
-        finish(p.finish, target, column,
-               make_float4(__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z),
-                           __uint_as_float(v.w)));
+        float x[4] = {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
+        if (column < p.finish.columns)
+            store_dense(p.finish, target, column, x, static_cast<int>(min(4, p.finish.columns - column)));
         if (present)
             __stcg(at<uint4>(from),
                    make_uint4(RESIDENT_EMPTY, RESIDENT_EMPTY, RESIDENT_EMPTY, RESIDENT_EMPTY));

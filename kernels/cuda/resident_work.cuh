@@ -4,8 +4,8 @@
 #pragma once
 
 #include "kernels/cuda/feed.cuh"
+#include "kernels/cuda/finish.cuh"
 #include "kernels/cuda/resident_post.cuh"
-#include "kernels/cuda/rows.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
 constexpr uint32_t BAND_ROWS = 32;
@@ -18,6 +18,12 @@ DEVICE uint32_t weights_bytes(const resident_params &p) {
 
 DEVICE uint32_t own_columns(const resident_params &p) {
     return min(p.block_columns, p.columns - min(p.columns, blockIdx.x * p.block_columns));
+}
+
+/* In shared memory come the block's columns of B, the ring, and then its columns' vectors. */
+DEVICE float *own_vectors(const resident_params &p) {
+    return static_cast<float *>(
+        __cvta_shared_to_generic(dynamic_shared() + weights_bytes(p) + RESIDENT_SLOTS * RESIDENT_SLOT_BYTES));
 }
 
 /* The groups of 8 rows in the band that starts `rows_left` from the end. */
@@ -34,6 +40,10 @@ DEVICE void weights_load(const resident_params &p, uint32_t warp) {
             copy_async(to, from + (k < p.pitch ? 2 * k : 0), k < p.pitch);
     }
     copies_commit();
+    uint32_t count = p.finish.vector_count, first = blockIdx.x * p.block_columns * count;
+    for (uint32_t i = threadIdx.x; i < p.block_columns * count && first + i < p.finish.columns * count;
+         i += 128)
+        own_vectors(p)[i] = at<float>(p.finish.vectors)[first + i];
     copies_wait<0>();
     fence_for_async_reads();
     sync_some(WORKER_BARRIER, 128);
@@ -97,34 +107,49 @@ DEVICE void band_accumulate(const resident_params &p, Ring &ring, uint32_t colum
 }
 
 template <int ROWS>
-DEVICE void band_multiply(const resident_params &p, const Post &post, Ring &ring, uint32_t row,
-                          uint32_t column, const volatile bool &abandoned) {
+DEVICE void band_multiply(const resident_params &p, Ring &ring, uint32_t column, float *tile) {
     float c[ROWS / 2] = {};
     if (p.finish.bf16)
         band_accumulate<true, ROWS>(p, ring, column, c);
     else
         band_accumulate<false, ROWS>(p, ring, column, c);
-    column += threadIdx.x / 32 * 16;
-    if (column >= own_columns(p) || abandoned)
-        return;
-    column += blockIdx.x * p.block_columns;
+    sync_some(WORKER_BARRIER, 128);
 #pragma unroll
-    for (int i = 0; i < ROWS / 2; i++) {
-        uint32_t own_row = row + i / 4 * 8 + accumulator_row(i % 4);
-        if (own_row < post.rows())
-            __stcg(at<float>(result_at(p, own_row, column + accumulator_column(i % 4))), canonical(c[i]));
+    for (int row = 0; row < ROWS; row += 8)
+        accumulators_store(tile + row * TILE_PITCH<64> + threadIdx.x / 32 * 16, TILE_PITCH<64>, c + row / 2);
+    sync_some(WORKER_BARRIER, 128);
+}
+
+/* The epilogue runs here, on every SM, rather than on the few that collect. Eight rows × 16 columns at a
+ * time. */
+DEVICE void band_hand_over(const resident_params &p, const float *tile, uint32_t first_row, uint32_t rows,
+                           uint32_t first_column) {
+    uint32_t width = min(64, own_columns(p) - first_column);
+    for (uint32_t i = threadIdx.x % 16; i < width; i += 16) {
+        uint32_t column = first_column + i, n = blockIdx.x * p.block_columns + column;
+        const float *vectors = own_vectors(p) + column * p.finish.vector_count;
+#pragma unroll 2
+        for (uint32_t row = threadIdx.x / 16; row < rows; row += 8) {
+            float x = n < p.finish.columns
+                          ? matmuld_epilogue(tile[row * TILE_PITCH<64> + i], static_cast<int>(n), vectors)
+                          : 0;
+            __stcg(at<float>(result_at(p, first_row + row, n)), canonical(x));
+        }
     }
 }
 
 DEVICE void work(const resident_params &p, const Post &post, Ring &ring, const volatile bool &abandoned) {
+    __shared__ float tile[BAND_ROWS * TILE_PITCH<64>];
     uint32_t rows = __shfl_sync(WHOLE_WARP, post.rows(), 0);
     for (uint32_t row = 0; row < rows; row += BAND_ROWS) {
         for (uint32_t column = 0; column < own_columns(p); column += 64) {
             switch (band_groups(rows - row)) {
-            case 1: band_multiply<8>(p, post, ring, row, column, abandoned); break;
-            case 2: band_multiply<16>(p, post, ring, row, column, abandoned); break;
-            default: band_multiply<32>(p, post, ring, row, column, abandoned);
+            case 1: band_multiply<8>(p, ring, column, tile); break;
+            case 2: band_multiply<16>(p, ring, column, tile); break;
+            default: band_multiply<32>(p, ring, column, tile);
             }
+            if (!abandoned)
+                band_hand_over(p, tile, row, min(BAND_ROWS, rows - row), column);
         }
     }
 }

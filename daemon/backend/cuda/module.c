@@ -141,7 +141,7 @@ bool matmuld_backend_open(const struct backend_config *config, struct backend **
         return false;
     }
     if (!kernels_load(&cuda->kernels, &cuda->gpu, &cuda->backend.info, error) ||
-        !pipeline_open(&cuda->pipeline, &cuda->gpu, config->spin_us != 0, error)) {
+        !pipeline_open(&cuda->pipeline, &cuda->gpu, config->resident && config->spin_us != 0, error)) {
         if (error->status == STATUS_OVERLOADED)
             error->status = STATUS_UNAVAILABLE; /* another process has filled the GPU, and may end */
         close_backend(&cuda->backend);

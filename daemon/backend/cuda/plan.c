@@ -6,8 +6,9 @@
 
 #include "proto/clock.h"
 
-static const uint32_t heights[] = {
-    8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 896, BACKEND_PASS_ROWS};
+static const uint32_t heights[] = {8,    16,   24,   32,   40,   48,   64,    96,    128,   160,
+                                   192,  256,  320,  384,  512,  640,  768,   896,   960,   1024,
+                                   1536, 2048, 3072, 4096, 6144, 8192, 10240, 12288, 14336, 16384};
 enum { HEIGHTS = COUNT_OF(heights) };
 
 enum {
@@ -163,7 +164,12 @@ static bool make_plan(struct planner *planner, struct plan *plan, struct error *
     for (size_t step = 0; step < HEIGHTS; step++)
         plan->own[step].time_us = plan->fastest[step].time_us = INFINITY;
     size_t steps = HEIGHTS;
-    while ((uint64_t)heights[steps - 1] * MAX(plan->panel.columns, plan->panel.pitch) > TRIAL_VALUES_MAX)
+    uint32_t tallest = MIN(TRIAL_VALUES_MAX / MAX(plan->panel.columns, plan->panel.pitch), BACKEND_PASS_ROWS);
+    if (planner->unsliced_rows > BACKEND_PASS_ROWS) {
+        tallest = planner->unsliced_rows;
+        planning.deadline_ns = UINT64_MAX;
+    }
+    while (heights[steps - 2] >= tallest)
         steps--;
 
     bool made =
@@ -230,4 +236,27 @@ const struct method *plan_own(const struct plan *plan, uint32_t rows) {
 
 const struct method *plan_fastest(const struct plan *plan, uint32_t rows) {
     return &plan->fastest[step_for(rows)].method;
+}
+
+/* The time for these rows, and the height of the first piece: all of them, or a height that needs no padding.
+ */
+static float split(const struct plan *plan, uint32_t rows,
+                   uint32_t *first_rows) { // NOLINT(misc-no-recursion)
+    size_t step = step_for(rows);
+    float whole_us = rows <= heights[step] ? plan->fastest[step].time_us : INFINITY;
+    *first_rows = rows;
+    if (rows <= BACKEND_PASS_ROWS || rows == heights[step])
+        return whole_us;
+    step -= rows < heights[step];
+    uint32_t next_rows = 0;
+    float pieces_us = plan->fastest[step].time_us + split(plan, rows - heights[step], &next_rows);
+    if (pieces_us < whole_us)
+        *first_rows = heights[step];
+    return fminf(whole_us, pieces_us);
+}
+
+uint32_t plan_first_piece(const struct plan *plan, uint32_t rows) {
+    uint32_t first_rows = 0;
+    (void)split(plan, rows, &first_rows);
+    return first_rows;
 }

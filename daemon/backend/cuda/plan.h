@@ -13,6 +13,8 @@ struct planner {
     const struct kernels *kernels;
     cublasLtHandle_t library;
     struct plan *plans;
+    /* For timing batches taller than any pass: plans then reach this height, however long that takes. */
+    uint32_t unsliced_rows;
 };
 
 /* The panel that a matrix of this shape is planned by: all of it, unless it is tall. */
@@ -23,9 +25,12 @@ MUST_CHECK bool planner_get(struct planner *planner, struct panel panel, struct 
 void planner_put(struct planner *planner, struct plan *plan);
 void planner_close(struct planner *planner);
 
-/* For up to BACKEND_PASS_ROWS rows. Our own kernels take any columns and any outputs; the fastest of all may
+/* Our own kernels take any columns and any outputs; the fastest of all may
  * be cuBLASLt, and then takes only the whole panel, under the terms that method.h gives. */
 const struct method *plan_own(const struct plan *plan, uint32_t rows);
 const struct method *plan_fastest(const struct plan *plan, uint32_t rows);
+
+/* A batch taller than any pass may be quicker in pieces than padded. Gives the rows of its first piece. */
+uint32_t plan_first_piece(const struct plan *plan, uint32_t rows);
 
 #endif

@@ -60,7 +60,8 @@ static uint32_t block_columns(const struct resident *resident, const struct back
 
 static uint64_t shared_bytes(const struct resident *resident, const struct backend_matrix *matrix) {
     return 1024 + RESIDENT_SLOTS * RESIDENT_SLOT_BYTES +
-           2ULL * block_columns(resident, matrix) * round_up(matrix->k, STAGE_K);
+           block_columns(resident, matrix) *
+               (2ULL * round_up(matrix->k, STAGE_K) + sizeof(float) * matrix->vector_count);
 }
 
 /* 0 if the matrix does not fit on the chip. */

@@ -145,7 +145,10 @@ static cudaError_t record(cudaStream_t stream, trial_work *work, void *context, 
 
 static cudaError_t replay(const struct trial *trial, cudaGraphExec_t runnable, float *time_ms) {
     cudaStream_t stream = trial->gpu->loader_stream;
-    cudaError_t result = cudaEventRecord(trial->began, stream);
+    /* The first run keeps the device busy while the second is submitted. */
+    cudaError_t result = cudaGraphLaunch(runnable, stream);
+    if (result == cudaSuccess)
+        result = cudaEventRecord(trial->began, stream);
     if (result == cudaSuccess)
         result = cudaGraphLaunch(runnable, stream);
     if (result == cudaSuccess)
