@@ -88,10 +88,15 @@ bool jitlink_link(struct span kernels, struct span epilogue, const char *target,
                   struct error *log) {
     char architecture[48];
     (void)snprintf(architecture, sizeof architecture, "-arch=%s", target);
-    /* The kernels compile side by side, on half of the cores: the daemon may be serving on the others. */
-    char threads[48];
-    (void)snprintf(threads, sizeof threads, "-split-compile=%u", (uv_available_parallelism() + 1) / 2);
-    const char *options[] = {architecture, "-lto", threads, COMPILER_EXACT_OPTIONS};
+    /* The kernels compile side by side, on half of the cores: the daemon may be serving on the others.
+     * The optimiser and the assembler each need telling. -split-compile-extended would cover both, but leaves
+     * external calls in the kernels, which serialise wgmma. */
+    unsigned threads = (uv_available_parallelism() + 1) / 2;
+    char optimiser[48];
+    char assembler[48];
+    (void)snprintf(optimiser, sizeof optimiser, "-split-compile=%u", threads);
+    (void)snprintf(assembler, sizeof assembler, "-Xptxas=--split-compile=%u", threads);
+    const char *options[] = {architecture, "-lto", optimiser, assembler, COMPILER_EXACT_OPTIONS};
 
     void *linker = NULL;
     int failure = jitlink.Create(&linker, COUNT_OF(options), options);
