@@ -45,6 +45,13 @@ float matmuld_epilogue(float x, int n, const float *v) {
 }
 """
 
+TRIVIAL_NUMBA = """
+from numba import cuda, types
+def same(x):
+    return x
+cuda.compile(same, types.float32(types.float32), device=True, cc=(8, 0))
+"""
+
 
 def users_c(x, n, v):
     pieces = (1 + n % 3) if n % 2 == 0 else -2 * (4 + n % 3)
@@ -178,6 +185,9 @@ class TestLibraries:
         (tmp_path / "epilogue.py").write_text(doc_block("epilogues.md", "python", "numba"))
         env = {"CUDA_HOME": Path(need("nvcc")).resolve().parents[1], "NUMBA_DUMP_LLVM": 1}
         result = run(python, "epilogue.py", cwd=tmp_path, env=env)
+        if result.returncode != 0 and (trivial := run(python, "-c", TRIVIAL_NUMBA, env=env)).returncode != 0:
+            reason = trivial.stderr.strip().rpartition("\n")[2]
+            pytest.skip(f"this numba-cuda cannot compile even a trivial function: {reason}")
         assert result.returncode == 0, result.stderr
         (tmp_path / "epilogue.ll").write_text(result.stdout)
         assert "ex2.approx" in emitted("ptx", epilogue_ir=tmp_path / "epilogue.ll")
