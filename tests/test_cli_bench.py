@@ -78,6 +78,14 @@ def test_float64_tells_one_random_matrix_from_another(daemon):
     assert "in float64" in result.stderr
 
 
+@pytest.mark.cpu_only
+def test_a_search_that_misses_the_last_rows_is_caught(start_daemon):
+    daemon = start_daemon({"blind": {"random": "40x24", "epilogue": "n < 39 ? x : -inf"}})
+    result = bench(daemon.socket, "--random-seed", 0, "--top-k", 2, "--requests", 1)
+    assert result.returncode == 3
+    assert "as the best score, but column 39" in result.stderr
+
+
 def test_a_terminal_shows_progress_and_an_interrupt_still_reports(daemon):
     ours, theirs = pty.openpty()
     command = [MATMULCTL, "bench", "--socket", daemon.socket, "--seconds", "1000", "--rate", "100"]

@@ -97,6 +97,8 @@ def search(session: Session) -> Iterator[Figure]:
 def huge(session: Session) -> Iterator[Figure]:
     shape = shape_text(session.scale.huge)
     yield Figure(f"generate and load {shape}", session.serve({"huge": {"random": shape}}), "s")
+    # Not timed: it has values of whole rows, as far as the last column, checked against float64.
+    session.bench(0.01, matrix="huge", heights=1, random_seed=0)
     runs = session.bench(0.2, matrix="huge", heights="1,64", top_k=TOP_K, random_seed=0)
     for run in runs:
         yield Figure(f"top 10 of {shape} M={run['heights'][0]}", run["p50_us"], "us")

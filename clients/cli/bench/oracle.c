@@ -9,7 +9,7 @@
 #include "proto/product.h"
 #include "proto/random_matrix.h"
 
-enum { FLOAT64_COLUMNS = 8 };
+enum { FLOAT64_COLUMNS = 8, SOUGHT_ROWS = 8 };
 
 /* Room for checking one row's result. */
 struct scratch {
@@ -53,6 +53,42 @@ static double dot_with_random_row(const struct oracle *oracle, struct scratch *s
     return sum;
 }
 
+static bool multiply_row(struct cli *cli, const struct oracle *oracle, const void *row, void *c,
+                         mmd_result *result) {
+    mmd_request request = oracle->request;
+    request.m = 1;
+    request.a = row;
+    request.c = c;
+    request.c_bytes = oracle->result_bytes;
+    *result = (mmd_result){.size = sizeof *result};
+    return cli_check(cli, mmd_gemm(cli->client, &request, result, cli_wait_us(cli)));
+}
+
+/* Right values do not show that a search looked everywhere. So rows of the matrix, from its first to its
+ * last, are the queries: each one's best score is at least its product with itself. */
+static bool check_none_is_missed(struct cli *cli, const struct oracle *oracle, struct scratch *scratch,
+                                 uint64_t seed) {
+    enum dtype dtype = (enum dtype)oracle->matrix.dtype;
+    uint32_t k = (uint32_t)oracle->matrix.k;
+    for (uint64_t i = 0; i < SOUGHT_ROWS; i++) {
+        uint64_t column = i * (oracle->matrix.n - 1) / (SOUGHT_ROWS - 1);
+        random_matrix_row(seed, column, k, scratch->a);
+        dtype_narrow(dtype, scratch->a, scratch->rounded, k);
+        dtype_widen(dtype, scratch->rounded, scratch->a, k);
+        mmd_result result;
+        if (!multiply_row(cli, oracle, scratch->rounded, scratch->c, &result))
+            return false;
+        float best = *(const float *)scratch->c;
+        double own = dot_with_random_row(oracle, scratch, seed, column);
+        if (!(best >= 0.99 * own))
+            return cli_fail(cli, FAILURE_WRONG,
+                            "WRONG RESULT: matrix \"%s\" gave %g as the best score, but column %" PRIu64
+                            " of a random matrix of seed %" PRIu64 " gives %g in float64",
+                            oracle->matrix.name, best, column, seed, own);
+    }
+    return true;
+}
+
 /* Checks values spread over the row, each stock row taking different ones. */
 static bool check_in_float64(struct cli *cli, const struct oracle *oracle, struct scratch *scratch,
                              const mmd_result *result, uint64_t seed, unsigned stock) {
@@ -82,20 +118,16 @@ static bool learn_stock(struct cli *cli, struct oracle *oracle, const struct set
         char *row = oracle->rows + stock * oracle->row_bytes;
         random_matrix_row(fresh_seed, stock, (uint32_t)oracle->matrix.k, scratch->a);
         dtype_narrow((enum dtype)oracle->matrix.dtype, scratch->a, row, oracle->matrix.k);
-        mmd_request request = oracle->request;
-        request.m = 1;
-        request.a = row;
-        request.c = scratch->c;
-        request.c_bytes = oracle->result_bytes;
-        mmd_result result = {.size = sizeof result};
-        if (!cli_check(cli, mmd_gemm(cli->client, &request, &result, cli_wait_us(cli))) ||
+        mmd_result result;
+        if (!multiply_row(cli, oracle, row, scratch->c, &result) ||
             !oracle_agrees(oracle, &result, scratch->c, 0, stock))
             return false;
         if (settings->random_seed != NO_RANDOM_SEED &&
             !check_in_float64(cli, oracle, scratch, &result, (uint64_t)settings->random_seed, stock))
             return false;
     }
-    return true;
+    return settings->random_seed == NO_RANDOM_SEED || oracle->request.top_k == 0 ||
+           check_none_is_missed(cli, oracle, scratch, (uint64_t)settings->random_seed);
 }
 
 static size_t result_row_bytes(const mmd_request *request, const mmd_matrix *matrix) {
