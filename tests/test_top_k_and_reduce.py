@@ -139,6 +139,26 @@ def test_reductions_are_right_and_have_the_same_bits_at_any_height(daemon, weigh
                 assert_same_bits(wire.gemm(a[rows], matrix=name, reduce=reduction), result[rows])
 
 
+@pytest.mark.plain_build
+def test_answers_do_not_depend_on_where_a_long_matrix_is_sliced(start_daemon):
+    """A GPU takes this N in three slices for few rows, and cuts it elsewhere for 66 and for 258."""
+    daemon = start_daemon({"long": small_integers(280_001, 4)})
+    a = awkward_rows(6)
+    scores = scores_of(daemon, "long", a)
+    order = ranking(scores)
+    with daemon.connect() as wire:
+        for copies, k in ((1, 1), (1, 10), (1, 1024), (11, 1024), (43, 10)):
+            wire.send_gemm(np.tile(a, (copies, 1)), top_k=k)
+            reply = wire.receive()
+            assert_same_bits(reply.indices, np.tile(order[:, :k], (copies, 1)))
+            assert_same_bits(reply.array, np.tile(np.take_along_axis(scores, order[:, :k], 1), (copies, 1)))
+        for reduction in REDUCTIONS:
+            result = wire.gemm(a, reduce=reduction)
+            assert_reduced(result, scores, reduction)
+            if reduction in ("sum", "logsumexp"):
+                assert_same_bits(wire.gemm(np.tile(a, (11, 1)), reduce=reduction), np.tile(result, (11, 1)))
+
+
 def test_one_batch_serves_every_kind_of_output(daemon, start_daemon, weights):
     kinds = [{"top_k": k} for k in (1, 1024, 7, 64)] + [{"reduce": r} for r in REDUCTIONS]
     kinds += [{}, {"out_dtype": "f32"}, {"top_k": 3}]
