@@ -157,18 +157,36 @@ def test_raw_ir_runs_on_the_gpu_without_contraction(start_daemon):
         assert_same_bits(daemon.gemm(a, matrix="raw", out_dtype="f32"), np.where(n < 8, total, -total))
 
 
-@pytest.mark.plain_build
-def test_gpt2_layer_and_head_agree_with_float64(start_daemon):
+def serve_gpt2(start_daemon, name):
+    """Serves one matrix of the docs' config. Returns the daemon, and GPT-2's file opened."""
     path = model_file("openai-community/gpt2")
-    matrices = json.loads(doc_block("epilogues.md", "json", "c_fc"))["matrices"]
-    daemon = start_daemon({name: {**entry, "file": path} for name, entry in matrices.items()})
-    with safe_open(path, "numpy") as model:
-        weight, bias, wte = map(model.get_tensor, ("h.0.mlp.c_fc.weight", "h.0.mlp.c_fc.bias", "wte.weight"))
-    wte = wte.astype(np.float16)
+    entry = json.loads(doc_block("epilogues.md", "json", "c_fc"))["matrices"][name]
+    model = safe_open(path, "numpy")
+    if entry["tensor"] not in list(model.keys()):
+        pytest.skip(f"this cut of GPT-2 has no {entry['tensor']}")
+    return start_daemon({name: {**entry, "file": path}}), model
 
-    a = wte[::50][:20] * 8
+
+def hidden_states(wte):
+    """Twenty words from all over the table, the last one among them."""
+    return wte[np.linspace(0, len(wte) - 1, 20, dtype=int)].astype(np.float16) * 8
+
+
+@pytest.mark.plain_build
+def test_gpt2s_layer_agrees_with_float64(start_daemon):
+    daemon, model = serve_gpt2(start_daemon, "mlp")
+    weight, bias = map(model.get_tensor, ("h.0.mlp.c_fc.weight", "h.0.mlp.c_fc.bias"))
+    a = hidden_states(model.get_slice("wte.weight")[:1000])
     assert_right(daemon.gemm(a, matrix="mlp"), gelu_tanh(reference(a, weight.T.astype(np.float16)) + bias))
+
+
+@pytest.mark.plain_build
+def test_gpt2s_head_agrees_with_float64(start_daemon):
+    daemon, model = serve_gpt2(start_daemon, "head")
+    wte = model.get_tensor("wte.weight").astype(np.float16)
+    a = hidden_states(wte)
     logits = reference(a, wte)
-    best = daemon.call("gemm", a.tobytes(), matrix="head", shape=a.shape, dtype="f16", top_k=5)
-    np.testing.assert_allclose(best.array, -np.sort(-logits)[:, :5], rtol=2e-5)
-    np.testing.assert_allclose(best.array, np.take_along_axis(logits, best.indices, 1), rtol=2e-5)
+    for m in (1, len(a)):
+        best = daemon.call("gemm", a[-m:].tobytes(), matrix="head", shape=a[-m:].shape, dtype="f16", top_k=5)
+        np.testing.assert_allclose(best.array, -np.sort(-logits[-m:])[:, :5], rtol=2e-5)
+        np.testing.assert_allclose(best.array, np.take_along_axis(logits[-m:], best.indices, 1), rtol=2e-5)
