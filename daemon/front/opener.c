@@ -26,7 +26,7 @@ static void open_device(uv_work_t *work) {
     struct backend_config backend_config = {.name = options->backend,
                                             .device = (int)options->device,
                                             .spin_us = options->spin_us,
-                                            .resident = true,
+                                            .resident = options->engine.resident,
                                             .cpu_threads = (int)options->cpu.threads,
                                             .cpu_isa = options->cpu.isa,
                                             .note = note};

@@ -26,6 +26,9 @@ const struct option_row option_table[] = {
      .help = "How long threads and the resident kernel stay awake after a request; 0 never, -1 always."},
     {OPTION(engine.cpu, INTEGER), .initial = "-1", .min = -1, .max = 1023,
      .help = "The core to pin the engine thread to; -1 for none."},
+    {OPTION(engine.resident, BOOLEAN), .initial = "true",
+     .help =
+         "Keep a kernel on the GPU between few-row requests. Turn it off if other programs need that GPU."},
     {OPTION(cpu.threads, INTEGER), .initial = "0", .max = 1024,
      .help = "Threads of the CPU backend; 0 for one on each core."},
     {OPTION(cpu.isa, CHOICE), .initial = "auto", .choices = "auto|avx512|avx2|portable",

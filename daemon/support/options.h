@@ -27,6 +27,7 @@ struct options {
     int64_t spin_us;
     struct {
         int64_t cpu;
+        bool resident;
     } engine;
     struct {
         int64_t threads;
