@@ -1,5 +1,6 @@
 """Sections on shared memory: latency against cuBLASLt in process, and throughput against the link."""
 
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from suite.scale import shape_text
 from suite.session import FAST_RATE, FAST_RATE_S, HEIGHT_S, REFERENCE, SLOW_RATE, SLOW_RATE_S, Session
 
 PIPELINE_DEPTH = 64
+ALTERNATING_ROUNDS = 3
 
 
 def one_row(session: Session) -> Iterator[Figure]:
@@ -64,22 +66,25 @@ def stream(session: Session) -> Iterator[Figure]:
 
 
 def alternating(session: Session) -> Iterator[Figure]:
-    """With spin_us=0 there is no resident kernel, so that daemon is the baseline."""
+    """The resident kernel starts on the second of a run, so short runs are what could lose by it."""
     other = {"other": {"random": f"{shape_text(session.scale.reference)}:1"}}
     patterns: dict[str, dict[str, Any]] = {
         "two matrices": {"matrix": [REFERENCE, "other"]},
-        "M=1,64": {"heights": "1,64", "mix": True},
-        "M=1,1,1,1,1,1,1,64": {"heights": "1,1,1,1,1,1,1,64", "mix": True},
+        "two matrices, twice each,": {"matrix": [REFERENCE, REFERENCE, "other", "other"]},
+        "M=1 and 64": {"heights": "1,64", "mix": True},
+        "M=1 twice and 289": {"heights": "1,1,289", "mix": True},
+        "M=1 nine times and 289": {"heights": listed([1] * 9 + [289]), "mix": True},
     }
-    plain = session.new_daemon(session.reference | other, spin_us=0)
+    plain = session.new_daemon(session.reference | other, engine={"resident": False})
     try:
         session.serve(other)
         plain.wait_ready()
         for name, flags in patterns.items():
-            (ours,) = session.bench(0.15, **flags)
-            (theirs,) = session.bench(0.15, plain, **flags)
-            yield Figure(
-                f"{name} in turn vs spin_us=0", ours["mean_us"], "us", theirs["mean_us"], at_most_times(1)
-            )
+            rounds = [
+                [session.bench(0.05, daemon, **flags)[0]["mean_us"] for daemon in (session.daemon, plain)]
+                for _ in range(ALTERNATING_ROUNDS if session.on_gpu else 1)
+            ]
+            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+            yield Figure(f"{name} in turn vs not resident", ours, "us", theirs, at_most_times(1))
     finally:
         plain.stop()

@@ -31,7 +31,7 @@ SECTIONS = [
     ),
     Section("stream", "core", rings.stream, 20, "the largest height, alone and beside single rows"),
     Section("idle", "core", serving.idle, 15, "CPU and GPU use with no traffic"),
-    Section("alternating", "core", rings.alternating, 20, "matrices and heights in turn, against spin_us=0"),
+    Section("alternating", "core", rings.alternating, 30, "mixed traffic, against no resident kernel"),
     Section("server", "core", serving.server, 60, "payloads against an asyncio and PyTorch server"),
     Section("kernels-warm", "kernels", kernels.warm, 40, "kernel time against cuBLASLt, B in the cache"),
     Section("kernels-cold", "kernels", kernels.cold, 40, "the same with B not in the cache"),
