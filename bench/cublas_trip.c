@@ -4,12 +4,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "clients/cli/histogram.h"
+#include "proto/clock.h"
 #include "proto/random_matrix.h"
 
 enum {
     WORKSPACE_BYTES = 64 << 20,
     ALGORITHMS_MAX = 32,
     REPLAYS = 5,
+    TRIAL_TRIPS = 101,
+    TRIAL_ROWS_MAX = 1024, /* above this, the link's noise would hide the kernels' differences */
     DISTINCT_ROWS = 1021,
     SEED_A = 1,
     SEED_B = 2
@@ -149,13 +153,31 @@ static bool time_algorithm(struct trip *trip, const cublasLtMatmulAlgo_t *algori
     return true;
 }
 
+/* A short trip also pays for its algorithm's launches, so the fastest kernel need not give the fastest trip.
+ */
+static bool time_trips(struct trip *trip, const cublasLtMatmulAlgo_t *algorithm, double *us,
+                       struct error *error) {
+    static struct histogram latencies;
+    memset(&latencies, 0, sizeof latencies);
+    struct trip trial = *trip;
+    trial.algorithm = *algorithm;
+    for (int i = 0; i < TRIAL_TRIPS; i++) {
+        uint64_t began_ns = clock_now_ns();
+        if (!trip_run(&trial, error))
+            return false;
+        histogram_add(&latencies, clock_now_ns() - began_ns);
+    }
+    *us = histogram_quantile_us(&latencies, 0.5);
+    return true;
+}
+
 static bool choose_algorithm(struct trip *trip, struct error *error) {
     cublasLtMatmulHeuristicResult_t offers[ALGORITHMS_MAX];
     int count = 0;
     TRY(cublasLtMatmulAlgoGetHeuristic(trip->handle, trip->operation, trip->b_layout, trip->a_layout,
                                        trip->c_layout, trip->c_layout, trip->preference, ALGORITHMS_MAX,
                                        offers, &count));
-    trip->kernel_us = INFINITY;
+    double least_us = INFINITY;
     for (int i = 0; i < count; i++) {
         /* This first call also loads the kernel, which is best not done during a capture. */
         if (offers[i].state != CUBLAS_STATUS_SUCCESS ||
@@ -163,16 +185,16 @@ static bool choose_algorithm(struct trip *trip, struct error *error) {
             continue;
         TRY(cudaStreamSynchronize(trip->stream));
         double us = 0;
-        if (!time_algorithm(trip, &offers[i].algo, &us, error))
+        if (!(trip->m <= TRIAL_ROWS_MAX ? time_trips : time_algorithm)(trip, &offers[i].algo, &us, error))
             return false;
-        if (us < trip->kernel_us) {
-            trip->kernel_us = us;
+        if (us < least_us) {
+            least_us = us;
             trip->algorithm = offers[i].algo;
         }
     }
-    if (isinf(trip->kernel_us))
+    if (isinf(least_us))
         return error_set(error, STATUS_DEVICE_FAILED, "cuBLASLt offers no algorithm for M=%u", trip->m);
-    return true;
+    return time_algorithm(trip, &trip->algorithm, &trip->kernel_us, error);
 }
 
 /* The last value of the result, in float64. NaN if there is no memory to compute it. */
