@@ -33,7 +33,7 @@ bool settings_parse(struct cli *cli, struct settings *settings) {
          .integer = &settings->requests, .min = 1, .max = 1e12},
         {"warm-up", "SECONDS", "untimed traffic before each run (0.05)", .real = &settings->warm_up_s,
          .max = SECONDS_MAX},
-        {"spin-us", "US", "how long a client spins for a reply before it sleeps; 0 never, -1 always (2000)",
+        {"spin-us", "US", "how long a client spins for a reply before it sleeps; 0 never, -1 always (10000)",
          .integer = &settings->spin_us, .min = -1, .max = 1e9},
         {"top-k", "K", "ask for the K largest values of each row", .integer = &settings->top_k, .min = 1,
          .max = TOP_K_MAX},
