@@ -144,6 +144,15 @@ def test_without_shared_memory_it_goes_on_by_socket(start_daemon):
             client.empty((1000, 1000))
 
 
+def test_the_memory_in_use_is_kept_and_the_stale_is_freed(daemon):
+    with matmuld.connect(daemon.socket) as client:
+        stale = [client.empty(mebibytes << 19) for mebibytes in (112, 128)]
+        stale.clear()
+        for mebibytes in (20, 24):
+            client.empty(mebibytes << 19)[0] = 7
+            assert client.empty(mebibytes << 19)[0] == 7  # a new region would be zeroed
+
+
 def test_serve_takes_arrays_files_and_entries(backend, daemon_on_path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("my weights.npy", B)

@@ -22,6 +22,7 @@ struct heap {
     struct channel *channel;
     struct slab **slabs; /* by address */
     size_t slab_count;
+    uint64_t recycled; /* a clock for the slabs' `last_use` */
     mmd_buffer *free[DEVICE_CLASS + 1];
 };
 
@@ -109,18 +110,29 @@ static void remove_slab(struct heap *heap, size_t index) {
     release_slab(slab);
 }
 
-void heap_trim(struct heap *heap, size_t keep_bytes) {
-    for (size_t i = 0; i < heap->slab_count;) {
+static bool is_worth_keeping(const struct slab *slab, size_t keep_bytes) {
+    return slab->memory != NULL && !slab->spoilt && slab->bytes <= keep_bytes;
+}
+
+/* The slab to free next: one not worth keeping, else the longest idle if the idle ones are too much. */
+static size_t next_to_trim(const struct heap *heap, size_t keep_bytes) {
+    size_t idle_bytes = 0, oldest = SIZE_MAX;
+    for (size_t i = 0; i < heap->slab_count; i++) {
         const struct slab *slab = heap->slabs[i];
-        if (slab->taken != 0) {
-            i++;
-        } else if (slab->memory != NULL && !slab->spoilt && slab->bytes <= keep_bytes) {
-            keep_bytes -= slab->bytes;
-            i++;
-        } else {
-            remove_slab(heap, i);
-        }
+        if (slab->taken != 0)
+            continue;
+        if (!is_worth_keeping(slab, keep_bytes))
+            return i;
+        idle_bytes += slab->bytes;
+        if (oldest == SIZE_MAX || slab->last_use < heap->slabs[oldest]->last_use)
+            oldest = i;
     }
+    return idle_bytes > keep_bytes ? oldest : SIZE_MAX;
+}
+
+void heap_trim(struct heap *heap, size_t keep_bytes) {
+    for (size_t index; (index = next_to_trim(heap, keep_bytes)) != SIZE_MAX;)
+        remove_slab(heap, index);
 }
 
 static void push_free(mmd_buffer *buffer) {
@@ -137,6 +149,7 @@ static void recycle(mmd_buffer *buffer) {
         slab->spoilt = true;
     else
         push_free(buffer);
+    slab->last_use = ++slab->heap->recycled;
     if (--slab->taken == 0 && (slab->spoilt || !buffer->staging))
         heap_trim(slab->heap, IDLE_BYTES_MAX);
 }
@@ -253,6 +266,7 @@ mmd_status heap_add(struct heap *heap, uint64_t region, int fd, size_t bytes, si
         return MMD_NO_RESOURCES;
     }
     slab->region = region;
+    slab->last_use = heap->recycled;
     slab->heap = heap;
     atomic_fetch_add(&heap->references, 1);
 

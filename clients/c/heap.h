@@ -31,6 +31,7 @@ struct slab {
 
     atomic_uint references; /* the heap's, and one for each buffer lent */
     size_t taken;           /* buffers lent or in use */
+    uint64_t last_use;      /* greater for a slab that had a buffer back more recently */
     bool spoilt;            /* a buffer of it is never to be reused, so it goes once all are back */
     struct mmd_buffer buffers[];
 };
@@ -56,7 +57,7 @@ mmd_buffer *heap_find(const struct heap *heap, const void *pointer);
 
 /* Takes back what mmd_buffer_free has returned. */
 void heap_collect(struct heap *heap);
-/* Frees wholly unused slabs, down to `keep_bytes` of them. */
+/* Frees wholly unused slabs, the longest unused first, down to `keep_bytes` of them. */
 void heap_trim(struct heap *heap, size_t keep_bytes);
 
 /* The size of the buffer that serves `bytes`, and of the next slab for such buffers. */
