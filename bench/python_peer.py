@@ -15,14 +15,13 @@ import matmuld
 
 PROCESSES = 12
 DEVICE_HEIGHTS = (1, 64, 1024, 8828)
-WARM_UP_CALLS, CALLS_MIN = 2, 5
+CALLS_MIN = 3
 
 Job = Callable[[], object]
 
 
 def median_us(job: Job, seconds: float) -> float:
-    for _ in range(WARM_UP_CALLS):
-        job()
+    job()
     times: list[float] = []
     end = time.perf_counter() + seconds
     while (start := time.perf_counter()) < end or len(times) < CALLS_MIN:
@@ -36,10 +35,10 @@ def random_rows(m: int, k: int) -> Any:
     return np.resize(block, (m, k))
 
 
-def torch_weights(matrix: matmuld.Matrix) -> Any:
+def torch_weights(weights: Any) -> Any:
     import torch
 
-    return torch.from_numpy(random_rows(matrix.n, matrix.k)).cuda().T
+    return torch.from_numpy(weights).cuda().T
 
 
 def torch_trip(rows: Any, weights: Any) -> Job:
@@ -83,24 +82,27 @@ def measure_processes(client: matmuld.Client, matrix: matmuld.Matrix, seconds: f
         import torch
 
         torch.set_num_threads(1)
+        host_weights = random_rows(matrix.n, matrix.k)
         result["torch_requests_per_s"] = requests_per_s(
-            lambda: torch_trip(row, torch_weights(matrix)), seconds
+            lambda: torch_trip(row, torch_weights(host_weights)), seconds
         )
     return result
 
 
-def measure_height(
-    client: matmuld.Client, matrix: matmuld.Matrix, rows: Any, seconds: float
-) -> dict[str, float]:
-    m, name = len(rows), matrix.name
-    numpy_us = median_us(lambda: client.gemm(rows, name), seconds)
-    a, c = client.empty(rows.shape, rows.dtype), client.empty((m, matrix.n), rows.dtype)
+def measure_heights(
+    client: matmuld.Client, matrix: matmuld.Matrix, rows: Any, heights: list[int], seconds: float
+) -> list[dict[str, float]]:
+    a, c = client.empty(rows.shape, rows.dtype), client.empty((len(rows), matrix.n), rows.dtype)
     a[...] = rows
-    return {
-        "m": m,
-        "numpy_us": numpy_us,
-        "in_place_us": median_us(lambda: client.gemm(a, name, out=c), seconds),
-    }
+    gemm = functools.partial(client.gemm, matrix=matrix.name)
+    return [
+        {
+            "m": m,
+            "numpy_us": median_us(functools.partial(gemm, rows[:m]), seconds),
+            "in_place_us": median_us(functools.partial(gemm, a[:m], out=c[:m]), seconds),
+        }
+        for m in heights
+    ]
 
 
 def measure_device(client: matmuld.Client, name: str, rows: Any, weights: Any, seconds: float) -> Any:
@@ -130,10 +132,10 @@ def main() -> None:
         matrix = client.describe(args.matrix)
         result = {"processes": measure_processes(client, matrix, 10 * args.seconds, args.torch)}
         rows = random_rows(max(*args.heights, *DEVICE_HEIGHTS), matrix.k)
-        result["heights"] = [measure_height(client, matrix, rows[:m], args.seconds) for m in args.heights]
+        result["heights"] = measure_heights(client, matrix, rows, args.heights, args.seconds)
         if args.torch:
             # After all of ours: two processes that take turns on a GPU slow each other.
-            weights = torch_weights(matrix)
+            weights = torch_weights(random_rows(matrix.n, matrix.k))
             for entry in result["heights"]:
                 entry["torch_us"] = median_us(torch_trip(rows[: entry["m"]], weights), args.seconds)
             result["device"] = [
