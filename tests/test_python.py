@@ -15,6 +15,7 @@ matmuld = import_package()
 N, K = 300, 64
 B = random_rows(N, K)
 A = random_rows(240, K)
+WIDE = random_rows(9, 4096)
 TRANSPORTS = ["auto", "payload", "regions", "ring"]
 
 
@@ -24,6 +25,7 @@ def daemon(start_shared_daemon):
         "w": {"weights": B, "label": "first"},
         "brain": random_rows(N, K, "bf16"),
         "layer": {"weights": B, "epilogue": "relu(x - 1)"},
+        "wide": WIDE,
         "table": {"weights": B, "writable": True},
     }
     return start_shared_daemon(matrices, config={"default_matrix": "w"})
@@ -139,6 +141,42 @@ def test_empty_and_out(client, expected):
     assert_same_bits(client.gemm(both[:K], out=both), expected[0])
     with pytest.raises(ValueError, match="read-only"):
         client.gemm(A, out=expected)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_tall_array_goes_in_pieces_with_the_same_bits(daemon, transport):
+    a = np.resize(random_rows(251, WIDE.shape[1]), (4200, WIDE.shape[1]))  # more than one staging buffer
+    expected = np.resize(daemon.gemm(a[:251], matrix="wide"), (4200, len(WIDE)))
+    with matmuld.connect(daemon.socket, transport=transport) as client:
+        for m in (128, 971, 4200):
+            before = client.stats()["requests"]
+            assert_same_bits(client.gemm(a[:m], "wide"), expected[:m])
+            assert (client.stats()["requests"] - before > 1) == (transport != "payload")
+        out = client.empty(expected[:300].shape)
+        assert_same_bits(client.gemm(a[:300].astype(np.float32), "wide", out=out), expected[:300])
+
+        shared = client.empty(a[:300].shape)
+        shared[...], before = a[:300], client.stats()["requests"]
+        assert_same_bits(client.gemm(shared[100:], "wide"), expected[100:300])
+        assert client.stats()["requests"] == before + 1
+
+        spoilt = a[:300].astype(np.float32)
+        spoilt[290, 7] = 1e6
+        with pytest.raises(matmuld.Error, match="f16"):
+            client.gemm(spoilt, "wide")
+        assert_same_bits(client.gemm(a[:300], "wide"), expected[:300])
+
+
+def test_all_pieces_come_from_one_version(client):
+    a, tables = np.ones((8192, 4096), np.float16), [np.full((3, 4096), x, np.float16) for x in (1, 2)]
+    client.put("table", tables[0])
+    with ThreadPoolExecutor(1) as thread:
+        products = thread.submit(lambda: [client.gemm(a, "table") for _ in range(4)])
+        while not products.done():
+            tables.reverse()
+            client.put("table", tables[0])
+    for result in products.result():
+        assert np.unique(result).tolist() in ([4096], [8192])
 
 
 def test_results_never_change_and_outlive_the_client(client, expected):

@@ -28,7 +28,8 @@ else()
   endif()
 endif()
 
-Python_add_library(python_native MODULE native/buffer.c native/connection.c native/module.c native/request.c)
+Python_add_library(python_native MODULE native/buffer.c native/connection.c native/module.c native/request.c
+                   native/stage.c native/trip.c)
 target_compile_definitions(python_native PRIVATE Py_LIMITED_API=0x030b0000)
 target_link_libraries(python_native PRIVATE matmuld_static)
 target_link_options(python_native PRIVATE LINKER:--exclude-libs,ALL)

@@ -3,6 +3,7 @@
 #include "clients/python/native/native.h"
 
 #include <structmember.h>
+#include <sys/queue.h>
 
 /* A program that keeps its results must not use up the daemon's pinned memory. */
 enum { ROOM_BUFFERS = 64, ROOM_BYTES = 512 << 20 };
@@ -13,9 +14,20 @@ struct buffer {
     Py_ssize_t bytes;
     unsigned long owner;
     int fd;
+    LIST_ENTRY(buffer) link;
 };
 
+static LIST_HEAD(, buffer) live;
 static size_t live_buffers, live_bytes;
+
+bool buffer_holds(unsigned long owner, const void *pointer) {
+    for (const struct buffer *self = LIST_FIRST(&live); self; self = LIST_NEXT(self, link)) {
+        size_t offset = (uintptr_t)pointer - (uintptr_t)mmd_buffer_data(self->memory);
+        if (self->owner == owner && self->fd < 0 && offset < (size_t)self->bytes)
+            return true;
+    }
+    return false;
+}
 
 bool buffer_has_room(size_t bytes) {
     return live_buffers < ROOM_BUFFERS && bytes <= ROOM_BYTES && live_bytes <= ROOM_BYTES - bytes;
@@ -39,6 +51,7 @@ PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner) {
     self->owner = owner;
     self->fd = mmd_buffer_fd(buffer);
     count(self, 1);
+    LIST_INSERT_HEAD(&live, self, link);
     return &self->base;
 }
 
@@ -48,6 +61,7 @@ mmd_buffer *buffer_unwrap(PyObject *object) {
 
 static void buffer_dealloc(struct buffer *self) {
     count(self, -1);
+    LIST_REMOVE(self, link);
     mmd_buffer_free(self->memory);
     PyObject_Free(self);
     Py_DECREF((PyObject *)buffer_type);

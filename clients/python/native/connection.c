@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <structmember.h>
 
+#include "clients/python/native/trip.h"
 #include "proto/clock.h"
 
 /* A signal that comes while the library spins, or to another thread, is noticed this much later at most. */
@@ -12,6 +13,7 @@ struct connection {
     PyObject base;
     mmd_client *client; /* NULL once closed */
     unsigned long serial;
+    uint32_t transport;
 };
 
 #define WITHOUT_GIL(status, call)                                                                            \
@@ -71,6 +73,7 @@ static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObjec
     }
     self->client = client;
     self->serial = ++serial;
+    self->transport = options.transport;
     return &self->base;
 }
 
@@ -96,39 +99,22 @@ static void connection_dealloc(struct connection *self) {
     Py_DECREF(type);
 }
 
-static mmd_status submit_and_wait(mmd_client *client, const mmd_request *request, bool *submitted,
-                                  mmd_result *result, int64_t wait_us) {
-    if (!*submitted) {
-        /* An abandoned request may still be writing to a buffer that this one uses. */
-        mmd_status status = mmd_wait(client, NULL, wait_us);
-        if (status == MMD_IDLE)
-            status = mmd_submit(client, request);
-        if (status != MMD_OK)
-            return status;
-        *submitted = true;
-    }
-    return mmd_wait(client, result, wait_us);
-}
-
-static PyObject *run(mmd_client *client, const mmd_request *request) {
-    const uint64_t timeout_us = request->timeout_us;
+static PyObject *run(struct trip *trip) {
+    const uint64_t timeout_us = trip->request->timeout_us;
     const uint64_t start_ns = timeout_us ? clock_now_ns() : 0;
-    mmd_result result = {.size = sizeof result};
-    bool submitted = false;
     for (uint64_t waited_us = 0; !timeout_us || waited_us < timeout_us;) {
         bool last = timeout_us && timeout_us - waited_us < WAIT_SLICE_US;
         int64_t wait_us = last ? (int64_t)(timeout_us - waited_us) : WAIT_SLICE_US;
         mmd_status status = MMD_OK;
-        WITHOUT_GIL(status, submit_and_wait(client, request, &submitted, &result, wait_us));
+        WITHOUT_GIL(status, trip_step(trip, wait_us));
         if (status == MMD_OK)
-            return request_result(&result);
+            return request_result(&trip->result);
         if (status != MMD_PENDING && status != MMD_INTERRUPTED)
             return fail(status);
         if (PyErr_CheckSignals() < 0)
-            break;
+            return NULL;
         waited_us = (clock_now_ns() - start_ns) / 1000;
     }
-    mmd_abandon(client);
     return native_raise(MMD_TIMEOUT, "the daemon did not answer within the timeout");
 }
 
@@ -136,7 +122,12 @@ static PyObject *connection_gemm(struct connection *self, PyObject *const *argum
     struct request request;
     if (!request_read(arguments, count, &request))
         return NULL;
-    PyObject *result = run(self->client, &request.product);
+    struct trip trip;
+    bool in_pieces = trip_suits_pieces(&request.product) && self->transport != MMD_TRANSPORT_PAYLOAD &&
+                     !buffer_holds(self->serial, request.product.a);
+    trip_begin(&trip, self->client, &request.product, in_pieces);
+    PyObject *result = run(&trip);
+    trip_end(&trip);
     request_release(&request);
     return result;
 }

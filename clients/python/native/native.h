@@ -19,6 +19,8 @@ PyObject *native_raise(mmd_status status, const char *message);
 PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner);
 /* NULL if `object` is no Buffer. */
 mmd_buffer *buffer_unwrap(PyObject *object);
+/* Whether `pointer` lies in a live Buffer of the connection `owner`. */
+bool buffer_holds(unsigned long owner, const void *pointer);
 /* Whether the process's live buffers leave room to put one more result in shared memory unasked. */
 bool buffer_has_room(size_t bytes);
 

@@ -1,0 +1,32 @@
+/* One product's way to the daemon and back, in steps between which the caller can look at signals.
+ * Tall rows in ordinary memory go in pieces, so that the daemon works while they are being copied.
+ * The connection's thread only; needs no GIL. */
+#ifndef CLIENTS_PYTHON_NATIVE_TRIP_H
+#define CLIENTS_PYTHON_NATIVE_TRIP_H
+
+#include <stdbool.h>
+
+#include "clients/c/matmuld.h"
+
+/* Pieces go in rounds, each through one staging buffer. */
+struct trip {
+    mmd_client *client;
+    const mmd_request *request;
+    mmd_result result; /* its columns, version and label hold for every row */
+    bool in_pieces;
+    size_t a_row_bytes, c_row_bytes;
+    uint64_t first_row, round_rows, piece_rows;
+    mmd_buffer *staging;
+    unsigned submitted, collected; /* of this round */
+};
+
+/* Whether pieces would be quicker, if A has to be copied into shared memory. */
+bool trip_suits_pieces(const mmd_request *request);
+/* `request` must outlive the trip, and its `c_bytes` be just what its rows need. */
+void trip_begin(struct trip *trip, mmd_client *client, const mmd_request *request, bool in_pieces);
+/* MMD_OK at the end. After MMD_PENDING and MMD_INTERRUPTED it may be called again. */
+MMD_CHECK mmd_status trip_step(struct trip *trip, int64_t wait_us);
+/* Abandons whatever is outstanding. */
+void trip_end(struct trip *trip);
+
+#endif
