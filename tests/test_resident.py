@@ -17,8 +17,9 @@ pytestmark = pytest.mark.cuda_only
 SHAPES = {
     "reference": (2048, 4096, "f16", 256),
     "ragged": (1001, 520, "bf16", 256),
-    "wide": (12000, 264, "f16", 40),
+    "layer": (12001, 264, "f16", 40),
 }
+SCALE, BIAS = random_rows(2, SHAPES["layer"][0], "f32")
 HEIGHTS = (1, 2, 7, 8, 9, 16, 17, 24, 31, 32, 33, 40, 41, 64, 100, 255, 256)
 STOCK_ROWS = 300
 SPIN_S = 0.35  # longer than the 0.2 s for which the kernel waits for a silent daemon
@@ -32,23 +33,37 @@ def weights():
 
 
 @pytest.fixture(scope="module")
-def daemon(start_shared_daemon, weights):
+def daemons(start_shared_daemon, weights):
+    """One with the resident kernel and one without, which link their epilogues at the same time."""
+    layer = {"vectors": {"scale": SCALE, "bias": BIAS}, "epilogue": "x * scale + bias"}
+    matrices = weights | {"layer": {"weights": weights["layer"], **layer}}
     options = {"spin_us": int(SPIN_S * 1e6), "log.level": "debug", "health.probe_ms": 3_600_000}
-    daemon = start_shared_daemon(weights, options=options)
+    daemons = [
+        start_shared_daemon(matrices, options=options | more, wait=False)
+        for more in ({}, {"engine.resident": False})
+    ]
+    for daemon in daemons:
+        daemon.wait_ready()
     if not re.search(r"\bG?H[128]00\b", daemon.call("info")["device"]):
         pytest.skip("these shapes need the resident kernel of an H100 or H200")
-    return daemon
+    return daemons
 
 
 @pytest.fixture(scope="module")
-def stock(start_shared_daemon, weights):
-    """For each matrix: rows, and their results by dtype from a daemon that only launches."""
-    launching = start_shared_daemon(weights, options={"engine.resident": False, "log.level": "debug"})
+def daemon(daemons):
+    return daemons[0]
+
+
+@pytest.fixture(scope="module")
+def stock(daemons, weights):
+    """For each matrix: rows, and their results by dtype from the daemon that only launches."""
+    launching = daemons[1]
     stock = {}
     for name, (_, k, dtype, _) in SHAPES.items():
         a = random_rows(STOCK_ROWS, k, dtype, seed=1)
         results = {out: launching.gemm(a, matrix=name, out_dtype=out) for out in (dtype, "f32")}
-        assert_right(results["f32"][:8], reference(a[:8], weights[name]))
+        product = reference(a[:8], weights[name])
+        assert_right(results["f32"][:8], product * SCALE + BIAS if name == "layer" else product)
         stock[name] = a, results
     with launching.connect() as wire:
         for _ in range(20):
