@@ -1,9 +1,11 @@
 #include "daemon/front/pool.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/queue.h>
 
 #include "daemon/front/page_map.h"
@@ -12,6 +14,7 @@ enum {
     SLAB_BYTES = 16 << 20,
     SLABS_IN_BUDGET = 16, /* under a small limit slabs are smaller, so that there are at least this many */
     SWEEP_MS = 500,       /* an empty slab goes at the second sweep that finds it unused */
+    CROWDED_MS = 1000,
 };
 
 struct slab {
@@ -36,6 +39,8 @@ struct pool {
     size_t slab_bytes;
     TAILQ_HEAD(, slab) slabs; /* oldest first */
     struct pool_waiter *waiters, **waiters_end;
+    uint64_t taken_bytes, mapped_bytes; /* of the slabs in the list */
+    uint64_t expected_bytes, crowded_until_ms;
     uv_timer_t sweep;
     bool closing;
     size_t holders; /* the timer, and every slab still mapped */
@@ -68,6 +73,7 @@ static void on_unmapped(struct loader_job *job) {
 static void retire(struct slab *slab) {
     struct pool *pool = slab->pool;
     TAILQ_REMOVE(&pool->slabs, slab, link);
+    pool->mapped_bytes -= slab->buffer.bytes;
     budget_give(pool->budget, BUDGET_BUFFERS, slab->buffer.bytes);
     slab->job = (struct loader_job){.run = run_unmap, .done = on_unmapped};
     loader_submit(pool->loader, &slab->job);
@@ -173,6 +179,7 @@ static struct slab *grow(struct pool *pool, size_t bytes, struct error *error) {
     slab->state = POOL_REGISTERING;
     slab->job = (struct loader_job){.run = run_register, .done = on_registered};
     TAILQ_INSERT_TAIL(&pool->slabs, slab, link);
+    pool->mapped_bytes += bytes;
     pool->holders++;
     loader_submit(pool->loader, &slab->job);
     return slab;
@@ -184,9 +191,14 @@ static bool take_from(struct slab *slab, size_t pages, struct buffer_ref *chunk)
         !page_map_take(slab->page_map, slab->pages, pages, &first))
         return false;
     slab->free_pages -= pages;
+    slab->pool->taken_bytes += pages * POOL_PAGE_BYTES;
     slab->used_since_sweep = true;
     *chunk = (struct buffer_ref){.buffer = &slab->buffer, .offset = first * POOL_PAGE_BYTES};
     return true;
+}
+
+static void note_crowding(struct pool *pool) {
+    pool->crowded_until_ms = uv_now(pool->sweep.loop) + CROWDED_MS;
 }
 
 bool pool_take(struct pool *pool, size_t bytes, struct buffer_ref *chunk, struct error *error) {
@@ -198,6 +210,8 @@ bool pool_take(struct pool *pool, size_t bytes, struct buffer_ref *chunk, struct
     }
     /* A chunk that would leave much of a slab unusable gets one of its own size. */
     slab = grow(pool, bytes > pool->slab_bytes / 4 ? pages * POOL_PAGE_BYTES : pool->slab_bytes, error);
+    if (slab == NULL)
+        note_crowding(pool);
     return slab != NULL && take_from(slab, pages, chunk);
 }
 
@@ -209,16 +223,35 @@ void pool_give(struct buffer_ref chunk, size_t bytes) {
     struct slab *slab = slab_of(chunk);
     page_map_give(slab->page_map, chunk.offset / POOL_PAGE_BYTES, pages_for(bytes));
     slab->free_pages += pages_for(bytes);
+    slab->pool->taken_bytes -= pages_for(bytes) * POOL_PAGE_BYTES;
     retire_when_due(slab);
 }
 
-uint64_t pool_free_bytes(const struct pool *pool) {
-    uint64_t pages = 0;
-    const struct slab *slab = NULL;
-    TAILQ_FOREACH(slab, &pool->slabs, link) {
-        pages += slab->free_pages;
+/* What is free in the slabs, and the whole slabs that the budget would allow. */
+static uint64_t room_bytes(const struct pool *pool) {
+    uint64_t limit = pool->budget->memory_bytes, used_bytes = atomic_load(&pool->budget->used_bytes);
+    uint64_t slabs = (limit - MIN(used_bytes, limit)) / pool->slab_bytes;
+    return pool->mapped_bytes - pool->taken_bytes + slabs * pool->slab_bytes;
+}
+
+/* Sizes that were merely declared neither start a crowding, nor prolong one, nor claim the last quarter. */
+bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error) {
+    uint64_t limit = pool->budget->memory_bytes;
+    if (uv_now(pool->sweep.loop) >= pool->crowded_until_ms ||
+        MIN(pool->expected_bytes, limit - limit / 4) + bytes <= room_bytes(pool)) {
+        pool->expected_bytes += bytes;
+        return true;
     }
-    return pages * POOL_PAGE_BYTES;
+    if (pool->taken_bytes >= limit / 4)
+        note_crowding(pool);
+    return error_set(error, STATUS_OVERLOADED,
+                     "this needs %" PRIu64 " bytes of memory, and limits.memory_bytes (%" PRIu64
+                     ") is taken by requests under way; try again shortly",
+                     bytes, limit);
+}
+
+void pool_forget(struct pool *pool, uint64_t bytes) {
+    pool->expected_bytes -= bytes;
 }
 
 enum pool_state pool_chunk_state(struct buffer_ref chunk, struct error *error) {

@@ -30,8 +30,13 @@ void pool_trim(struct pool *pool);
 /* The same, but only if the budget lacks `bytes`. `pool` may be NULL. */
 void pool_make_way(struct pool *pool, uint64_t bytes);
 
-/* Charged to the budget, but in no chunk. */
-uint64_t pool_free_bytes(const struct pool *pool);
+/* Notes that a request whose rows are still to come will want `bytes`, which reserves nothing. Left alone, an
+ * overload would fill the memory with first halves of requests, and drop them all. So once a pool_take has
+ * failed, and until the pressure eases, this fails with STATUS_OVERLOADED unless all that are expected fit.
+ */
+MUST_CHECK bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error);
+/* So many of the expected bytes have been taken, or never will be. */
+void pool_forget(struct pool *pool, uint64_t bytes);
 
 enum pool_state { POOL_REGISTERED, POOL_REGISTERING, POOL_REFUSED };
 

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* About what one read of a socket brings, so that a declared size costs little until its bytes come. */
 enum { CHUNK_BYTES = 256 << 10 };
@@ -27,7 +28,27 @@ static size_t bytes_of_chunk(const struct tensor *tensor, size_t index) {
     return rest < tensor->chunk_bytes ? rest : tensor->chunk_bytes;
 }
 
+bool tensor_expect(struct tensor *tensor, uint64_t request_bytes, struct error *error) {
+    if (!pool_expect(tensor->pool, request_bytes, error))
+        return false;
+    tensor->expected_bytes = request_bytes;
+    return true;
+}
+
+static void forget(struct tensor *tensor, uint64_t bytes) {
+    bytes = MIN(bytes, tensor->expected_bytes);
+    if (bytes == 0)
+        return;
+    pool_forget(tensor->pool, bytes);
+    tensor->expected_bytes -= bytes;
+}
+
+void tensor_arrived(struct tensor *tensor) {
+    forget(tensor, tensor->expected_bytes);
+}
+
 void tensor_release(struct tensor *tensor) {
+    forget(tensor, tensor->expected_bytes);
     for (size_t i = 0; tensor->pool != NULL && i < tensor->chunk_count; i++)
         pool_give(tensor->chunks[i], bytes_of_chunk(tensor, i));
     if (tensor->chunks != &tensor->only_chunk)
@@ -56,6 +77,7 @@ bool tensor_reserve(struct tensor *tensor, size_t bytes, struct error *error) {
             !pool_take(tensor->pool, bytes_of_chunk(tensor, index), &tensor->chunks[index], error))
             return false;
         tensor->chunk_count++;
+        forget(tensor, bytes_of_chunk(tensor, index));
     }
     return true;
 }

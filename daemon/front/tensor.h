@@ -15,7 +15,8 @@ struct tensor {
     uint64_t rows_per_chunk;
     struct buffer_ref *chunks; /* `only_chunk`, unless it takes several */
     struct buffer_ref only_chunk;
-    size_t chunk_count; /* taken so far */
+    size_t chunk_count;      /* taken so far */
+    uint64_t expected_bytes; /* of its request, and not yet taken */
 };
 
 /* Takes no memory. */
@@ -24,6 +25,11 @@ void tensor_init(struct tensor *tensor, struct pool *pool, uint64_t rows, size_t
 void tensor_borrow(struct tensor *tensor, const struct backend_buffer *buffer);
 /* Leaves it all zeros. */
 void tensor_release(struct tensor *tensor);
+
+/* For rows still to come, as pool_expect; `request_bytes` covers them and their result. The expectation ends
+ * with tensor_arrived, when the result is about to be reserved, or with the release. */
+MUST_CHECK bool tensor_expect(struct tensor *tensor, uint64_t request_bytes, struct error *error);
+void tensor_arrived(struct tensor *tensor);
 
 /* Takes the chunks for its first `bytes`; pass `tensor->bytes` for all. After a failure, release it. */
 MUST_CHECK bool tensor_reserve(struct tensor *tensor, size_t bytes, struct error *error);

@@ -93,6 +93,7 @@ static bool reserve_results(struct inference *infer) {
 
 void compute_begin(struct inference *infer) {
     struct service *service = infer->site->service;
+    tensor_arrived(&infer->a);
     if (!service_admits(service, &infer->error) || !reserve_results(infer)) {
         inference_refuse(infer);
         return;

@@ -8,6 +8,8 @@
 #include "daemon/front/http/http.h"
 #include "daemon/front/kserve/compute.h"
 
+enum { ONE_READ_BYTES = 64 << 10 };
+
 static bool append_to_a(struct inference *infer, const void *bytes, size_t count) {
     if (count > infer->a.bytes - infer->a_received)
         return error_set(&infer->error, STATUS_BAD_REQUEST,
@@ -42,10 +44,11 @@ static bool validate(struct inference *infer) {
     tensor_init(&infer->c, service->pool, request->rows, request->c_row_bytes);
     tensor_init(&infer->indices, service->pool, request->rows, request->indices_row_bytes);
     struct kserve_result result = inference_result(infer);
-    return budget_could_hold(&infer->site->service->budget,
-                             infer->a.bytes + infer->c.bytes + infer->indices.bytes +
-                                 kserve_response_capacity(&result),
-                             &infer->error);
+    uint64_t bytes =
+        infer->a.bytes + infer->c.bytes + infer->indices.bytes + kserve_response_capacity(&result);
+    bool more_to_come = infer->body.values == NULL && infer->a.bytes > ONE_READ_BYTES;
+    return budget_could_hold(&service->budget, bytes, &infer->error) &&
+           (!more_to_come || tensor_expect(&infer->a, bytes, &infer->error));
 }
 
 static void parse_json(uv_work_t *work) {

@@ -40,7 +40,8 @@ static void close_now(struct connection *connection) {
     atomic_store(&connection->flow.cancelled, true);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     uv_close((uv_handle_t *)&connection->timer, on_handle_closed);
-    close(connection->fd);
+    if (!connection->reader.discarding)
+        close(connection->fd);
     roster_remove(connection);
 
     while (connection->queue.first != NULL)
@@ -54,7 +55,8 @@ static void close_now(struct connection *connection) {
 
 static bool wants_input(const struct connection *connection) {
     const struct reader *reader = &connection->reader;
-    return !reader->at_end && reader->parsing == NULL && (reader->finished || reader_may_advance(connection));
+    return !reader->at_end && reader->parsing == NULL && !reader->discarding &&
+           (reader->finished || reader_may_advance(connection));
 }
 
 static void on_ready(uv_poll_t *poll, int status, int events);
@@ -165,7 +167,8 @@ static void check_stall(struct connection *connection) {
     connection->write_blocked = false;
     advance(connection);
     uint64_t stall_ms = connection->service->options->limits.stall_ms;
-    if (connection->closed || connection->deadline != DEADLINE_STALL || watch_clock(connection) < stall_ms)
+    if (connection->closed || connection->reader.discarding || connection->deadline != DEADLINE_STALL ||
+        watch_clock(connection) < stall_ms)
         return;
     log_line(LEVEL_WARNING, "closing a client that stalled in a %s for limits.stall_ms (%" PRIu64 ")",
              connection->write_blocked ? "reply" : "frame", stall_ms);

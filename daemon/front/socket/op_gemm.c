@@ -200,6 +200,7 @@ static void accept_gemm(struct exchange *exchange) {
     struct gemm *gemm = exchange->task;
     struct request *request = &gemm->request;
     struct error error;
+    tensor_arrived(&exchange->payload);
     if ((request->matrix == NULL && !validate(gemm, &error)) || !place_in_regions(gemm, &error) ||
         (!frame_has(&gemm->frame, FIELD_OUT) && !reserve_results(gemm, &error))) {
         refuse(gemm, &error);
@@ -266,19 +267,17 @@ void op_gemm(struct exchange *exchange, const struct line *line) {
     exchange->accept = accept_gemm;
     describe_call(gemm);
 
-    struct connection *connection = exchange->connection;
-    bool more_to_come = gemm->frame.bytes > inbox_bytes(&connection->reader.inbox);
+    bool more_to_come = gemm->frame.bytes > inbox_bytes(&exchange->connection->reader.inbox);
     struct error error;
-    if (!frame_check_source(&gemm->frame, &error) || !validate(gemm, &error) ||
-        (more_to_come &&
-         !intake_admits(&connection->roster->intake, connection->service, memory_needed(gemm), &error))) {
+    if (!frame_check_source(&gemm->frame, &error) || !validate(gemm, &error)) {
         refuse(gemm, &error);
         return;
     }
     if (!frame_has(&gemm->frame, FIELD_IN))
         tensor_init(&exchange->payload, service_of(gemm)->pool, gemm->request.rows,
                     gemm->request.a_row_bytes);
-    if (!take_json_rows(&exchange->payload, line, &error))
+    if (!take_json_rows(&exchange->payload, line, &error) ||
+        (more_to_come && !tensor_expect(&exchange->payload, memory_needed(gemm), &error)))
         refuse(gemm, &error);
     else if (more_to_come)
         release(exchange); /* a payload still to come holds no matrix: it is checked again when it is here */

@@ -5,18 +5,19 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "daemon/front/document.h"
 #include "daemon/front/socket/connection.h"
+#include "daemon/front/socket/discard.h"
 #include "daemon/front/socket/ops.h"
 #include "proto/frame_outline.h"
 
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
-    SKIP_BYTES =
-        16 << 10,    /* of a refused payload in one turn, so that most of a busy loop goes to the others */
-    TURN_STEPS = 64, /* lines and payloads, after which other connections have their turn */
-    UNSENT_FDS_MAX = 32, /* descriptors that one client can keep open here by not reading */
+    SKIP_BYTES = 128 << 10,  /* more of a refused payload is dropped by a worker, and not by the loop */
+    TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
+    UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
 };
 
 struct long_line {
@@ -60,18 +61,10 @@ void reader_abort(struct connection *connection, const struct error *error) {
     log_line(LEVEL_DEBUG, "closing a connection: %s", error->message);
 }
 
-static void tell_intake(struct connection *connection) {
-    struct reader *reader = &connection->reader;
-    uint64_t bytes = reader->current != NULL && !reader->current->answered ? reader->payload_left_bytes : 0;
-    connection->roster->intake.awaited_bytes += bytes - reader->awaited_bytes;
-    reader->awaited_bytes = bytes;
-}
-
 static void finish_frame(struct connection *connection) {
     struct exchange *exchange = connection->reader.current;
     connection->reader.current = NULL;
     stall_note_frame(&connection->stall);
-    tell_intake(connection);
     if (!exchange->answered)
         exchange->accept(exchange);
 }
@@ -117,7 +110,6 @@ static bool reserve_payload(struct reader *reader, size_t bytes, size_t *offset)
     *offset = exchange->payload.bytes - reader->payload_left_bytes;
     if (tensor_reserve(&exchange->payload, *offset + bytes, &error))
         return true;
-    intake_note_drop(&exchange->connection->roster->intake, exchange->connection->service);
     exchange_refuse(exchange, &error);
     return false;
 }
@@ -268,7 +260,6 @@ void reader_advance(struct connection *connection) {
         connection_schedule(connection);
     else if (reader->at_end && reader_may_advance(connection))
         reach_end(connection);
-    tell_intake(connection);
     if (reader->parsing != NULL)
         return;
     if (reader->finished)
@@ -296,8 +287,35 @@ static bool find_direct_room(struct reader *reader, struct iovec *room) {
     return true;
 }
 
+static void on_discarded(void *context, uint64_t bytes, bool at_end) {
+    struct connection *connection = context;
+    connection->reader.discarding = false;
+    connection->reader.at_end = at_end;
+    if (connection->closed) {
+        close(connection->fd);
+    } else if (!connection->reader.finished) {
+        stall_note_bytes(&connection->stall, bytes);
+        count_payload(connection, bytes);
+    }
+    connection_schedule(connection);
+    connection_drop_holder(connection);
+}
+
+static bool start_discarding(struct connection *connection) {
+    struct reader *reader = &connection->reader;
+    if (reader->current == NULL || !reader->current->answered || reader->payload_left_bytes <= SKIP_BYTES ||
+        inbox_bytes(&reader->inbox) > 0)
+        return false;
+    reader->discarding = discard_start(connection->service->loop, connection->fd, reader->payload_left_bytes,
+                                       on_discarded, connection);
+    connection->holders += reader->discarding;
+    return reader->discarding;
+}
+
 bool reader_receive(struct connection *connection) {
     struct reader *reader = &connection->reader;
+    if (start_discarding(connection))
+        return true;
     struct iovec room;
     struct error error;
     bool direct = find_direct_room(reader, &room);
@@ -305,8 +323,6 @@ bool reader_receive(struct connection *connection) {
         pool_make_way(connection->service->pool, reader->inbox.capacity);
     if (!direct && !inbox_room(&reader->inbox, &room, &error))
         return start_skipping(reader, &error);
-    if (reader->current != NULL && reader->current->answered && room.iov_len > SKIP_BYTES)
-        room.iov_len = SKIP_BYTES;
 
     /* With no room for control messages, the kernel closes any descriptor that the client sent. */
     ssize_t got = recv(connection->fd, room.iov_base, room.iov_len, 0);
@@ -325,7 +341,6 @@ bool reader_receive(struct connection *connection) {
 void reader_close(struct connection *connection) {
     connection->reader.finished = true;
     connection->reader.current = connection->reader.blocker = NULL;
-    tell_intake(connection);
 }
 
 void reader_release(struct reader *reader) {

@@ -12,10 +12,10 @@ struct reader {
     struct line_memo memo;
     struct exchange *current;    /* its frame is not wholly read, so it is not answered yet */
     uint64_t payload_left_bytes; /* of that frame */
-    uint64_t awaited_bytes;      /* the same while they are being kept, as last told to the intake */
     struct exchange *blocker;    /* the next frame waits until this is answered */
     struct long_line *parsing;   /* a worker is reading the inbox */
     struct lost_line *skipping;  /* the line that is coming found no memory */
+    bool discarding;             /* a worker is reading the socket, which so cannot be closed yet */
     bool short_of_memory;        /* the next frame waits until a reply has left */
     bool yielded;                /* its turn ended, perhaps with whole frames still in the inbox */
     bool at_end;                 /* the client will send no more */

@@ -1,0 +1,61 @@
+#include "daemon/front/socket/discard.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <sys/socket.h>
+
+#include "proto/clock.h"
+
+enum {
+    READ_BYTES = 64 << 10,
+    TURN_NS = 5000000,
+    PAUSE_MS = 1, /* waited for a client to fill the socket again, once it has filled it at all */
+};
+
+struct discard {
+    uv_work_t work;
+    int fd;
+    uint64_t wanted_bytes, dropped_bytes;
+    bool at_end;
+    discard_done_fn *done;
+    void *context;
+};
+
+static bool more_comes(const struct discard *job) {
+    return job->dropped_bytes >= READ_BYTES &&
+           poll(&(struct pollfd){.fd = job->fd, .events = POLLIN}, 1, PAUSE_MS) > 0;
+}
+
+static void drop_on_worker(uv_work_t *work) {
+    struct discard *job = work->data;
+    char dropped[READ_BYTES];
+    uint64_t end_ns = clock_now_ns() + TURN_NS;
+    do {
+        ssize_t got = recv(job->fd, dropped, MIN(sizeof dropped, job->wanted_bytes - job->dropped_bytes), 0);
+        if (got > 0)
+            job->dropped_bytes += (uint64_t)got;
+        else if (got == 0 || (errno != EAGAIN && errno != EINTR))
+            job->at_end = true;
+        else if (!more_comes(job))
+            break;
+    } while (!job->at_end && job->dropped_bytes < job->wanted_bytes && clock_now_ns() < end_ns);
+}
+
+static void on_dropped(uv_work_t *work, int status) {
+    (void)status;
+    struct discard *job = work->data;
+    job->done(job->context, job->dropped_bytes, job->at_end);
+    free(job);
+}
+
+bool discard_start(uv_loop_t *loop, int fd, uint64_t bytes, discard_done_fn *done, void *context) {
+    struct discard *job = malloc(sizeof *job);
+    if (job == NULL)
+        return false;
+    *job =
+        (struct discard){.work.data = job, .fd = fd, .wanted_bytes = bytes, .done = done, .context = context};
+    uv_queue_work(loop, &job->work, drop_on_worker, on_dropped);
+    return true;
+}
