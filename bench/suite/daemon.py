@@ -3,10 +3,13 @@
 import contextlib
 import ctypes
 import json
+import mmap
 import socket
 import subprocess
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +46,17 @@ class Daemon:
             time.sleep(0.005)
         raise BenchError(f"matmuld exited with {self._process.returncode}: {self._log.read_text()[-800:]}")
 
-    def call(self, op: str) -> dict[str, Any]:
-        with socket.socket(socket.AF_UNIX) as connection:
+    def connect(self) -> "socket.socket":
+        connection = socket.socket(socket.AF_UNIX)
+        try:
             connection.connect(str(self.socket))
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+    def call(self, op: str) -> dict[str, Any]:
+        with self.connect() as connection:
             connection.sendall(json.dumps({"op": op}).encode() + b"\n")
             with connection.makefile("rb") as stream:
                 line = stream.readline()
@@ -68,6 +79,30 @@ class Daemon:
         if ctypes.CDLL(None).clock_getcpuclockid(self._process.pid, ctypes.byref(clock)) != 0:
             raise BenchError("cannot read matmuld's CPU time")
         return time.clock_gettime(clock.value)
+
+    def resident_bytes(self) -> int:
+        return int(Path(f"/proc/{self._process.pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    def unbudgeted_bytes(self) -> int:
+        """Resident memory that limits.memory_bytes does not cover."""
+        return self.resident_bytes() - int(self.call("stats")["memory_bytes"])
+
+    @contextlib.contextmanager
+    def watch_memory(self) -> Iterator[list[int]]:
+        """Gathers samples of resident_bytes for as long as the block runs."""
+        seen, finished = [self.resident_bytes()], threading.Event()
+
+        def watch() -> None:
+            while not finished.wait(0.005):
+                seen.append(self.resident_bytes())
+
+        thread = threading.Thread(target=watch)
+        thread.start()
+        try:
+            yield seen
+        finally:
+            finished.set()
+            thread.join()
 
     def stop(self) -> None:
         self._process.terminate()

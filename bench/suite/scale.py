@@ -22,6 +22,7 @@ class Scale:
     search: Shape
     search_clients: int
     huge: Shape
+    overload_height: int
 
 
 GPU = Scale(
@@ -39,6 +40,7 @@ GPU = Scale(
     search=(2_000_000, 768),
     search_clients=16,
     huge=(10_000_000, 1024),
+    overload_height=969,
 )
 
 CPU = Scale(
@@ -53,4 +55,5 @@ CPU = Scale(
     search=(4000, 48),
     search_clients=2,
     huge=(10_000, 32),
+    overload_height=8000,
 )
