@@ -1,6 +1,7 @@
 """The section on overload: ten times the payloads that memory holds, and ten times the peak rate."""
 
 import contextlib
+import io
 import json
 import os
 import socket
@@ -28,7 +29,7 @@ class Caller:
     def __init__(self, daemon: Daemon, request: bytes, result_bytes: int) -> None:
         self.socket = daemon.connect()
         self.result = bytearray(result_bytes)
-        self._replies = self.socket.makefile("rb", 512)
+        self._replies = io.BufferedReader(socket.SocketIO(self.socket, "rb"), 512)
         self._request = request
 
     def close(self) -> None:
