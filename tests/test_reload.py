@@ -1,6 +1,7 @@
 """Reload and put change what is served wholly or not at all, and never under a request."""
 
 import contextlib
+import fcntl
 import itertools
 import os
 import re
@@ -59,6 +60,15 @@ def put(wire, b, matrix="w", **fields):
 def save_by_rename(path, array):
     np.save(path.with_suffix(".new.npy"), array)
     path.with_suffix(".new.npy").rename(path)
+
+
+def kernel_tells_of_writers(path_being_written):
+    with path_being_written.open("rb") as file:
+        try:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
 
 
 @contextlib.contextmanager
@@ -151,8 +161,25 @@ def test_a_file_rewritten_during_a_load_is_never_half_served(serve, wire, tmp_pa
     with meanwhile(rewrite):
         for i in range(12):
             reply = serve({"w": {"file": path, "label": str(i)}})
-            assert reply["ok"] or "kept changing while it was read" in reply.message
+            assert reply["ok"] or "rename them into place" in reply.message
             assert len(np.unique(wire.gemm(np.ones((1, 1024), "f2")))) == 1
+
+
+def test_a_writer_that_stalls_halfway_fails_the_reload(serve, wire, tmp_path):
+    np.save(tmp_path / "w.npy", FIRST)
+    serve({"w": {"file": tmp_path / "w.npy"}}).check()
+    with (tmp_path / "w.npy").open("r+b", buffering=0) as file:
+        if not kernel_tells_of_writers(tmp_path / "w.npy"):
+            pytest.skip("this file system has no leases")
+        file.seek(-SECOND.nbytes, os.SEEK_END)
+        file.write(SECOND[:24].tobytes())
+        reply = wire.request({"op": "reload"})
+        assert not reply["ok"]
+        assert (reply.code, "open for writing" in reply.message) == ("reload_failed", True)
+        assert_right(wire.gemm(A), reference(A, FIRST))
+        file.write(SECOND[24:].tobytes())
+    wire.call("reload")
+    assert_right(wire.gemm(A), reference(A, SECOND))
 
 
 def test_renaming_a_file_into_place_never_fails_a_reload(serve, wire, tmp_path):

@@ -2,13 +2,15 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/statfs.h>
 #include <unistd.h>
 
 #include "daemon/support/file.h"
-#include "daemon/support/log.h"
+#include "proto/clock.h"
 
 enum {
     SECOND_NS = 1000000000,
@@ -41,10 +43,19 @@ static bool was_rewritten(const struct stamp *stamp) {
            same_file(&named, &held);
 }
 
+/* NFS and SMB refuse a lease whenever their server has granted none, which says nothing about writers. */
+static bool is_on_a_server(int fd) {
+    struct statfs system;
+    if (fstatfs(fd, &system) != 0)
+        return true;
+    uint32_t type = (uint32_t)system.f_type;
+    return type == NFS_SUPER_MAGIC || type == CIFS_SUPER_MAGIC || type == SMB2_SUPER_MAGIC;
+}
+
 /* The kernel refuses a read lease on a file that is open for writing. It tells only the file's owner and
  * root. A writer that comes while the lease is held raises a signal, so that is made one which is ignored. */
 static bool has_writer(int fd) {
-    if (fcntl(fd, F_SETSIG, SIGURG) != 0)
+    if (is_on_a_server(fd) || fcntl(fd, F_SETSIG, SIGURG) != 0)
         return false;
     if (fcntl(fd, F_SETLEASE, F_RDLCK) != 0)
         return errno == EAGAIN;
@@ -52,25 +63,36 @@ static bool has_writer(int fd) {
     return false;
 }
 
+static bool stays_still(struct worker *worker, const struct stamp *stamp, int64_t pause_ns,
+                        struct error *error) {
+    return worker_pause(worker, (uint64_t)pause_ns, error) &&
+           (!was_rewritten(stamp) || error_set(error, STATUS_BAD_REQUEST, "it is being written"));
+}
+
+/* However long a writer has been still, it may only be between two writes. */
+static bool wait_until_closed(struct worker *worker, const struct stamp *stamp, struct error *error) {
+    for (uint64_t end_ns = clock_now_ns() + SECOND_NS; has_writer(stamp->fd);) {
+        if (clock_now_ns() >= end_ns)
+            return error_set(error, STATUS_BAD_REQUEST,
+                             "it is open for writing in another process, so it may be half written; close it "
+                             "there, or write new weights under another name and rename them into place");
+        if (!stays_still(worker, stamp, TICK_NS, error))
+            return false;
+    }
+    return true;
+}
+
 /* A write within the same tick as the last one leaves the times as they were, and some file systems count
- * whole seconds. A writer that keeps the file open may only be between two writes. */
+ * whole seconds. */
 static bool wait_until_settled(struct worker *worker, const struct stamp *stamp, struct error *error) {
-    bool written = has_writer(stamp->fd);
-    int64_t quiet_ns = written || stamp->status.st_ctim.tv_nsec == 0 ? SECOND_NS + TICK_NS : TICK_NS;
+    int64_t quiet_ns = stamp->status.st_ctim.tv_nsec == 0 ? SECOND_NS + TICK_NS : TICK_NS;
     struct timespec now;
     (void)clock_gettime(CLOCK_REALTIME, &now);
     int64_t age_ns = nanoseconds(now) - nanoseconds(stamp->status.st_ctim);
     for (int64_t left_ns = age_ns < 0 ? quiet_ns : quiet_ns - age_ns; left_ns > 0; left_ns -= TICK_NS) {
-        if (!worker_pause(worker, (uint64_t)(left_ns < TICK_NS ? left_ns : TICK_NS), error))
+        if (!stays_still(worker, stamp, left_ns < TICK_NS ? left_ns : TICK_NS, error))
             return false;
-        if (was_rewritten(stamp))
-            return error_set(error, STATUS_BAD_REQUEST, "it is being written");
     }
-    if (written && has_writer(stamp->fd))
-        log_line(LEVEL_WARNING,
-                 "%s is open for writing in another process, but has been still for a second; "
-                 "loading it as it is",
-                 stamp->path);
     return true;
 }
 
@@ -120,7 +142,7 @@ bool stamps_open(struct stamps *stamps, struct worker *worker, const char *path,
             return false;
         }
         stamp = &stamps->files[stamps->count - 1];
-        if (!wait_until_settled(worker, stamp, error))
+        if (!wait_until_closed(worker, stamp, error) || !wait_until_settled(worker, stamp, error))
             return false;
     }
     *fd = stamp->fd;

@@ -19,8 +19,8 @@ struct stamps {
 };
 
 /* Opens a regular file and notes it, or finds it open already, so that one load sees one version of each
- * path. If it was only just written, waits until another write would show in its times. `*fd` stays the
- * stamps' own. Messages leave out the path. */
+ * path. Refuses one that is known to be open for writing. If it was only just written, waits until another
+ * write would show in its times. `*fd` stays the stamps' own. Messages leave out the path. */
 MUST_CHECK bool stamps_open(struct stamps *stamps, struct worker *worker, const char *path, int *fd,
                             uint64_t *file_bytes, struct error *error);
 
