@@ -65,6 +65,10 @@ static void on_published(void *service) {
     (void)service_catalog(service);
 }
 
+static void on_reloaded(void *service, const struct load *load) {
+    service_note_reload(service, load);
+}
+
 static void on_signal(uv_signal_t *handle, int number) {
     struct daemon *daemon = handle->data;
     if (number == SIGHUP)
@@ -191,6 +195,7 @@ static bool start_device(struct daemon *daemon, struct error *error) {
                                    .flags = daemon->flags,
                                    .config = daemon->config,
                                    .published = on_published,
+                                   .reloaded = on_reloaded,
                                    .context = service};
     return loader_start(&config, &service->loader, error) &&
            pool_open(service->loop, service->backend, service->loader, &service->budget, &service->pool,

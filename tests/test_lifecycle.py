@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 from pathlib import Path
@@ -132,6 +133,39 @@ def test_sighup_reloads_and_reports_to_systemd(device):
     device.wait_notice("the last reload failed")
     assert not any(notice.startswith("READY=0") for notice in device.notices)
     assert health(daemon)[1]["matrices"] == ["second", "w"]
+
+
+@pytest.mark.parametrize("by_signal", [True, False])
+def test_the_status_line_keeps_what_the_last_reload_left_undone(device, by_signal):
+    daemon = device.start({"w": B}, env={"WATCHDOG_USEC": 40_000})
+
+    def status_line():
+        return [notice for notice in device.notices if notice.startswith("STATUS=")][-1]
+
+    def assert_status_settles(pattern):
+        wait_until(lambda: re.fullmatch(pattern, status_line()), f"the status {pattern}", timeout_s=10)
+        ticks = device.notices.count("WATCHDOG=1")
+        wait_until(lambda: device.notices.count("WATCHDOG=1") > ticks + 2, "the supervisor's next turns")
+        assert re.fullmatch(pattern, status_line())
+
+    with daemon.connect() as wire:
+        daemon.write_config({"w": B, "slow": B, "z": B * float("nan")})
+        device.cause("stuck_upload")
+        if by_signal:
+            daemon.signal(signal.SIGHUP)
+        else:
+            wire.send({"op": "reload"})
+        device.wait_met("stuck_upload")
+        wait_until(lambda: "loading matrix" in status_line(), "a report of progress")
+        device.mend("stuck_upload")
+        assert_status_settles('STATUS=ready, but the last reload failed: matrix "z".*')
+
+    daemon.write_config({"w": B}, {"limits": {"regions": 3}})
+    daemon.call("reload")
+    assert_status_settles("STATUS=ready, but these options need a restart: limits.regions")
+    daemon.write_config({"w": B})
+    daemon.call("reload")
+    assert_status_settles("STATUS=ready")
 
 
 def begin_drain(device, **options):

@@ -5,12 +5,6 @@
 static void on_reloaded(struct load *load) {
     struct reloader *reloader = CONTAINER_OF(load, struct reloader, load);
     reloader->running = false;
-    if (reloader->service->status != HEALTH_READY)
-        return;
-    bool failed = load->error.status != STATUS_OK;
-    if (failed)
-        (void)error_prefix(&load->error, "ready, but the last reload failed: ");
-    systemd_report(SYSTEMD_READY, failed ? load->error.message : health_name(HEALTH_READY));
     reloader_catch_up(reloader);
 }
 

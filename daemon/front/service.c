@@ -24,6 +24,26 @@ void service_set_status(struct service *service, enum health status, const char 
     systemd_report(states[status], service->reason[0] != '\0' ? service->reason : health_name(status));
 }
 
+void service_report_ready(const struct service *service) {
+    if (service->status != HEALTH_READY)
+        return;
+    char text[sizeof service->caveat + 16];
+    (void)snprintf(text, sizeof text, "ready%s%s", service->caveat[0] != '\0' ? ", but " : "",
+                   service->caveat);
+    systemd_report(SYSTEMD_READY, text);
+}
+
+void service_note_reload(struct service *service, const struct load *load) {
+    bool failed = load->error.status != STATUS_OK;
+    const char *detail = failed ? load->error.message : load->needs_restart;
+    service->caveat[0] = '\0';
+    if (detail[0] != '\0')
+        (void)snprintf(service->caveat, sizeof service->caveat, "%s: %.*s",
+                       failed ? "the last reload failed" : "these options need a restart",
+                       (int)sizeof service->caveat - 32, detail);
+    service_report_ready(service);
+}
+
 bool service_admits(const struct service *service, struct error *error) {
     if (service->status == HEALTH_READY)
         return true;

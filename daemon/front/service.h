@@ -32,6 +32,7 @@ struct service {
 
     enum health status;
     char reason[ERROR_MESSAGE_BYTES]; /* for people; empty when ready */
+    char caveat[ERROR_MESSAGE_BYTES]; /* what the last reload left undone; empty if nothing */
     uint64_t started_ns;
     time_t started_at; /* the same moment, on the calendar */
 };
@@ -40,6 +41,11 @@ const char *health_name(enum health status);
 
 /* Changes the status and the reason, and tells the service manager. A move up the list is ignored. */
 PRINTF_LIKE(3) void service_set_status(struct service *service, enum health status, const char *format, ...);
+
+/* If the status is HEALTH_READY, tells the service manager so again, with the caveat. */
+void service_report_ready(const struct service *service);
+/* Sets the caveat, and reports it. */
+void service_note_reload(struct service *service, const struct load *load);
 
 /* True if new work may be accepted. If not, `error` is STATUS_UNAVAILABLE or STATUS_DEVICE_FAILED. */
 MUST_CHECK bool service_admits(const struct service *service, struct error *error);

@@ -20,8 +20,8 @@ static void report_progress(struct supervisor *supervisor) {
     bool was_loading = supervisor->loading;
     supervisor->loading = service->loader != NULL && loader_progress(service->loader, &progress);
     if (!supervisor->loading) {
-        if (was_loading && service->status == HEALTH_READY)
-            systemd_report(SYSTEMD_READY, health_name(HEALTH_READY));
+        if (was_loading)
+            service_report_ready(service);
         return;
     }
     /* Each report extends systemd's timeout, so a load that gets nowhere makes none. */

@@ -52,6 +52,8 @@ static void finish_load(struct loader_job *job) {
         load->loader->last_reload_failed = load->error.status != STATUS_OK;
     if (load->error.status == STATUS_OK && config->published)
         config->published(config->context);
+    if (load->kind == LOAD_RELOAD && config->reloaded)
+        config->reloaded(config->context, load);
     load->done(load);
 }
 

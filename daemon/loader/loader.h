@@ -8,6 +8,7 @@
 #include "daemon/core/engine.h"
 #include "daemon/support/config.h"
 
+struct load;
 struct loader;
 
 /* All that this points to outlives the loader. */
@@ -21,6 +22,8 @@ struct loader_config {
     /* A new catalog serves: refresh the loop thread's registry views. Comes before the load's own `done`. The
      * loader wakes the engine itself, and applies the options that reload. */
     void (*published)(void *context);
+    /* A reload has ended, well or not, whoever asked for it. Comes before the load's own `done`. */
+    void (*reloaded)(void *context, const struct load *);
     void *context;
 };
 
