@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import re
 import shutil
@@ -42,6 +43,22 @@ float matmuld_epilogue(float x, int n, const float *v) {
     struct piece piece = pieces[n & 1];
     return -x * v[1] + v[0] + piece.weight * piece.at[n % 3] + pieces[1].at[n % 2] + sum(ramp, n & 7) +
            __builtin_fabsf(x) + (n < 3 ? 3 : n) + __builtin_abs(n - 9) + __builtin_isnormal(x);
+}
+"""
+
+# A method, which clang aligns, and libm's names, which only some versions turn into intrinsics.
+USERS_CPP = """
+extern "C" {
+float tanhf(float), sqrtf(float), __nv_tanhf(float);
+double erf(double);
+float logf(float x) { return 2 * x; }
+}
+struct Line {
+    float slope, offset;
+    float at(float x) const { return slope * x + offset; }
+};
+extern "C" float matmuld_epilogue(float x, int n, const float *v) {
+    return Line{v[0], v[1]}.at(tanhf(x)) + sqrtf(n) + erf(x) + __nv_tanhf(x) + logf(x);
 }
 """
 
@@ -171,6 +188,16 @@ class TestLibraries:
             assert function(x, n, [16, 0.25]) == users_c(x, n, [16, 0.25])
         if not why_no_nvvm():
             assert ".func" in emitted("ptx", epilogue_ir=tmp_path / "e.ll")
+
+    @pytest.mark.parametrize("clang", CLANGS)
+    def test_cpp_that_calls_libm_compiles_and_keeps_its_meaning(self, nvvm, tmp_path, clang):
+        (tmp_path / "e.cpp").write_text(USERS_CPP)
+        command = [need(clang), "--target=nvptx64-nvidia-cuda", "-fno-builtin", "-S", "-emit-llvm", "e.cpp"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        assert ".extern" not in emitted("ptx", epilogue_ir=tmp_path / "e.ll")
+        stubs = libdevice_stubs("tanh", "sqrt") + "double __nv_erf(double x) { return erf(x); }"
+        function = on_the_host(emitted("ir", epilogue_ir=tmp_path / "e.ll"), tmp_path, stubs)
+        assert function(0.5, 9, [2, 1]) == pytest.approx(3 * math.tanh(0.5) + math.erf(0.5) + 5, rel=1e-6)
 
     def test_the_docs_c_example_compiles(self, nvvm, tmp_path):
         (tmp_path / "epilogue.c").write_text(doc_block("epilogues.md", "c", "matmuld_epilogue"))

@@ -127,12 +127,26 @@ static void copy_attribute_group(const struct downgrade *pass, struct span rest)
     builder_print(pass->out, " }");
 }
 
+/* libNVVM refuses a function that has an alignment, as every C++ method does. */
+static void copy_helper_head(const struct downgrade *pass, struct span line) {
+    struct span rest = line;
+    while (ir_peek(rest).bytes > 0 && !span_begins(ir_next(&rest), "@"))
+        continue;
+    ir_next_group(&rest);
+    while (ir_peek(rest).bytes > 0 && !span_is(ir_peek(rest), "align") && !span_is(ir_peek(rest), "{"))
+        ir_next(&rest);
+    copy_words(pass, (struct span){line.start, (size_t)(rest.start - line.start)});
+    if (ir_accept(&rest, "align"))
+        ir_next(&rest);
+    copy_words(pass, rest);
+}
+
 /* The epilogue's own function gets a plain head, and is always inlined. */
 static void copy_definition(struct downgrade *pass, struct span line) {
     pass->entry_number = count_numbered_parameters(line);
     pass->at_entry = true;
     if (!span_is(first_global(line), IR_FUNCTION_NAME)) {
-        copy_words(pass, line);
+        copy_helper_head(pass, line);
         return;
     }
     while (!span_begins(ir_next(&line), "@"))

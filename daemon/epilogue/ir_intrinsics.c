@@ -1,5 +1,5 @@
 /* clang writes ordinary C as intrinsics that libNVVM does not have. A module's @llvm.NAME.TYPE becomes
- * @matmuld.NAME.TYPE, defined at the module's end. */
+ * @matmuld.NAME.TYPE, defined at the module's end, as is any of these that it declares by libm's name. */
 #include <stdio.h>
 
 #include "daemon/epilogue/ir_passes.h"
@@ -53,6 +53,12 @@ static const struct intrinsic {
     {"cos", "T", "T %a", NULL, "cos"},
     {"tan", "T", "T %a", NULL, "tan"},
     {"tanh", "T", "T %a", NULL, "tanh"},
+    {"sqrt", "T", "T %a", NULL, "sqrt"},
+    {"erf", "T", "T %a", NULL, "erf"},
+    {"erfc", "T", "T %a", NULL, "erfc"},
+    {"expm1", "T", "T %a", NULL, "expm1"},
+    {"log1p", "T", "T %a", NULL, "log1p"},
+    {"fma", "T", "T %a, T %b, T %c", NULL, "fma"},
 };
 
 static const struct type {
@@ -69,8 +75,25 @@ static const struct type {
 struct supply {
     struct span module;
     struct builder *out;
-    bool used[COUNT_OF(intrinsics)][COUNT_OF(types)];
+    unsigned char used[COUNT_OF(intrinsics)][COUNT_OF(types)]; /* a set of enum spelling */
 };
+
+enum spelling { AS_INTRINSIC = 1, AS_LIBM = 2 };
+
+static bool recognise_libm(struct supply *supply, struct span word) {
+    struct span name = ir_global_name(word);
+    for (size_t i = 0; i < COUNT_OF(intrinsics); i++) {
+        const char *stem = intrinsics[i].libdevice;
+        for (size_t t = 0; stem && span_begins(name, stem) && types[t].libdevice_suffix; t++) {
+            if (span_is((struct span){name.start + strlen(stem), name.bytes - strlen(stem)},
+                        types[t].libdevice_suffix)) {
+                supply->used[i][t] |= AS_LIBM;
+                return true;
+            }
+        }
+    }
+    return false;
+}
 
 /* Notes the use, if `word` names one of the table's intrinsics. */
 static bool recognise(struct supply *supply, struct span word) {
@@ -85,7 +108,7 @@ static bool recognise(struct supply *supply, struct span word) {
     for (size_t i = 0; i < COUNT_OF(intrinsics); i++) {
         for (size_t t = 0; t < COUNT_OF(types) && span_is(stem, intrinsics[i].name); t++) {
             if (span_is(suffix, types[t].suffix) && (intrinsics[i].body || types[t].libdevice_suffix)) {
-                supply->used[i][t] = true;
+                supply->used[i][t] |= AS_INTRINSIC;
                 return true;
             }
         }
@@ -97,7 +120,7 @@ static void copy_line(struct supply *supply, struct span line) {
     struct span rest = line;
     struct span word = ir_next(&rest);
     bool declaration = span_is(word, "declare");
-    while (word.bytes > 0 && !recognise(supply, word))
+    while (word.bytes > 0 && !recognise(supply, word) && !(declaration && recognise_libm(supply, word)))
         word = ir_next(&rest);
     if (word.bytes == 0) {
         builder_append(supply->out, line);
@@ -156,6 +179,15 @@ static void define(const struct supply *supply, const struct intrinsic *intrinsi
     builder_print(out, "\n  ret %s %%r\n}\n", result);
 }
 
+static void define_for_libm(struct builder *out, const struct intrinsic *intrinsic, const struct type *type) {
+    builder_print(out, "define internal %s @%s%s(", type->name, intrinsic->libdevice, type->libdevice_suffix);
+    write_typed(out, intrinsic->parameters, type);
+    builder_print(out, ") alwaysinline {\n  %%r = call %s @matmuld.%s.%s(", type->name, intrinsic->name,
+                  type->suffix);
+    write_typed(out, intrinsic->parameters, type);
+    builder_print(out, ")\n  ret %s %%r\n}\n", type->name);
+}
+
 bool ir_supply_intrinsics(struct span module, struct builder *out, struct error *error) {
     (void)error;
     struct supply supply = {module, .out = out};
@@ -167,6 +199,8 @@ bool ir_supply_intrinsics(struct span module, struct builder *out, struct error 
         for (size_t t = 0; t < COUNT_OF(types); t++) {
             if (supply.used[i][t])
                 define(&supply, &intrinsics[i], &types[t]);
+            if (supply.used[i][t] & AS_LIBM)
+                define_for_libm(out, &intrinsics[i], &types[t]);
         }
     }
     return true;
