@@ -120,13 +120,35 @@ static bool compare(struct bench *bench, uint32_t rows, json_t *results, struct 
     return true;
 }
 
-/* OpenBLAS takes a processor newer than itself for an old one, and reads the remedy only as it loads. */
-static void give_openblas_its_best_kernels(char **argv) {
+/* The core to ask of OpenBLAS so that it has the instructions that the backend has; NULL if it does already.
+ */
+static const char *better_openblas_core(const char *isa) {
     const char *core = openblas_get_corename();
-    bool too_old = strcmp(core, "Haswell") == 0 || strcmp(core, "Zen") == 0 || strcmp(core, "Prescott") == 0;
-    if (too_old && accumulator_find("avx512") != NULL && getenv("OPENBLAS_CORETYPE") == NULL &&
-        setenv("OPENBLAS_CORETYPE", "SkylakeX", 1) == 0)
+    bool has_avx512 = strstr("SkylakeX Cooperlake SapphireRapids", core) != NULL;
+    bool has_avx2 = has_avx512 || strstr("Haswell Zen", core) != NULL;
+    if (strcmp(isa, "avx512") == 0 && !has_avx512)
+        return "SkylakeX";
+    return strcmp(isa, "avx2") == 0 && !has_avx2 ? "Haswell" : NULL;
+}
+
+/* OpenBLAS takes a processor newer than itself for an old one, or is told to by the environment, which it
+ * reads only as it loads. Its serial builds ignore the number of threads. Each would flatter the backend. */
+static bool prepare_openblas(const struct backend_config *config, char **argv, struct error *error) {
+    const struct accumulator *ours = accumulator_find(config->cpu_isa);
+    const char *core = ours != NULL ? better_openblas_core(ours->name) : NULL;
+    const char *asked = getenv("OPENBLAS_CORETYPE");
+    if (core != NULL && (asked == NULL || strcmp(asked, core) != 0) &&
+        setenv("OPENBLAS_CORETYPE", core, 1) == 0)
         execv("/proc/self/exe", argv);
+    if (core != NULL)
+        return error_set(error, STATUS_BAD_REQUEST,
+                         "OpenBLAS keeps to its %s kernels against our %s; install a build with DYNAMIC_ARCH",
+                         openblas_get_corename(), ours->name);
+    openblas_set_num_threads(config->cpu_threads);
+    return openblas_get_num_threads() == config->cpu_threads ||
+           error_set(error, STATUS_BAD_REQUEST,
+                     "OpenBLAS runs %d threads against our %d; install a threaded build, or ask for fewer",
+                     openblas_get_num_threads(), config->cpu_threads);
 }
 
 int main(int argc, char **argv) {
@@ -138,14 +160,11 @@ int main(int argc, char **argv) {
         return 2;
     }
     struct backend_config config = {
-        .spin_us = 2000, .cpu_threads = threads, .cpu_isa = argc > 2 ? argv[2] : NULL};
-    if (config.cpu_isa == NULL)
-        give_openblas_its_best_kernels(argv);
-    openblas_set_num_threads(threads);
+        .spin_us = 2000, .cpu_threads = threads, .cpu_isa = argc > 2 ? argv[2] : "auto"};
 
     struct error error;
     json_t *results = json_array();
-    bool ok = load(&bench, &config, &error);
+    bool ok = prepare_openblas(&config, argv, &error) && load(&bench, &config, &error);
     for (size_t i = 0; ok && i < COUNT_OF(heights); i++)
         ok = compare(&bench, heights[i], results, &error);
     if (!ok) {
