@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import HEIGHTS, assert_same_bits, random_rows
+from harness import DTYPES, HEIGHTS, assert_same_bits, random_rows
 
 pytestmark = [pytest.mark.cuda_only, pytest.mark.plain_build]
 
@@ -139,20 +139,43 @@ def test_top_k_and_reductions_of_tall_matrices(torch, client, shape, height):
         assert client.gemm(name, 1, 1, torch.float32, reduce=reduction).equal(result[:1]), reduction
 
 
+def extreme_rows(k, dtype):
+    """Unlike the rows that a plan is admitted on: zeros, and sums that underflow or overflow."""
+    sizes = {"f16": (2.0**-24, 2.0**-14, 6e4), "bf16": (2.0**-133, 2.0**-126, 3e38)}[dtype]
+    signs = np.sign(random_rows(1, k, "f32")[0])
+    first, last = np.eye(1, k)[0], np.eye(1, k, k - 1)[0]
+    rows = [np.zeros(k), -np.zeros(k), np.where(last, np.inf, signs), np.where(first, -np.nan, signs)]
+    rows += [size * pattern for size in sizes for pattern in (signs, first, last)]
+    return np.array(rows).astype(DTYPES[dtype])
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_extreme_rows_have_the_same_bits_from_every_kernel(daemon, dtype):
+    name = name_of(*REFERENCE, dtype)
+    rows = extreme_rows(REFERENCE[1], dtype)
+    with daemon.connect() as wire:
+        for out_dtype in (dtype, "f32"):
+            alone = np.concatenate([wire.gemm(row[None], matrix=name, out_dtype=out_dtype) for row in rows])
+            for m in (len(rows), 34, 64, 128, 172, 289, 969):
+                picks = np.arange(m) % len(rows)
+                assert_same_bits(wire.gemm(rows[picks], matrix=name, out_dtype=out_dtype), alone[picks])
+
+
 def test_32_connections_and_a_new_daemon_get_one_result_for_one_row(daemon, client, files, start_daemon):
     name = name_of(*REFERENCE)
     fields = {"matrix": name, "out_dtype": "f32"}
-    rows = random_rows(128, REFERENCE[1])
+    rows = random_rows(289, REFERENCE[1])
     expected = daemon.gemm(rows[:1], **fields)
     client.load(normal(client.torch, max(HEIGHTS), REFERENCE[1], "f16", seed=3))
 
     def repeat_the_row(seed):
         random = np.random.default_rng(seed)
+        out_dtype = ("f16", "f32")[seed % 2]  # only f16 results ever come from cuBLASLt
         with daemon.connect() as wire:
             for m in random.choice([1] * 16 + [m for m in HEIGHTS if m <= len(rows)], 20):
                 place = random.integers(m)
-                c = wire.gemm(np.roll(rows[:m], place, axis=0), **fields)
-                assert_same_bits(c[place : place + 1], expected)
+                c = wire.gemm(np.roll(rows[:m], place, axis=0), matrix=name, out_dtype=out_dtype)
+                assert_same_bits(c[place : place + 1], expected.astype(c.dtype))
 
     with ThreadPoolExecutor(32) as threads:
         repeats = [threads.submit(repeat_the_row, seed) for seed in range(32)]

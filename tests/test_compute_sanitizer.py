@@ -1,0 +1,49 @@
+"""A daemon's whole life under NVIDIA's compute-sanitizer, on shapes that end in the middle of every tile."""
+
+import os
+import signal
+import socket
+import struct
+
+import pytest
+
+from harness import assert_right, need, random_rows, reference
+
+pytestmark = [pytest.mark.cuda_only, pytest.mark.plain_build]
+
+# Each shape's heights: gathered and copied, direct and staged, in one slice and in several.
+HEIGHTS = {(1, 1): (1, 70), (33, 17): (1, 9, 1100), (1024, 512): (1, 17, 40, 1100), (70001, 24): (1, 70)}
+
+
+def pid_of_peer(wire):
+    """The sanitizer runs the daemon as its child."""
+    return struct.unpack("3i", wire.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+def multiply_in_every_way(wire, name, b):
+    for m in HEIGHTS[b.shape]:
+        a = random_rows(m, b.shape[1], seed=1)
+        expected = reference(a, b)
+        scores = wire.gemm(a.astype("f4"), matrix=name, out_dtype="f32")
+        assert_right(scores, expected)
+        assert (wire.gemm(a, matrix=name) == scores.astype(b.dtype)).all()
+        for fields in ({"top_k": min(len(b), 10)}, {"reduce": "max"}):
+            assert (wire.gemm(a, matrix=name, **fields)[:, 0] == scores.max(axis=1)).all()
+
+
+@pytest.mark.parametrize("spin_us", [0, 2000], ids=["launched", "resident"])
+def test_memcheck_finds_nothing(start_daemon, spin_us):
+    # The backend learns by failing calls which kernels a GPU has, so those are no finding.
+    prefix = [need("compute-sanitizer"), "--report-api-errors", "no", "--error-exitcode", "1"]
+    weights = {f"w{n}": random_rows(n, k) for n, k in HEIGHTS}
+    daemon = start_daemon(weights, prefix=prefix, options={"spin_us": spin_us, "health.hang_ms": 60_000})
+    with daemon.connect() as wire:
+        pid = pid_of_peer(wire)
+        try:
+            for name, b in weights.items():
+                multiply_in_every_way(wire, name, b)
+        finally:
+            os.kill(pid, signal.SIGTERM)
+            status = daemon.wait()
+            assert "ERROR SUMMARY: 0 errors" in daemon.log, daemon.log
+    assert status == 0, daemon.log
