@@ -72,6 +72,34 @@ def test_children_and_parent_go_on_after_a_fork(daemon):
             assert_same_bits(copy.gemm(A), expected)
 
 
+def test_after_a_fork_a_result_is_each_sides_own(start_daemon):
+    forking = multiprocessing.get_context("fork")
+    daemon = start_daemon({"w": random_rows(64, 64)})
+    a, parent_wrote = random_rows(600, 64), forking.Event()
+    expected = daemon.gemm(a)
+    with matmuld.connect(daemon.socket) as client:
+        results = [client.gemm(a) for _ in range(3)]
+        assert not results[0].flags.owndata
+
+        def child():
+            results[0][...] = 1
+            parent_wrote.wait()
+            assert_same_bits(results[1], expected)
+            assert_same_bits(results[2], expected)
+
+        process = forking.Process(target=child)
+        process.start()
+        results[1][...] = a[::-1]
+        client.gemm(results[1], out=results[2])
+        parent_wrote.set()
+        process.join()
+        assert process.exitcode == 0
+        assert_same_bits(results[0], expected)
+        assert_same_bits(results[2], expected[::-1])
+        results.clear()
+        assert_same_bits(client.gemm(a), expected)
+
+
 @pytest.mark.parametrize("transport", ["auto", "payload"])
 def test_ctrl_c_and_timeouts_end_a_wait_and_spoil_nothing(daemon, transport):
     expected = daemon.gemm(A)

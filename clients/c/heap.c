@@ -23,6 +23,7 @@ struct heap {
     struct slab **slabs; /* by address */
     size_t slab_count;
     uint64_t recycled; /* a clock for the slabs' `last_use` */
+    bool allows_detach;
     mmd_buffer *free[DEVICE_CLASS + 1];
 };
 
@@ -65,9 +66,23 @@ static void release_heap(struct heap *heap) {
         free(heap);
 }
 
+/* A detached buffer has left a hole in the twin, where something else may be by now. */
+static void unmap_twin(const struct slab *slab) {
+    size_t start = 0;
+    for (size_t end = 0; end <= slab->bytes; end += slab->buffer_bytes) {
+        if (end < slab->bytes && !slab->buffers[end / slab->buffer_bytes].detached)
+            continue;
+        if (end > start)
+            munmap(slab->twin + start, end - start);
+        start = end + slab->buffer_bytes;
+    }
+}
+
 static void release_slab(struct slab *slab) {
     if (atomic_fetch_sub(&slab->references, 1) != 1)
         return;
+    if (slab->twin != NULL)
+        unmap_twin(slab);
     if (slab->memory != NULL)
         munmap(slab->memory, slab->bytes);
     else
@@ -145,7 +160,7 @@ static void push_free(mmd_buffer *buffer) {
  * so neither is used again. A staging buffer is kept whatever its size: the next request wants the same. */
 static void recycle(mmd_buffer *buffer) {
     struct slab *slab = buffer->slab;
-    if (slab->memory == NULL || (!buffer->staging && buffer->forks != process_forks()))
+    if (slab->memory == NULL || buffer->detached || (!buffer->staging && buffer->forks != process_forks()))
         slab->spoilt = true;
     else
         push_free(buffer);
@@ -218,7 +233,29 @@ mmd_buffer *heap_find(const struct heap *heap, const void *pointer) {
         return NULL;
     struct slab *slab = heap->slabs[count - 1];
     size_t offset = (uintptr_t)pointer - (uintptr_t)slab->memory;
-    return slab->memory != NULL && offset < slab->bytes ? &slab->buffers[offset / slab->buffer_bytes] : NULL;
+    if (slab->memory == NULL || offset >= slab->bytes)
+        return NULL;
+    mmd_buffer *buffer = &slab->buffers[offset / slab->buffer_bytes];
+    return buffer->detached ? NULL : buffer;
+}
+
+void heap_allow_detach(struct heap *heap) {
+    heap->allows_detach = true;
+}
+
+bool heap_detach(mmd_buffer *buffer) {
+    const struct slab *slab = buffer->slab;
+    if (buffer->detached)
+        return true;
+    errno = EINVAL;
+    if (slab->twin == NULL)
+        return false;
+    char *twin = slab->twin + buffer->offset;
+    size_t bytes = slab->buffer_bytes;
+    buffer->detached =
+        mprotect(twin, bytes, PROT_READ | PROT_WRITE) == 0 &&
+        mremap(twin, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, mmd_buffer_data(buffer)) != MAP_FAILED;
+    return buffer->detached;
 }
 
 /* Each slab doubles its class, so that few regions serve many buffers. */
@@ -232,7 +269,7 @@ size_t heap_slab_bytes(struct heap *heap, size_t bytes) {
     return wanted < buffer_bytes ? buffer_bytes : wanted - wanted % buffer_bytes;
 }
 
-static struct slab *make_slab(int fd, size_t bytes, size_t buffer_bytes) {
+static struct slab *make_slab(const struct heap *heap, int fd, size_t bytes, size_t buffer_bytes) {
     bool device = buffer_bytes == 0;
     struct slab *slab = calloc(1, sizeof *slab + (device ? 1 : bytes / buffer_bytes) * sizeof(mmd_buffer));
     if (slab == NULL)
@@ -248,6 +285,10 @@ static struct slab *make_slab(int fd, size_t bytes, size_t buffer_bytes) {
         free(slab);
         return NULL;
     }
+    if (heap->allows_detach && buffer_bytes % (size_t)getpagesize() == 0) {
+        char *twin = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
+        slab->twin = twin != MAP_FAILED ? twin : NULL;
+    }
     close(fd);
     return slab;
 }
@@ -256,7 +297,7 @@ mmd_status heap_add(struct heap *heap, uint64_t region, int fd, size_t bytes, si
     struct slab **slabs = realloc(heap->slabs, (heap->slab_count + 1) * sizeof(void *));
     if (slabs != NULL)
         heap->slabs = slabs;
-    struct slab *slab = slabs != NULL && fd >= 0 ? make_slab(fd, bytes, buffer_bytes) : NULL;
+    struct slab *slab = slabs != NULL && fd >= 0 ? make_slab(heap, fd, bytes, buffer_bytes) : NULL;
     if (slab == NULL) {
         failure_describe("cannot map %zu bytes of shared memory: %s", bytes,
                          strerror(fd < 0 ? EMFILE : errno));

@@ -19,12 +19,14 @@ struct mmd_buffer {
     atomic_uint uses;        /* requests not yet collected; only the client's thread writes it */
     unsigned forks;          /* process_forks() when it was lent */
     bool lent;               /* the caller holds it, or has freed it and the heap has yet to hear */
+    atomic_bool detached;    /* by heap_detach */
     bool staging;            /* the library's own, for one request */
 };
 
 struct slab {
     uint64_t region;
     char *memory; /* NULL for device memory */
+    char *twin;   /* the same memory mapped privately, and out of reach until heap_detach; or NULL */
     size_t bytes, buffer_bytes;
     int device_fd;
     struct heap *heap;
@@ -52,7 +54,13 @@ static inline void heap_use(mmd_buffer *buffer) {
 }
 void heap_end_use(mmd_buffer *buffer);
 
-/* The host buffer that `pointer` lies in, or NULL. */
+/* Lets heap_detach work on the buffers of whole pages in slabs added from now on. */
+void heap_allow_detach(struct heap *heap);
+/* Makes a lent buffer ordinary memory with the same address and content, copying nothing: what this process
+ * or a child writes to it from now on is its own. From any thread, one at a time. False with errno set. */
+bool heap_detach(mmd_buffer *buffer);
+
+/* The host buffer that `pointer` lies in; NULL for none, or a detached one. */
 mmd_buffer *heap_find(const struct heap *heap, const void *pointer);
 
 /* Takes back what mmd_buffer_free has returned. */

@@ -16,8 +16,7 @@ if(SKBUILD)
   foreach(name clock dtype product ring status)
     list(APPEND library_sources ${root}/proto/${name}.c)
   endforeach()
-  add_library(matmuld_static STATIC ${library_sources})
-  target_link_libraries(matmuld_static PUBLIC Threads::Threads m)
+  add_library(matmuld_objects OBJECT ${library_sources})
 elseif(MATMULD_SANITIZE OR MATMULD_FUZZ)
   return() # an ordinary interpreter cannot load such a module
 else()
@@ -28,10 +27,13 @@ else()
   endif()
 endif()
 
+# Unlike libmatmuld.a, this archive leaves the library's inner names within the module's reach.
+add_library(python_library STATIC $<TARGET_OBJECTS:matmuld_objects>)
+
 Python_add_library(python_native MODULE native/buffer.c native/connection.c native/module.c native/request.c
                    native/stage.c native/trip.c)
 target_compile_definitions(python_native PRIVATE Py_LIMITED_API=0x030b0000)
-target_link_libraries(python_native PRIVATE matmuld_static)
+target_link_libraries(python_native PRIVATE python_library Threads::Threads m)
 target_link_options(python_native PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(python_native PROPERTIES OUTPUT_NAME _native SUFFIX .abi3.so)
 

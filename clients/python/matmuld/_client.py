@@ -231,7 +231,7 @@ def connect(
     timeout: float | None = None,
     reconnect: float = 10.0,
     transport: Transport = "auto",
-    spin_us: int = 2000,
+    spin_us: int = 10_000,
 ) -> Client:
     """Connects to the daemon, or raises ConnectionLostError at once.
 

@@ -9,6 +9,8 @@ Outcome: TypeAlias = tuple[int, int, str]
 
 release: str
 
+def detach_results() -> None: ...
+
 class Buffer:
     nbytes: int
     owner: int

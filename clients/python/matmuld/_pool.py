@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from matmuld._errors import ConnectionLostError, Error
-from matmuld._native import Buffer, Connection
+from matmuld._native import Buffer, Connection, detach_results
 from matmuld._product import Matrix, describe, microseconds
 
 Transport: TypeAlias = Literal["auto", "payload", "regions", "ring"]
@@ -138,4 +138,4 @@ def _after_fork() -> None:
         pool.drop_idle()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=detach_results, after_in_child=_after_fork)

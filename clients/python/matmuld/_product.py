@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import operator
 import re
 from dataclasses import dataclass
@@ -23,8 +24,9 @@ _REDUCTIONS = {None: 0, "sum": 1, "min": 2, "max": 3, "nanmin": 4, "nanmax": 5, 
 _TOP_K_MAX = 1024
 _TIMEOUT_S_MAX = 1e9
 
-# From here up, a result left in shared memory is cheaper than a copy out of it.
-_SHARED_RESULT_BYTES = 64 << 10
+# From here up, a result left in shared memory is cheaper than a copy out of it. From four pages up,
+# it has its pages to itself, which a fork needs.
+_SHARED_RESULT_BYTES = max(64 << 10, 4 * mmap.PAGESIZE)
 
 
 class TopK(NamedTuple, Generic[ArrayT]):

@@ -5,8 +5,12 @@
 #include <structmember.h>
 #include <sys/queue.h>
 
+#include "clients/c/heap.h"
+
 /* A program that keeps its results must not use up the daemon's pinned memory. */
 enum { ROOM_BUFFERS = 64, ROOM_BYTES = 512 << 20 };
+/* The library would not keep a larger one for the next call, and pinning it anew costs more than a copy. */
+enum { RESULT_BYTES_MAX = 192 << 20 };
 
 struct buffer {
     PyObject base;
@@ -14,23 +18,25 @@ struct buffer {
     Py_ssize_t bytes;
     unsigned long owner;
     int fd;
+    bool is_result;
     LIST_ENTRY(buffer) link;
 };
 
 static LIST_HEAD(, buffer) live;
 static size_t live_buffers, live_bytes;
 
-bool buffer_holds(unsigned long owner, const void *pointer) {
-    for (const struct buffer *self = LIST_FIRST(&live); self; self = LIST_NEXT(self, link)) {
-        size_t offset = (uintptr_t)pointer - (uintptr_t)mmd_buffer_data(self->memory);
-        if (self->owner == owner && self->fd < 0 && offset < (size_t)self->bytes)
-            return true;
+PyObject *buffer_detach_results(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    for (struct buffer *self = LIST_FIRST(&live); self; self = LIST_NEXT(self, link)) {
+        if (self->is_result && !heap_detach(self->memory))
+            return PyErr_SetFromErrno(PyExc_OSError);
     }
-    return false;
+    Py_RETURN_NONE;
 }
 
 bool buffer_has_room(size_t bytes) {
-    return live_buffers < ROOM_BUFFERS && bytes <= ROOM_BYTES && live_bytes <= ROOM_BYTES - bytes;
+    return live_buffers < ROOM_BUFFERS && bytes <= RESULT_BYTES_MAX && live_bytes <= ROOM_BYTES - bytes;
 }
 
 static void count(const struct buffer *self, int change) {
@@ -40,7 +46,7 @@ static void count(const struct buffer *self, int change) {
     }
 }
 
-PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner) {
+PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner, bool is_result) {
     struct buffer *self = (struct buffer *)PyType_GenericAlloc(buffer_type, 0);
     if (!self) {
         mmd_buffer_free(buffer);
@@ -49,6 +55,7 @@ PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner) {
     self->memory = buffer;
     self->bytes = (Py_ssize_t)mmd_buffer_bytes(buffer);
     self->owner = owner;
+    self->is_result = is_result;
     self->fd = mmd_buffer_fd(buffer);
     count(self, 1);
     LIST_INSERT_HEAD(&live, self, link);

@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <structmember.h>
 
+#include "clients/c/client.h"
 #include "clients/python/native/trip.h"
 #include "proto/clock.h"
 
@@ -13,7 +14,6 @@ struct connection {
     PyObject base;
     mmd_client *client; /* NULL once closed */
     unsigned long serial;
-    uint32_t transport;
 };
 
 #define WITHOUT_GIL(status, call)                                                                            \
@@ -73,7 +73,7 @@ static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObjec
     }
     self->client = client;
     self->serial = ++serial;
-    self->transport = options.transport;
+    heap_allow_detach(client->heap);
     return &self->base;
 }
 
@@ -123,9 +123,7 @@ static PyObject *connection_gemm(struct connection *self, PyObject *const *argum
     if (!request_read(arguments, count, &request))
         return NULL;
     struct trip trip;
-    bool in_pieces = trip_suits_pieces(&request.product) && self->transport != MMD_TRANSPORT_PAYLOAD &&
-                     !buffer_holds(self->serial, request.product.a);
-    trip_begin(&trip, self->client, &request.product, in_pieces);
+    trip_begin(&trip, self->client, &request.product);
     PyObject *result = run(&trip);
     trip_end(&trip);
     request_release(&request);
@@ -210,27 +208,27 @@ static PyObject *connection_put(struct connection *self, PyObject *arguments) {
 }
 
 static PyObject *allocate(struct connection *self, PyObject *size,
-                          mmd_status (*alloc)(mmd_client *, size_t, mmd_buffer **)) {
+                          mmd_status (*alloc)(mmd_client *, size_t, mmd_buffer **), bool is_result) {
     size_t bytes = PyLong_AsSize_t(size);
     mmd_buffer *buffer = NULL;
     mmd_status status = MMD_OK;
     if (PyErr_Occurred())
         return NULL;
     UNTIL_UNINTERRUPTED(status, alloc(self->client, bytes, &buffer));
-    return status == MMD_OK ? buffer_wrap(buffer, self->serial) : fail(status);
+    return status == MMD_OK ? buffer_wrap(buffer, self->serial, is_result) : fail(status);
 }
 
 static PyObject *connection_alloc(struct connection *self, PyObject *size) {
-    return allocate(self, size, mmd_buffer_alloc);
+    return allocate(self, size, mmd_buffer_alloc, false);
 }
 
 static PyObject *connection_alloc_device(struct connection *self, PyObject *size) {
-    return allocate(self, size, mmd_buffer_alloc_device);
+    return allocate(self, size, mmd_buffer_alloc_device, false);
 }
 
 static PyObject *connection_alloc_if_room(struct connection *self, PyObject *size) {
     if (buffer_has_room(PyLong_AsSize_t(size)))
-        return allocate(self, size, mmd_buffer_alloc);
+        return allocate(self, size, mmd_buffer_alloc, true);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 

@@ -22,7 +22,9 @@ PyObject *native_raise(mmd_status status, const char *message) {
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "matmuld._native", .m_size = -1};
+    static PyMethodDef functions[] = {{"detach_results", buffer_detach_results, METH_NOARGS, NULL}, {0}};
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "matmuld._native", .m_size = -1,
+                                     .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
     PyTypeObject *connection_type = module ? (PyTypeObject *)PyType_FromSpec(&connection_spec) : NULL;
     buffer_type = connection_type ? (PyTypeObject *)PyType_FromSpec(&buffer_spec) : NULL;

@@ -16,11 +16,11 @@ extern PyTypeObject *buffer_type;
 PyObject *native_raise(mmd_status status, const char *message);
 
 /* Takes over `buffer`, even if it fails. `owner` is the serial number of its connection. */
-PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner);
+PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner, bool is_result);
 /* NULL if `object` is no Buffer. */
 mmd_buffer *buffer_unwrap(PyObject *object);
-/* Whether `pointer` lies in a live Buffer of the connection `owner`. */
-bool buffer_holds(unsigned long owner, const void *pointer);
+/* For before a fork: makes live results ordinary memory, so that neither side sees the other's writes. */
+PyObject *buffer_detach_results(PyObject *module, PyObject *unused);
 /* Whether the process's live buffers leave room to put one more result in shared memory unasked. */
 bool buffer_has_room(size_t bytes);
 

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "clients/c/client.h"
 #include "clients/python/native/stage.h"
 
 enum {
@@ -31,12 +32,14 @@ static size_t row_bytes_of(const mmd_request *request) {
 }
 
 /* Top-k and reductions stay whole: their matrices are large, and each piece would be a pass over one. */
-bool trip_suits_pieces(const mmd_request *request) {
+static bool suits_pieces(const mmd_client *client, const mmd_request *request) {
     return request->m * row_bytes_of(request) >= 2 * (size_t)PIECE_BYTES_MIN && request->a && request->c &&
-           !request->top_k && !request->reduce;
+           !request->top_k && !request->reduce && client->transport != MMD_TRANSPORT_PAYLOAD &&
+           !heap_find(client->heap, request->a);
 }
 
-void trip_begin(struct trip *trip, mmd_client *client, const mmd_request *request, bool in_pieces) {
+void trip_begin(struct trip *trip, mmd_client *client, const mmd_request *request) {
+    bool in_pieces = suits_pieces(client, request);
     *trip = (struct trip){
         .client = client, .request = request, .result.size = sizeof trip->result, .in_pieces = in_pieces};
     if (in_pieces) {

@@ -20,10 +20,8 @@ struct trip {
     unsigned submitted, collected; /* of this round */
 };
 
-/* Whether pieces would be quicker, if A has to be copied into shared memory. */
-bool trip_suits_pieces(const mmd_request *request);
 /* `request` must outlive the trip, and its `c_bytes` be just what its rows need. */
-void trip_begin(struct trip *trip, mmd_client *client, const mmd_request *request, bool in_pieces);
+void trip_begin(struct trip *trip, mmd_client *client, const mmd_request *request);
 /* MMD_OK at the end. After MMD_PENDING and MMD_INTERRUPTED it may be called again. */
 MMD_CHECK mmd_status trip_step(struct trip *trip, int64_t wait_us);
 /* Abandons whatever is outstanding. */
