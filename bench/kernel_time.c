@@ -13,7 +13,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "daemon/backend/cuda/plan.h"
+#include "daemon/backend/cuda/sizing.h"
 
 enum {
     LIST_MAX = 128,
@@ -50,21 +50,22 @@ static struct product product_for(const struct bench *bench, int call, uint32_t 
     return product;
 }
 
+/* As in the daemon, a small result is written to its place by one of our kernels, even if cuBLASLt is
+ * quicker. */
+static const struct method *method_for(const struct bench *bench, uint32_t rows) {
+    bool is_direct = 2ULL * rows * bench->trial.panel.columns <= SIZING_DIRECT_BYTES;
+    return is_direct ? plan_own(bench->plan, rows) : plan_fastest(bench->plan, rows);
+}
+
 static cudaError_t run_plan(void *context, int call, cudaStream_t stream) {
     const struct bench *bench = context;
     cudaError_t result = cudaSuccess;
     for (uint32_t row = 0, rows = 0; row < bench->rows && result == cudaSuccess; row += rows) {
         rows = plan_first_piece(bench->plan, bench->rows - row);
         struct product product = product_for(bench, call, row, rows);
-        result = method_launch(&bench->gpu, plan_fastest(bench->plan, rows), &product, stream);
+        result = method_launch(&bench->gpu, method_for(bench, rows), &product, stream);
     }
     return result;
-}
-
-static cudaError_t run_own(void *context, int call, cudaStream_t stream) {
-    const struct bench *bench = context;
-    struct product product = product_for(bench, call, 0, bench->rows);
-    return method_launch(&bench->gpu, plan_own(bench->plan, bench->rows), &product, stream);
 }
 
 static cudaError_t run_peer(void *context, int call, cudaStream_t stream) {
@@ -111,21 +112,18 @@ static bool measure(struct bench *bench, const char *separator) {
         return error_set(&bench->error, STATUS_BAD_REQUEST, "cuBLASLt offers nothing for %u rows",
                          bench->rows);
     float plan_us = INFINITY;
-    float own_us = INFINITY;
     float peer_us = INFINITY;
     bool timed = choose_peer(bench);
     for (int round = 0; round < ROUNDS && timed; round++)
-        timed = time_work(bench, run_plan, &plan_us) && time_work(bench, run_peer, &peer_us) &&
-                time_work(bench, run_own, &own_us);
+        timed = time_work(bench, run_plan, &plan_us) && time_work(bench, run_peer, &peer_us);
     library_call_free(bench->peer);
 
     char name[METHOD_NAME_BYTES];
     if (timed)
-        printf("%s{\"n\":%u,\"k\":%u,\"m\":%u,\"cold\":%s,\"ours_us\":%.2f,\"cublaslt_us\":%.2f,\"own_kernel_"
-               "us\":%.2f,\"kernel\":\"%s\"}",
+        printf("%s{\"n\":%u,\"k\":%u,\"m\":%u,\"cold\":%s,\"ours_us\":%.2f,\"cublaslt_us\":%.2f,"
+               "\"kernel\":\"%s\"}",
                separator, panel->columns, panel->pitch, bench->rows, bench->cold ? "true" : "false", plan_us,
-               peer_us, own_us,
-               method_name(plan_fastest(bench->plan, plan_first_piece(bench->plan, bench->rows)), name));
+               peer_us, method_name(method_for(bench, plan_first_piece(bench->plan, bench->rows)), name));
     return timed;
 }
 

@@ -104,41 +104,68 @@ struct Ring {
     }
 };
 
-/* Every thread calls this, and the block synchronises before it uses the ring. */
-DEVICE Ring ring_create(uint32_t first_stage, uint32_t stage_bytes, uint32_t stages, uint32_t readers) {
+DEVICE Ring ring_at(uint32_t first_stage, uint32_t stage_bytes, uint32_t stages) {
     __shared__ uint64_t barriers[2 * STAGES_MAX];
-    if (threadIdx.x < stages) {
-        barrier_init(shared_offset(barriers + 2 * threadIdx.x), 1);
-        barrier_init(shared_offset(barriers + 2 * threadIdx.x + 1), readers);
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    }
     return Ring{shared_offset(barriers), first_stage, stage_bytes, stages};
 }
 
-/* A stage of this ring holds some atoms of the block's columns of B, then the same atoms of its rows of A. */
-DEVICE Ring tensor_ring_create(const fed_params &p, uint32_t readers) {
-    if (threadIdx.x == 32) {
-        tensor_prefetch(p.b);
-        tensor_prefetch(p.a);
+/* One thread sets up every `step`-th stage from `first` to `end`. Others use them after a block barrier. */
+DEVICE void ring_prepare(Ring ring, uint32_t first, uint32_t end, uint32_t step, uint32_t readers) {
+#pragma unroll 1
+    for (ring.index = first; ring.index < end; ring.index += step) {
+        barrier_init(ring.full(), 1);
+        barrier_init(ring.empty(), readers);
     }
-    return ring_create(dynamic_shared(), p.stage_atoms * (p.block_columns + p.block_rows) * ATOM_ROW_BYTES,
-                       p.stages, readers);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-/* One thread feeds the ring with every tile that falls to this block. */
-DEVICE void tensor_ring_feed(const fed_params &p, Ring ring) {
-    uint32_t a_offset = p.stage_atoms * p.block_columns * ATOM_ROW_BYTES,
-             stride = gridDim.x * p.block_columns;
-    uint32_t fed = 0;
-    for (uint32_t column = blockIdx.x * p.block_columns; column < p.finish.columns; column += stride) {
-#pragma unroll 1
-        for (uint32_t atom = 0; atom < p.atoms; atom += p.stage_atoms, ring.advance(), fed++) {
+/* Loads every tile that falls to this block. A stage holds some atoms of the block's columns of B, then the
+ * same atoms of its rows of A. */
+struct TensorFeeder {
+    Ring ring;
+    uint32_t column, atom = 0, fed = 0;
 
+    __device__ void run(const fed_params &p, uint32_t stages_in_all) {
+        uint32_t a_offset = p.stage_atoms * p.block_columns * ATOM_ROW_BYTES;
+#pragma unroll 1
+        for (; fed < stages_in_all && column < p.finish.columns; fed++, ring.advance()) {
             if (fed >= ring.stages)
                 barrier_wait(ring.empty(), ring.parity ^ 1);
             barrier_expect(ring.full(), ring.stage_bytes);
             tensor_load(ring.data(), p.b, column, atom, ring.full());
             tensor_load(ring.data() + a_offset, p.a, blockIdx.y * p.block_rows, atom, ring.full());
+            atom += p.stage_atoms;
+            if (atom >= p.atoms) {
+                atom = 0;
+                column += gridDim.x * p.block_columns;
+            }
         }
     }
+};
+
+/* Every thread calls this. The block's last warp becomes the feeder, and gets false once it has fed
+ * everything; the others get true at once. Setting up a stage takes 100 cycles, so the first loads do not
+ * wait for the rest. */
+DEVICE bool tensor_ring_start(const fed_params &p, Ring &ring) {
+    constexpr uint32_t EARLY_STAGES = 2;
+    uint32_t readers = blockDim.x / 32 - 1, warp = warp_id();
+    ring = ring_at(dynamic_shared(), p.stage_atoms * (p.block_columns + p.block_rows) * ATOM_ROW_BYTES,
+                   p.stages);
+    TensorFeeder feeder = {ring, blockIdx.x * p.block_columns};
+    if (lane_id() == 0 && warp < readers) {
+        if (warp == 0) {
+            tensor_prefetch(p.b);
+            tensor_prefetch(p.a);
+        }
+        ring_prepare(ring, EARLY_STAGES + warp, p.stages, readers, readers);
+    } else if (lane_id() == 0) {
+        ring_prepare(ring, 0, EARLY_STAGES, 1, readers);
+        wait_for_previous_kernel();
+        feeder.run(p, EARLY_STAGES);
+    }
+    __syncthreads();
+    wait_for_previous_kernel();
+    if (warp == readers && lane_id() == 0)
+        feeder.run(p, UINT32_MAX);
+    return warp < readers;
 }

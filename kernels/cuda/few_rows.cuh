@@ -32,9 +32,13 @@ struct FewRowsSource {
     }
 };
 
-template <int TILES> DEVICE void few_rows_multiply(const fed_params &p, Ring ring, uint32_t k_stages) {
+template <int TILES> DEVICE void few_rows(const fed_params &p) {
     __shared__ alignas(16) float results[FEW_ROWS_WARPS_MAX][TILES * 8 * TILE_PITCH<16>];
     __shared__ RowTarget targets[FEW_ROWS_WARPS_MAX][TILES * 8];
+    Ring ring;
+    if (!tensor_ring_start(p, ring))
+        return;
+    uint32_t k_stages = (p.atoms + STAGE_ATOMS - 1) / STAGE_ATOMS;
     uint32_t warp = warp_id(), lane = lane_id(), column_warps = p.block_columns / 16;
     uint32_t column = warp % column_warps * 16, row = warp / column_warps * TILES * 8;
     Stage own = {(STAGE_ATOMS * p.block_columns + row) * ATOM_ROW_BYTES, column * ATOM_ROW_BYTES,
@@ -63,18 +67,6 @@ template <int TILES> DEVICE void few_rows_multiply(const fed_params &p, Ring rin
 #pragma unroll 1
     for (uint32_t i = 0; i < TILES * 8; i += 8)
         finish_rows<16>(p.finish, targets[warp] + i, results[warp] + i * TILE_PITCH<16>, row + i, column, 16);
-}
-
-template <int TILES> DEVICE void few_rows(const fed_params &p) {
-    uint32_t warps = blockDim.x / 32 - 1;
-    Ring ring = tensor_ring_create(p, warps);
-    __syncthreads();
-    wait_for_previous_kernel();
-    uint32_t warp = warp_id();
-    if (warp < warps)
-        few_rows_multiply<TILES>(p, ring, (p.atoms + STAGE_ATOMS - 1) / STAGE_ATOMS);
-    else if (lane_id() == 0)
-        tensor_ring_feed(p, ring);
 }
 
 #define FEW_ROWS_KERNEL(rows)                                                                                \

@@ -11,7 +11,7 @@ enum {
     ATOM_K = 64,
     ATOM_ROW_BYTES = 128,
     STAGE_ATOMS = 4, /* the few-rows and resident kernels move K in stages of this many atoms */
-    STAGES_MAX = 24,
+    STAGES_MAX = 8,
     COLUMN_ALIGNMENT = 64,
     GROUP_COLUMNS = 16, /* the leaves of top-k's and the reductions' tree */
 };
@@ -96,7 +96,7 @@ struct tensor_map {
 enum { FEW_ROWS_WARPS_MAX = 4, WARPGROUPS_MAX = 2 };
 
 /* A stage must hold enough work to cover its own bookkeeping, and be small enough that several fit. */
-#define WARPGROUP_STAGE_ATOMS(rows) ((rows) <= 40 ? 4 : (rows) <= 128 ? 2 : 1)
+#define WARPGROUP_STAGE_ATOMS(rows) ((rows) <= 48 ? 4 : (rows) <= 128 ? 2 : 1)
 
 /* For the kernels that the tensor memory accelerator feeds: few-rows and warpgroup. */
 struct fed_params {

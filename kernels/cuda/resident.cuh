@@ -73,9 +73,11 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     __shared__ bool abandoned;
     uint32_t warp = warp_id(), link_warp = warp - FIRST_LINK_WARP, collector = blockIdx.x - RESIDENT_RELAYS;
     bool relays = blockIdx.x < RESIDENT_RELAYS;
-    Ring ring = ring_create(dynamic_shared() + weights_bytes(p), RESIDENT_SLOT_BYTES, RESIDENT_SLOTS, 4);
-    if (threadIdx.x == 0)
+    Ring ring = ring_at(dynamic_shared() + weights_bytes(p), RESIDENT_SLOT_BYTES, RESIDENT_SLOTS);
+    if (threadIdx.x == 4 * 32) {
+        ring_prepare(ring, 0, RESIDENT_SLOTS, 1, 4);
         abandoned = false;
+    }
     if (warp < 4)
         weights_load(p, warp);
 

@@ -65,15 +65,9 @@ DEVICE void warpgroup_finish(const finish_params &p, const RowTarget *targets, u
 template <int ROWS> DEVICE void warpgroup(const fed_params &p) {
     __shared__ RowTarget targets[ROWS];
     uint32_t groups = (p.block_columns + 63) / 64, group = warp_id() / 4;
-    Ring ring = tensor_ring_create(p, 4 * groups);
-    __syncthreads();
-    wait_for_previous_kernel();
-
-    if (group == groups) {
-        if (lane_id() == 0)
-            tensor_ring_feed(p, ring);
+    Ring ring;
+    if (!tensor_ring_start(p, ring))
         return;
-    }
     for (uint32_t i = threadIdx.x; i < ROWS; i += 128 * groups)
         targets[i] = row_target(p.finish, blockIdx.y * ROWS + i);
     sync_some(1 + WARPGROUPS_MAX, 128 * groups);
@@ -93,10 +87,9 @@ template <int ROWS> DEVICE void warpgroup(const fed_params &p) {
         warpgroup_##rows(const __grid_constant__ fed_params p) {                                             \
         warpgroup<rows>(p);                                                                                  \
     }
-WARPGROUP_KERNEL(8)
 WARPGROUP_KERNEL(16)
 WARPGROUP_KERNEL(32)
-WARPGROUP_KERNEL(40)
+WARPGROUP_KERNEL(48)
 WARPGROUP_KERNEL(64)
 WARPGROUP_KERNEL(128)
 WARPGROUP_KERNEL(256)

@@ -29,7 +29,7 @@ template <int COUNT> DEVICE void wgmma_pin(float (&c)[COUNT]) {
 #define WGMMA_NAMES_8 "%2,%3,%4,%5"
 #define WGMMA_NAMES_16 WGMMA_NAMES_8 ",%6,%7,%8,%9"
 #define WGMMA_NAMES_32 WGMMA_NAMES_16 ",%10,%11,%12,%13,%14,%15,%16,%17"
-#define WGMMA_NAMES_40 WGMMA_NAMES_32 ",%18,%19,%20,%21"
+#define WGMMA_NAMES_48 WGMMA_NAMES_32 ",%18,%19,%20,%21,%22,%23,%24,%25"
 #define WGMMA_NAMES_64 WGMMA_NAMES_32 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
 #define WGMMA_NAMES_128                                                                                      \
     WGMMA_NAMES_64 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49"                        \
@@ -43,7 +43,7 @@ template <int COUNT> DEVICE void wgmma_pin(float (&c)[COUNT]) {
 #define WGMMA_VALUES_8(i) "+f"(c[i]), "+f"(c[(i) + 1]), "+f"(c[(i) + 2]), "+f"(c[(i) + 3])
 #define WGMMA_VALUES_16(i) WGMMA_VALUES_8(i), WGMMA_VALUES_8(i + 4)
 #define WGMMA_VALUES_32(i) WGMMA_VALUES_16(i), WGMMA_VALUES_16(i + 8)
-#define WGMMA_VALUES_40(i) WGMMA_VALUES_32(i), WGMMA_VALUES_8(i + 16)
+#define WGMMA_VALUES_48(i) WGMMA_VALUES_32(i), WGMMA_VALUES_16(i + 16)
 #define WGMMA_VALUES_64(i) WGMMA_VALUES_32(i), WGMMA_VALUES_32(i + 16)
 #define WGMMA_VALUES_128(i) WGMMA_VALUES_64(i), WGMMA_VALUES_64(i + 32)
 #define WGMMA_VALUES_256(i) WGMMA_VALUES_128(i), WGMMA_VALUES_128(i + 64)
@@ -64,7 +64,7 @@ template <int COUNT> DEVICE void wgmma_pin(float (&c)[COUNT]) {
 WGMMA_STEP(8)
 WGMMA_STEP(16)
 WGMMA_STEP(32)
-WGMMA_STEP(40)
+WGMMA_STEP(48)
 WGMMA_STEP(64)
 WGMMA_STEP(128)
 WGMMA_STEP(256)

@@ -29,7 +29,7 @@ struct gpu {
     struct cudaDeviceProp properties;
     int top_priority;
     struct {
-#define X(name) __typeof__(name) *name;
+#define X(name) __typeof__(name) *(name);
         GPU_DRIVER_FUNCTIONS(X)
 #undef X
     } driver;

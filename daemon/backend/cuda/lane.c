@@ -6,7 +6,6 @@ enum {
     SCORES_BYTES = SIZING_VALUES * sizeof(float),
     SUMMARIES_BYTES = SIZING_VALUES / GROUP_COLUMNS * sizeof(struct group_summary),
     MEMORY_BYTES = SCORES_BYTES + SUMMARIES_BYTES + LIBRARY_WORKSPACE_BYTES,
-    DIRECT_BYTES = 512 << 10, /* the most that a kernel writes across the link, given the choice */
     RAGGED_ROW_BYTES = 8 << 10,
 };
 
@@ -31,12 +30,12 @@ void lane_close(struct lane *lane) {
  * many destinations. Long rows that start at odd addresses would cross it a value at a time, so they are
  * staged. */
 static bool is_staged(const struct pass *pass, const struct slice *slice) {
-    if (pass->common_output == OUTPUT_NONE)
-        return false;
+    if (pass->common_output == OUTPUT_NONE || slice->matrix->n > INT32_MAX / sizeof(float))
+        return false; /* a copy's pitch has 31 bits */
     uint64_t row_bytes = dtype_bytes(slice->segments->options.out_dtype) * slice->columns;
     if (slice->matrix->n % 4 != 0 && row_bytes >= RAGGED_ROW_BYTES)
         return true;
-    return slice->segment_count <= PASS_COPIES_MAX && slice->rows * row_bytes > DIRECT_BYTES;
+    return slice->segment_count <= PASS_COPIES_MAX && slice->rows * row_bytes > SIZING_DIRECT_BYTES;
 }
 
 static cudaError_t copy_out(const struct lane *lane, const struct slice *slice,

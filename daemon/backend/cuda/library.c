@@ -58,6 +58,15 @@ void library_call_free(struct library_call *call) {
     free(call);
 }
 
+bool library_splits_k(const struct library_call *call, int algorithm) {
+    int32_t parts = 0;
+    size_t written = 0;
+    return cublasLtMatmulAlgoConfigGetAttribute(&call->algorithms[algorithm].algo,
+                                                CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &parts, sizeof parts,
+                                                &written) == CUBLAS_STATUS_SUCCESS &&
+           parts > 1;
+}
+
 cudaError_t library_run(const struct library_call *call, int algorithm, uint64_t a, uint64_t b, uint64_t c,
                         uint64_t workspace, cudaStream_t stream) {
     const float one = 1;

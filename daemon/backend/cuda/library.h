@@ -29,6 +29,9 @@ struct library_call {
 struct library_call *library_call_create(cublasLtHandle_t handle, struct library_shape shape);
 void library_call_free(struct library_call *call);
 
+/* Such an algorithm never keeps the reference order. Others may not, either. */
+bool library_splits_k(const struct library_call *call, int algorithm);
+
 MUST_CHECK cudaError_t library_run(const struct library_call *call, int algorithm, uint64_t a, uint64_t b,
                                    uint64_t c, uint64_t workspace, cudaStream_t stream);
 

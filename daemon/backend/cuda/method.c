@@ -5,31 +5,26 @@
 
 _Static_assert(sizeof(struct tensor_map) == sizeof(CUtensorMap), "kernels take the driver's tensor maps");
 
-/* Up to this many rows a warpgroup block is short of registers for nothing else, so it leaves shared memory
- * for the previous slice's `select_rows` to run beside it. */
+/* Up to this many rows a wide block leaves registers for the previous slice's `select_rows` to run beside it,
+ * so it leaves shared memory too. */
 enum { SHARING_ROWS = 64, SHARING_BYTES = 168 << 10 };
 
 static const struct method shapes[] = {
     {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 8, .block_columns = 16},
     {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 16, .block_columns = 16},
+    {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 24, .block_columns = 16},
     {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 32, .block_columns = 16},
     {.kernel = KERNEL_FEW_ROWS_8, .block_rows = 8, .block_columns = 32},
+    {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 48, .block_columns = 16},
     {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 16, .block_columns = 32},
     {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 32, .block_columns = 32},
     {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 16, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_8, .block_rows = 8, .block_columns = 16},
-    {.kernel = KERNEL_WARPGROUP_8, .block_rows = 8, .block_columns = 32},
-    {.kernel = KERNEL_WARPGROUP_8, .block_rows = 8, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_16, .block_rows = 16, .block_columns = 16},
-    {.kernel = KERNEL_WARPGROUP_16, .block_rows = 16, .block_columns = 32},
     {.kernel = KERNEL_WARPGROUP_16, .block_rows = 16, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_16, .block_rows = 16, .block_columns = 128},
-    {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 16},
     {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 32},
     {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 128},
-    {.kernel = KERNEL_WARPGROUP_40, .block_rows = 40, .block_columns = 16},
-    {.kernel = KERNEL_WARPGROUP_40, .block_rows = 40, .block_columns = 32},
+    {.kernel = KERNEL_WARPGROUP_48, .block_rows = 48, .block_columns = 16},
+    {.kernel = KERNEL_WARPGROUP_48, .block_rows = 48, .block_columns = 32},
+    {.kernel = KERNEL_WARPGROUP_48, .block_rows = 48, .block_columns = 64},
     {.kernel = KERNEL_WARPGROUP_64, .block_rows = 64, .block_columns = 32},
     {.kernel = KERNEL_WARPGROUP_64, .block_rows = 64, .block_columns = 64},
     {.kernel = KERNEL_WARPGROUP_64, .block_rows = 64, .block_columns = 128},
@@ -61,7 +56,8 @@ static uint32_t stage_bytes(const struct method *method) {
 
 static uint32_t stages_that_fit(const struct method *method, const struct kernels *kernels) {
     uint32_t bytes = kernels->table[method->kernel].shared_bytes - spare_bytes(method);
-    if (method->block_columns >= 64 && method->block_rows <= SHARING_ROWS)
+    if (method->block_columns >= 64 && method->block_rows <= SHARING_ROWS &&
+        3 * stage_bytes(method) <= SHARING_BYTES)
         bytes = MIN(bytes, SHARING_BYTES);
     return MIN(bytes / stage_bytes(method), STAGES_MAX);
 }

@@ -135,18 +135,19 @@ bool matmuld_backend_open(const struct backend_config *config, struct backend **
         return error_set(error, STATUS_OVERLOADED, "out of memory for the CUDA backend");
     cuda->backend.ops = &operations;
     cuda->planner = (struct planner){.gpu = &cuda->gpu, .kernels = &cuda->kernels};
-    if (!gpu_open(&cuda->gpu, config, &cuda->backend.info, error)) {
+    bool has_gpu = gpu_open(&cuda->gpu, config, &cuda->backend.info, error);
+    if (has_gpu && kernels_load(&cuda->kernels, &cuda->gpu, &cuda->backend.info, error) &&
+        pipeline_open(&cuda->pipeline, &cuda->gpu, config->resident && config->spin_us != 0, error)) {
+        *backend = &cuda->backend;
+        return true;
+    }
+    if (error->status == STATUS_OVERLOADED)
+        error->status = STATUS_UNAVAILABLE; /* another process has filled the GPU, and may end */
+    if (has_gpu) {
+        close_backend(&cuda->backend);
+    } else {
         gpu_close(&cuda->gpu);
         free(cuda);
-        return false;
     }
-    if (!kernels_load(&cuda->kernels, &cuda->gpu, &cuda->backend.info, error) ||
-        !pipeline_open(&cuda->pipeline, &cuda->gpu, config->resident && config->spin_us != 0, error)) {
-        if (error->status == STATUS_OVERLOADED)
-            error->status = STATUS_UNAVAILABLE; /* another process has filled the GPU, and may end */
-        close_backend(&cuda->backend);
-        return false;
-    }
-    *backend = &cuda->backend;
-    return true;
+    return false;
 }

@@ -69,10 +69,13 @@ static bool consider(struct planning *planning, const struct method *method, uin
     planning->rows = rows;
     const struct panel *panel = &planning->plan->panel;
     bool is_brief = (uint64_t)MAX(rows, 256) * panel->columns * panel->pitch <= 1ULL << 33;
-    if (!trial_check(&planning->trial, method, rows, &same, error))
-        return false;
-    if (same && !trial_time(&planning->trial, run_candidate, planning, is_brief ? 8 : 2, 3, &time_us, error))
-        return false;
+    if (!trial_check(&planning->trial, method, rows, &same, error) ||
+        (same &&
+         !trial_time(&planning->trial, run_candidate, planning, is_brief ? 8 : 2, 2, &time_us, error))) {
+        gpu_note(planning->trial.gpu, "%s", error->message);
+        return error->status !=
+               STATUS_DEVICE_FAILED; /* a method that cannot run here is merely passed over */
+    }
 
     char name[METHOD_NAME_BYTES];
     if (same)
@@ -92,9 +95,11 @@ static bool try_own(struct planning *planning, size_t step, struct error *error)
     struct method methods[METHODS_MAX];
     size_t count =
         method_candidates(trial->gpu, trial->kernels, heights[step], trial->panel.columns, methods);
-    /* The tile kernel goes last: on a big panel it is the slowest to try, and the least likely to win. */
+    /* The tile kernel is the slowest to try and the least likely to win, so it is timed only if no other is.
+     */
     while (count-- > 0)
-        if (!consider(planning, &methods[count], heights[step], best, error))
+        if ((count > 0 || isinf(best->time_us)) &&
+            !consider(planning, &methods[count], heights[step], best, error))
             return false;
     return true;
 }
@@ -112,7 +117,8 @@ static bool try_library(struct planning *planning, cublasLtHandle_t library, siz
                                                             .workspace_bytes = LIBRARY_WORKSPACE_BYTES});
     plan->calls[step] = call;
     for (int i = 0; call != NULL && i < call->count; i++)
-        if (!consider(planning, &(struct method){.library = call, .algorithm = i}, heights[step],
+        if (!library_splits_k(call, i) &&
+            !consider(planning, &(struct method){.library = call, .algorithm = i}, heights[step],
                       &plan->fastest[step], error))
             return false;
     return true;

@@ -121,6 +121,7 @@ static void leave(struct resident *resident) {
     resident->must_leave = resident->awaited != 0;
     if (resident->matrix_id == 0 || resident->must_leave)
         return;
+    gpu_note(resident->gpu, "the resident kernel leaves after %u slices", resident->served);
     resident->generation = (resident->generation + 1) & 0xffff;
     resident->matrix_id = 0;
     post(resident, (struct resident_row){0}, 0, false);

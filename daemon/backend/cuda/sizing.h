@@ -5,9 +5,10 @@
 #include "daemon/backend/cuda/weights.h"
 
 enum {
-    SIZING_A_BYTES = 6 << 20,    /* the most in a pass's rows of A */
-    SIZING_SLICED_ROWS = 256,    /* the most in a pass of more than one slice */
-    SIZING_VALUES = 256 * 67584, /* the most rows × columns in a slice */
+    SIZING_DIRECT_BYTES = 512 << 10, /* the most that a kernel writes across the link, given the choice */
+    SIZING_A_BYTES = 6 << 20,        /* the most in a pass's rows of A */
+    SIZING_SLICED_ROWS = 256,        /* the most in a pass of more than one slice */
+    SIZING_VALUES = 256 * 67584,     /* the most rows × columns in a slice */
 };
 
 /* `solitary` says that one stream of rows has the device to itself, so nobody is waiting behind its slices.

@@ -108,21 +108,22 @@ static cudaError_t count_unlike(const struct trial *trial, const struct method *
 }
 
 /* Our kernels show their f32 accumulators, where another order changes most values. cuBLASLt is seen only
- * after rounding, which hides all but about one difference in a hundred, so it must show many more. */
+ * after rounding, which hides all but one difference in a hundred, or in a thousand in bf16, so it shows many
+ * more. */
 bool trial_check(struct trial *trial, const struct method *method, uint32_t rows, bool *same,
                  struct error *error) {
     bool is_library = method->library != NULL;
-    uint32_t rounds = is_library ? divide_up(VALUES_TO_COMPARE, rows * trial->panel.columns) : 1;
+    uint32_t round_values = rows * trial->panel.columns;
+    uint32_t wanted = trial->panel.dtype == DTYPE_BF16 ? 8 * VALUES_TO_COMPARE : VALUES_TO_COMPARE;
+    uint32_t rounds = is_library ? divide_up(wanted, round_values) : 1;
     uint32_t unlike = 1;
     *same = false;
     if (rounds * rows > trial->rows)
         return true;
     if (!gpu_check(
             count_unlike(trial, method, rows, rounds, is_library ? OUTPUT_NARROW : OUTPUT_F32, &unlike),
-            "trying a kernel", error)) {
-        gpu_note(trial->gpu, "%s", error->message);
-        return error->status != STATUS_DEVICE_FAILED;
-    }
+            "trying a kernel", error))
+        return false;
     *same = unlike == 0;
     return true;
 }

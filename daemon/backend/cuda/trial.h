@@ -28,12 +28,11 @@ void trial_close(struct trial *trial);
 /* The product that gives `rows` narrow results from the trial's own inputs. */
 struct product trial_product(const struct trial *trial, uint32_t rows);
 
-/* Sets `same` if the method, on `rows` rows at a time, gives the reference's bits. One that cannot be
- * launched here is not the same; only a lost device is a failure. */
+/* Sets `same` if the method, on `rows` rows at a time, is shown to give the reference's bits. */
 MUST_CHECK bool trial_check(struct trial *trial, const struct method *method, uint32_t rows, bool *same,
                             struct error *error);
 
-/* The device time of one `work`, which launches on the given stream, as the median of `repeats` runs of
+/* The device time of one `work`, which launches on the given stream, as the lower median of `repeats` runs of
  * `calls` in a graph, where the host's launch cost does not count. */
 typedef cudaError_t trial_work(void *context, int call, cudaStream_t stream);
 MUST_CHECK bool trial_time(struct trial *trial, trial_work *work, void *context, int calls, int repeats,
