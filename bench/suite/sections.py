@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from suite import health, kernels, layers, python_client, rings, serving
+from suite import growth, health, kernels, layers, overload, python_client, rings, serving
 from suite.figures import Figure
 from suite.programs import BenchError, Skipped
 from suite.session import Session
@@ -38,6 +38,10 @@ SECTIONS = [
     Section("kernels-shapes", "kernels", kernels.shapes, 60, "the same for seven other shapes"),
     Section("swap", "service", serving.swap, 30, "a 2 kHz client while its matrix is replaced each second"),
     Section("health", "service", health.health, 30, "/health while starting and under load"),
+    Section(
+        "overload", "limits", overload.overload, 30, "ten times the payloads and the rate that it can take"
+    ),
+    Section("scale", "limits", growth.scale, 60, "ten times the usual rows, connections and matrices"),
     Section("epilogue", "layers", layers.epilogue, 20, "what bias and GELU add"),
     Section("top-k", "layers", layers.top_k, 60, "the top 10, against PyTorch"),
     Section("search", "layers", layers.search, 60, "many clients searching one table, and its reload"),
