@@ -302,9 +302,10 @@ static void close_loop(struct daemon *daemon) {
         log_line(LEVEL_ERROR, "the event loop did not close");
 }
 
-/* Logs the error, and returns the exit status that it calls for. */
+/* Tells the log and systemd, and returns the exit status that the error calls for. */
 static int report(const struct error *error) {
     log_last(error->message);
+    systemd_report(SYSTEMD_FAILED, error->message);
     if (error->status == STATUS_UNAVAILABLE)
         return EX_UNAVAILABLE;
     return error->status == STATUS_DEVICE_FAILED ? EX_SOFTWARE : EX_CONFIG;

@@ -79,6 +79,12 @@ def test_a_start_without_a_checked_product_is_never_ready(device, fault, status)
     assert "READY=1" not in device.notices
 
 
+def test_a_bad_config_is_named_in_the_status_line(device):
+    with pytest.raises(StartError):
+        device.start({"w": {"fiel": "w.npy"}})
+    device.wait_notice('"fiel"')
+
+
 def test_health_says_starting_until_the_device_has_computed(device):
     device.cause("stuck_open")
     daemon = device.start({"w": B}, wait=False)
