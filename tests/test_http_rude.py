@@ -6,7 +6,6 @@ import os
 import resource
 import socket
 import struct
-import threading
 import time
 
 import numpy as np
@@ -24,7 +23,7 @@ from harness.kserve import (
     receive,
     result_of,
 )
-from harness.witness import holdings
+from harness.witness import holdings, witness
 
 pytest_plugins = ["harness.mock_device"]
 
@@ -55,25 +54,11 @@ def count_descriptors(daemon):
 @pytest.fixture
 def daemon(shared_daemon):
     """Keeps a bystander at work during the test, and afterwards wants every descriptor back."""
-    daemon, stop, results = shared_daemon, threading.Event(), []
-    with daemon.connect() as wire:
-        expected, descriptors = wire.gemm(A, matrix="w"), count_descriptors(daemon)
-
-        def stand_by():
-            while not stop.wait(0.01):
-                wire.send_gemm(A, matrix="w")
-                results.append(wire.receive())
-
-        thread = threading.Thread(target=stand_by)
-        thread.start()
+    daemon, descriptors = shared_daemon, count_descriptors(shared_daemon)
+    with witness(daemon, "w", 16, ("regions", "ring")):  # a payload might be refused along with the rest
         yield daemon
-        stop.set()
-        thread.join()
-        for reply in results:
-            if reply.code != "overloaded":
-                assert_same_bits(reply.array, expected)
-        wait_until(lambda: count_descriptors(daemon) <= descriptors, "the descriptors to come back")
-    assert_same_bits(result_of(infer(daemon, "w", A)), expected)
+    wait_until(lambda: count_descriptors(daemon) <= descriptors, "the descriptors to come back")
+    assert_same_bits(result_of(infer(daemon, "w", A)), daemon.gemm(A, matrix="w"))
 
 
 def test_requests_split_at_every_byte_or_pipelined(daemon):

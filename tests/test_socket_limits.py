@@ -1,17 +1,15 @@
-"""Each of the socket's limits, at its value and just past it; and overload."""
+"""Each of the socket's limits, at its value and just past it."""
 
 import contextlib
-import json
 import resource
 import select
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from harness import assert_same_bits, frame, gemm_frame, random_rows, wait_until
-from harness.witness import holdings, resident_bytes, wait_for_holdings, witness
+from harness.witness import holdings, wait_for_holdings, witness
 
 MIB = 1 << 20
 MATRICES = {"w": "random:64x512", "tall": "random:4096x8", "slot": {"random": "64x512", "writable": True}}
@@ -86,7 +84,7 @@ def impatient_daemon(start_shared_daemon):
 
 
 def test_only_stalled_clients_are_closed(impatient_daemon):
-    idle, line, payload, deaf, trickle, steady, slow = (impatient_daemon.connect() for _ in range(7))
+    idle, line, payload, deaf, trickle, steady, slow, refused = (impatient_daemon.connect() for _ in range(8))
     request = gemm_frame(rows_of(4 * MIB), matrix="w")
     idle.call("health")
     line.send_raw(b'{"op":')
@@ -95,10 +93,13 @@ def test_only_stalled_clients_are_closed(impatient_daemon):
     slow.send_gemm(random_rows(1000, 8), matrix="tall")
     slow.socket.recv(1)
 
+    refused.send({"op": "gemm", "bytes": 4 * MIB})
+
     def trickle_is_closed():
-        with contextlib.suppress(BrokenPipeError):
-            trickle.send_raw(b"x")
-        return hung_up(trickle, 0)
+        for wire in (trickle, refused):
+            with contextlib.suppress(BrokenPipeError):
+                wire.send_raw(b"x")
+        return hung_up(trickle, 0) and hung_up(refused, 0)
 
     for piece in range(60):
         trickle_is_closed()
@@ -193,8 +194,8 @@ def exhausted(daemon):
 
 def test_what_can_never_fit_is_too_large_and_the_rest_fits(tight_daemon):
     with tight_daemon.connect() as wire:
-        assert wire.gemm(random_rows(1780, 8), matrix="tall").nbytes > 13 * MIB
-        wire.send_gemm(random_rows(1800, 8), matrix="tall")
+        assert wire.gemm(random_rows(1530, 8), matrix="tall").nbytes > 11 * MIB
+        wire.send_gemm(random_rows(1536, 8), matrix="tall")
         assert wire.receive().code == "too_large"
         reply = wire.request({"op": "gemm", "matrix": "tall", "a": [[1] * 8] * 200})
         assert reply.code == "too_large" and "limits.memory_bytes" in reply.message
@@ -259,32 +260,3 @@ def test_after_a_drop_payloads_under_way_come_first(tight_daemon):
         wait_until(is_kept_out, "a refusal soon after a drop")
         early.send_raw(request[1000:])
         assert early.receive()["ok"]
-
-
-@pytest.mark.plain_build
-def test_at_ten_times_capacity_memory_stays_within_the_limit(tight_daemon):
-    expected = tight_daemon.gemm(A, matrix="w").tobytes()
-    requests = [
-        (gemm_frame(rows_of(4 * MIB), matrix="w"), 4096),
-        (json.dumps({"op": "gemm", "matrix": "w", "a": rows_of(64 << 10).tolist()}).encode() + b"\n", 64),
-    ]
-
-    def flood(index):
-        request, rows = requests[index % 4 == 0]
-        with tight_daemon.connect() as wire:
-            for _ in range(3):
-                wire.send_raw(request)
-                reply = wire.receive()
-                assert reply.code == "overloaded" or reply.array.tobytes() == expected * rows
-                codes.add(reply.code)
-
-    codes, peak_bytes = set(), 0
-    base_bytes = resident_bytes(tight_daemon) - tight_daemon.call("stats")["memory_bytes"]
-    with ThreadPoolExecutor(52) as threads:
-        floods = [threads.submit(flood, index) for index in range(52)]
-        while not all(each.done() for each in floods):
-            peak_bytes = max(peak_bytes, resident_bytes(tight_daemon) - base_bytes)
-            time.sleep(0.002)
-        assert [each.exception() for each in floods] == [None] * 52
-    assert codes == {None, "overloaded"}
-    assert peak_bytes < 2 * MEMORY_BYTES  # the rest is threads' stacks and heaps, and slabs being unmapped

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from harness import assert_right, assert_same_bits, frame, gemm_frame, random_rows, reference
+from harness.transports import TRANSPORTS, multiplier
 from harness.witness import holdings, wait_for_holdings, witness
 
 W = random_rows(512, 64)
@@ -17,7 +18,7 @@ A = random_rows(2, 64)
 
 @pytest.fixture(scope="module")
 def shared_daemon(start_shared_daemon):
-    daemon = start_shared_daemon({"w": W})
+    daemon = start_shared_daemon({"w": W}, options={"http.infer": True}, http=True)
     before = holdings(daemon)
     yield daemon
     wait_for_holdings(daemon, before)
@@ -122,6 +123,17 @@ def test_nan_and_infinity_stay_in_their_rows(daemon):
         for _ in range(50):
             assert_same_bits(wire.receive().array[::2], expected[::2])
             assert wire.receive().code == "bad_request"
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_nan_reaches_neither_the_next_row_nor_the_next_request(daemon, transport):
+    with multiplier(daemon, transport, "w") as multiply:
+        for rows in (2, 5, 9, 300):
+            a = random_rows(rows, 64)
+            expected = daemon.gemm(a)
+            a[1::2] = np.resize(np.array([np.nan, np.inf, -np.inf], "f2"), (rows // 2, 1))
+            assert_same_bits(multiply(a)[::2], expected[::2])
+            assert not multiply(np.zeros((rows - 1, 64), "f2")).any()
 
 
 def test_reused_buffers_never_show_earlier_data(daemon):

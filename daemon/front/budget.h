@@ -31,8 +31,12 @@ MUST_CHECK bool budget_take(struct budget *budget, enum budget_account account, 
 void budget_overdraw(struct budget *budget, enum budget_account account, uint64_t bytes);
 void budget_give(struct budget *budget, enum budget_account account, uint64_t bytes);
 
+/* What BUDGET_BUFFERS could take now. It leaves a margin of the limit for what nobody can count: blocks that
+ * malloc keeps, workers' stacks and connections' own buffers. */
+uint64_t budget_room_bytes(const struct budget *budget);
+
 /* Fails with STATUS_TOO_LARGE if one request's `bytes` would not fit limits.memory_bytes even in an idle
- * daemon, whose partly used slabs need a margin. Takes nothing. */
+ * daemon, whose partly used slabs need a second margin. Takes nothing. */
 MUST_CHECK bool budget_could_hold(const struct budget *budget, uint64_t bytes, struct error *error);
 
 /* For when malloc fails within the budget. Sets STATUS_OVERLOADED and returns false. */

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -95,7 +96,7 @@ void pool_trim(struct pool *pool) {
 }
 
 void pool_make_way(struct pool *pool, uint64_t bytes) {
-    if (pool != NULL && atomic_load(&pool->budget->used_bytes) + bytes > pool->budget->memory_bytes)
+    if (pool != NULL && bytes > budget_room_bytes(pool->budget))
         pool_trim(pool);
 }
 
@@ -128,6 +129,8 @@ static void retire_when_due(struct slab *slab) {
 static void run_register(struct loader_job *job) {
     struct slab *slab = CONTAINER_OF(job, struct slab, job);
     struct backend *backend = slab->pool->backend;
+    if (budget_room_bytes(slab->pool->budget) < slab->pool->budget->memory_bytes / 2)
+        malloc_trim(0); /* the budget had these bytes back from the heap, which may still hold them */
     /* Takes the page faults here, ahead of the loop thread. */
     (void)madvise(slab->buffer.host, slab->buffer.bytes, MADV_POPULATE_WRITE);
     slab->registered = backend->ops->host_register(backend, &slab->buffer, &slab->error);
@@ -229,8 +232,7 @@ void pool_give(struct buffer_ref chunk, size_t bytes) {
 
 /* What is free in the slabs, and the whole slabs that the budget would allow. */
 static uint64_t room_bytes(const struct pool *pool) {
-    uint64_t limit = pool->budget->memory_bytes, used_bytes = atomic_load(&pool->budget->used_bytes);
-    uint64_t slabs = (limit - MIN(used_bytes, limit)) / pool->slab_bytes;
+    uint64_t slabs = budget_room_bytes(pool->budget) / pool->slab_bytes;
     return pool->mapped_bytes - pool->taken_bytes + slabs * pool->slab_bytes;
 }
 
@@ -238,7 +240,7 @@ static uint64_t room_bytes(const struct pool *pool) {
 bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error) {
     uint64_t limit = pool->budget->memory_bytes;
     if (uv_now(pool->sweep.loop) >= pool->crowded_until_ms ||
-        MIN(pool->expected_bytes, limit - limit / 4) + bytes <= room_bytes(pool)) {
+        MIN(pool->expected_bytes, limit / 8 * 5) + bytes <= room_bytes(pool)) {
         pool->expected_bytes += bytes;
         return true;
     }

@@ -3,53 +3,60 @@
 import contextlib
 import os
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness.machine import wait_until
 from harness.reference import assert_same_bits, random_rows
+from harness.transports import TRANSPORTS, multiplier
 
 
 @contextlib.contextmanager
-def witness(daemon, matrix, k):
-    """Sends rows for as long as the block runs, and demands the same bits of every reply."""
+def witness(daemon, matrix, k, transports=None):
+    """Sends rows for as long as the block runs, by default on every transport that the daemon has, and
+    demands the same bits of every reply."""
     a = random_rows(8, k, seed=99)
-    finished, failures = threading.Event(), []
+    expected = daemon.gemm(a, matrix=matrix)
+    transports = transports or [each for each in TRANSPORTS if each != "http" or daemon.http_port]
+    finished = threading.Event()
+
+    def check():
+        for multiply in multipliers:
+            for rows in (slice(7, 8), slice(8)):
+                assert_same_bits(multiply(a[rows]), expected[rows])
 
     def run():
-        try:
-            while not finished.is_set():
-                for rows in (1, 8):
-                    assert_same_bits(wire.gemm(a[:rows], matrix=matrix), expected[:rows])
-                time.sleep(0.002)
-        except BaseException as failure:
-            failures.append(failure)
+        while not finished.wait(0.005):
+            check()
 
-    with daemon.connect() as wire:
-        expected = wire.gemm(a, matrix=matrix)
-        thread = threading.Thread(target=run)
-        thread.start()
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as thread:
+        multipliers = [stack.enter_context(multiplier(daemon, each, matrix)) for each in transports]
+        check()
+        checks = thread.submit(run)
         try:
             yield
         finally:
             finished.set()
-            thread.join()
-        if failures:
-            raise failures[0]
-        assert_same_bits(wire.gemm(a, matrix=matrix), expected)
+        checks.result()
+        check()
+
+
+def client_descriptors(daemon):
+    """How many sockets and memfds the daemon has open."""
+    links = []
+    for fd in Path(f"/proc/{daemon.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            links.append(os.readlink(fd))
+    return sum(link.startswith(("socket:", "/memfd:")) for link in links)
 
 
 def holdings(daemon):
     """The daemon's own count of its memory, and the kernel's of its sockets, memfds and shared mappings."""
     with daemon.connect() as wire:
-        stats = wire.call("stats")
-        links = []
-        for fd in Path(f"/proc/{daemon.pid}/fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                links.append(os.readlink(fd))
+        stats, descriptors = wire.call("stats"), client_descriptors(daemon)
     return {
         **{key: stats[key] for key in ("memory_bytes", "region_bytes", "connections", "queued_rows")},
-        "descriptors": sum(link.startswith(("socket:", "/memfd:")) for link in links),
+        "descriptors": descriptors,
         "mappings": Path(f"/proc/{daemon.pid}/maps").read_text().count("/memfd:"),
     }
 

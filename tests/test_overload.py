@@ -1,0 +1,119 @@
+"""Ten times the requests that memory holds, by every way that brings rows with it."""
+
+import contextlib
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from harness import frame, gemm_frame, random_rows, wait_until
+from harness.kserve import connect, error_of, infer_bytes, receive, result_of
+from harness.witness import holdings, resident_bytes, wait_for_holdings, witness
+
+MIB = 1 << 20
+MEMORY_BYTES = 32 * MIB
+A = random_rows(1, 512)
+
+
+def rows_of(payload_bytes):
+    return np.tile(A, (payload_bytes // A.nbytes, 1))
+
+
+@pytest.fixture(scope="module")
+def daemon(start_shared_daemon):
+    options = {"limits.memory_bytes": MEMORY_BYTES, "http.infer": True}
+    daemon = start_shared_daemon({"w": "random:64x512", "wide": "random:512x64"}, options=options, http=True)
+    before = holdings(daemon)
+    yield daemon
+    wait_for_holdings(daemon, before)
+
+
+class Caller:
+    """Sends a request in parts. Its answer is the result, or None for `overloaded`."""
+
+    def __init__(self, daemon, way):
+        self._wire = None if way == "http" else daemon.connect()
+        self._socket = connect(daemon.http_port) if way == "http" else self._wire.socket
+        self.send, self.close = self._socket.sendall, self._socket.close
+
+    def answer(self):
+        if self._wire is not None:
+            reply = self._wire.receive()
+            return None if reply.code == "overloaded" else reply.array
+        response = receive(self._socket)
+        return (
+            None if response.status == 503 and error_of(response)[1] == "overloaded" else result_of(response)
+        )
+
+
+def request_of(way, a, matrix="w"):
+    if way == "json":
+        return json.dumps({"op": "gemm", "matrix": matrix, "a": a.tolist()}).encode() + b"\n"
+    return infer_bytes(matrix, a) if way == "http" else gemm_frame(a, matrix=matrix)
+
+
+@pytest.mark.plain_build
+def test_at_ten_times_capacity_memory_stays_within_the_limit(daemon):
+    expected = daemon.gemm(A, matrix="w").tobytes()
+    sizes = {"payload": 8 * MIB, "http": 8 * MIB, "json": 64 << 10}
+    requests = {way: request_of(way, rows_of(size)) for way, size in sizes.items()}
+    ways = ["payload", "payload", "http", "json"] * 13
+
+    def flood(way):
+        with contextlib.closing(Caller(daemon, way)) as caller:
+            for _ in range(2):
+                caller.send(requests[way])
+                result = caller.answer()
+                assert result is None or result.tobytes() == expected * (sizes[way] // A.nbytes)
+                refused.add(result is None)
+
+    refused, peak_bytes = set(), 0
+    for way in sizes:  # so that the code and the threads that serve it are resident
+        flood(way)
+    with witness(daemon, "w", 512, ("regions", "ring")), ThreadPoolExecutor(len(ways)) as threads:
+        wait_until(lambda: daemon.call("stats")["memory_bytes"] < 6 * MIB, "the pool to shrink")
+        base_bytes = resident_bytes(daemon) - daemon.call("stats")["memory_bytes"]
+        floods = [threads.submit(flood, way) for way in ways]
+        while not all(each.done() for each in floods):
+            peak_bytes = max(peak_bytes, resident_bytes(daemon) - base_bytes)
+            time.sleep(0.002)
+        assert [each.exception() for each in floods] == [None] * len(ways)
+    assert refused == {False, True}
+    assert peak_bytes <= MEMORY_BYTES
+
+
+@pytest.mark.parametrize("way", ["payload", "http"])
+def test_in_a_crowd_the_results_of_requests_under_way_are_left_room(daemon, way):
+    """Each request is 2 MiB of rows for 16 MiB of result, so two payloads fit but only one result."""
+    request = request_of(way, np.zeros((16384, 64), "f2"), "wide")
+    with contextlib.closing(Caller(daemon, way)) as early, contextlib.closing(Caller(daemon, way)) as late:
+
+        def is_kept_out():
+            with daemon.connect() as hog:
+                hog.call("alloc", size=16 * MIB)
+                late.send(request)
+                assert late.answer() is None
+            wait_until(lambda: daemon.call("stats")["region_bytes"] == 0, "the region to go")
+            late.send(request)
+            return late.answer() is None
+
+        early.send(request[:-1])
+        wait_until(is_kept_out, "a refusal soon after a drop", timeout_s=20)
+        early.send(request[-1:])
+        assert early.answer() is not None
+
+
+def test_a_refused_payload_is_skipped_exactly_however_it_ends(daemon):
+    refused = gemm_frame(rows_of(MIB), id=1, matrix="missing")
+    with witness(daemon, "w", 512):
+        for cut in range(100_000, len(refused), 20_000):
+            with daemon.connect() as wire:
+                wire.send_raw(refused[:cut])
+                if cut % 3 == 0:
+                    wire.send_raw(refused[cut:] + frame({"op": "health", "id": 2}))
+                    assert (wire.receive().code, wire.receive()["id"]) == ("unknown_matrix", 2)
+                elif cut % 3 == 1:
+                    wire.half_close()
+                    assert (wire.receive().code, wire.at_end()) == ("bad_frame", True)
