@@ -31,6 +31,19 @@ static void block_while(const char *fault) {
         usleep(2000);
 }
 
+static bool has_memory(struct error *error) {
+    return !is_on("no_memory") || error_set(error, STATUS_OVERLOADED, "the device is out of memory");
+}
+
+static bool create(struct backend *backend, const struct backend_matrix_spec *spec,
+                   struct backend_matrix **matrix, struct error *error) {
+    return has_memory(error) && real->matrix_create(backend, spec, matrix, error);
+}
+
+static bool pin(struct backend *backend, struct backend_buffer *buffer, struct error *error) {
+    return has_memory(error) && real->host_register(backend, buffer, error);
+}
+
 static bool upload(struct backend *backend, struct backend_matrix *matrix, uint32_t first_row, uint32_t rows,
                    const void *weights, struct error *error) {
     if (uploads++ > 0) /* the first is for the daemon's own checked product */
@@ -77,6 +90,8 @@ bool matmuld_backend_open(const struct backend_config *config, struct backend **
     real = (*backend)->ops;
     faulty = *real;
     faulty.matrix_upload = upload;
+    faulty.matrix_create = create;
+    faulty.host_register = pin;
     faulty.submit = submit;
     faulty.poll = poll_slices;
     (*backend)->ops = &faulty;
