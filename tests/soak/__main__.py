@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 from harness import SANITIZER, Daemon, machine
+from harness.witness import client_descriptors
 from soak import rude
 from soak.answers import Answers
 from soak.crowd import Crowd
@@ -23,7 +24,7 @@ ROUND_S = 30
 ROUNDS_TO_JUDGE_GROWTH = 4
 SETTLE_S = 10
 # What may be added between the first half's highest figure and the last one: a share, and an amount.
-GROWTH_ALLOWED = {"other_mib": (0.05, 8), "device_mib": (0, 8), "mappings": (0.05, 16)}
+GROWTH_ALLOWED = {"other_mib": (0.05, 8), "device_mib": (0, 8), "mappings": (0.05, 16), "descriptors": (0, 0)}
 
 
 def parse_arguments():
@@ -67,6 +68,7 @@ def measure(daemon, wire):
         "device_mib": stats["device_memory_bytes"] / MIB,
         "mappings": len((process / "maps").read_text().splitlines()),
         "descriptors": len(os.listdir(process / "fd")),
+        "client_descriptors": client_descriptors(daemon),  # a GPU's driver opens others when it likes
         "connections": stats["connections"],
         "region_bytes": stats["region_bytes"],
         "queued_rows": stats["queued_rows"],
@@ -74,7 +76,7 @@ def measure(daemon, wire):
 
 
 def left_behind(sample, baseline):
-    names = ("descriptors", "connections", "region_bytes", "queued_rows")
+    names = ("client_descriptors", "budget_mib", "connections", "region_bytes", "queued_rows")
     return [
         f"{name} went from {baseline[name]} to {sample[name]}"
         for name in names
@@ -84,8 +86,13 @@ def left_behind(sample, baseline):
 
 def measure_at_rest(daemon, wire, baseline):
     deadline = time.monotonic() + SETTLE_S
-    while left_behind(sample := measure(daemon, wire), baseline) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    sample = measure(daemon, wire)
+    while time.monotonic() < deadline:
+        time.sleep(0.2)
+        earlier, sample = sample, measure(daemon, wire)
+        unmapping = sample["resident_mib"] < earlier["resident_mib"]  # which follows the budget's count
+        if not left_behind(earlier, baseline) and not unmapping:
+            break
     return sample
 
 
