@@ -103,7 +103,7 @@ def past_the_memory(session: Session, daemon: Daemon, memory_bytes: int) -> Iter
         ]
         callers[0].call()
         expected = bytes(callers[0].result)
-        calm = [flood(callers[:count], expected, session.seconds(0.45)) for count in (4, 8)]
+        calm = [flood(callers[:count], expected, session.seconds(0.45)) for count in (3, 7)]
         rest_bytes = daemon.unbudgeted_bytes()
         with daemon.watch_memory() as seen:
             tally = flood(callers, expected, session.seconds(1.5))
