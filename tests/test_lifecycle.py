@@ -1,16 +1,20 @@
 """Starting, reloading and stopping: what clients, probes and systemd see, and the exit statuses."""
 
+import contextlib
 import json
 import os
 import re
 import signal
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from harness import MATMULD, Daemon, StartError, assert_right, random_rows, reference, run, wait_until
 from harness.kserve import connect, error_of, infer, infer_bytes, receive, result_of
+from harness.machine import PATIENCE_S
 
 pytest_plugins = ["harness.mock_device"]
 
@@ -201,6 +205,33 @@ def test_a_drain_answers_accepted_work_and_refuses_the_rest(device):
         assert_right(result_of(receive(web)), reference(A, B))
         assert daemon.wait() == 0
     assert not daemon.socket.exists()
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_a_chatty_connection_does_not_delay_the_exit(device, reads):
+    daemon, wire, web = begin_drain(device, **{"limits.drain_ms": 600_000})
+    asked = threading.Event()
+
+    def chatter(chatty):
+        with contextlib.suppress(ConnectionError):
+            while True:
+                chatty.sendall(b'{"op":"health"}\n{"op":"alloc","size":1}\n' * 50)
+                if reads:
+                    chatty.recv(1 << 20)
+                asked.set()
+
+    with web, socket.socket(socket.AF_UNIX) as chatty, ThreadPoolExecutor(1) as pool:
+        chatty.settimeout(PATIENCE_S)
+        chatty.connect(str(daemon.socket))
+        chatting = pool.submit(chatter, chatty)
+        assert asked.wait(PATIENCE_S)
+        device.mend("endless_kernel")
+        assert_right(wire.receive().array, reference(A, B))
+        try:
+            assert daemon.wait() == 0
+        finally:
+            chatty.shutdown(socket.SHUT_RDWR)
+        chatting.result()
 
 
 def test_sigint_cuts_a_drain_short(device):
