@@ -40,7 +40,9 @@ static void close_now(struct connection *connection) {
     atomic_store(&connection->flow.cancelled, true);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     uv_close((uv_handle_t *)&connection->timer, on_handle_closed);
-    if (!connection->reader.discarding)
+    if (connection->reader.discarding)
+        shutdown(connection->fd, SHUT_RDWR);
+    else
         close(connection->fd);
     roster_remove(connection);
 

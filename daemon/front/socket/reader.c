@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -16,6 +17,7 @@
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
     SKIP_BYTES = 128 << 10,  /* more of a refused payload is dropped by a worker, and not by the loop */
+    HEADER_BYTES = 1024,     /* read first after that, as the next payload may well be refused too */
     TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
     UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
 };
@@ -306,9 +308,10 @@ static bool start_discarding(struct connection *connection) {
     if (reader->current == NULL || !reader->current->answered || reader->payload_left_bytes <= SKIP_BYTES ||
         inbox_bytes(&reader->inbox) > 0)
         return false;
-    reader->discarding = discard_start(connection->service->loop, connection->fd, reader->payload_left_bytes,
-                                       on_discarded, connection);
+    reader->discarding = discard_start(&connection->roster->discards, connection->service->loop,
+                                       connection->fd, reader->payload_left_bytes, on_discarded, connection);
     connection->holders += reader->discarding;
+    reader->was_refused = true;
     return reader->discarding;
 }
 
@@ -323,6 +326,10 @@ bool reader_receive(struct connection *connection) {
         pool_make_way(connection->service->pool, reader->inbox.capacity);
     if (!direct && !inbox_room(&reader->inbox, &room, &error))
         return start_skipping(reader, &error);
+    if (!direct && reader->was_refused && reader->current == NULL) {
+        room.iov_len = MIN(room.iov_len, HEADER_BYTES);
+        reader->was_refused = false;
+    }
 
     /* With no room for control messages, the kernel closes any descriptor that the client sent. */
     ssize_t got = recv(connection->fd, room.iov_base, room.iov_len, 0);

@@ -16,6 +16,7 @@ struct reader {
     struct long_line *parsing;   /* a worker is reading the inbox */
     struct lost_line *skipping;  /* the line that is coming found no memory */
     bool discarding;             /* a worker is reading the socket, which so cannot be closed yet */
+    bool was_refused;            /* and no frame has been read since */
     bool short_of_memory;        /* the next frame waits until a reply has left */
     bool yielded;                /* its turn ended, perhaps with whole frames still in the inbox */
     bool at_end;                 /* the client will send no more */
