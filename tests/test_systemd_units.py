@@ -218,6 +218,12 @@ def test_a_bad_config_stops_service_and_socket_until_it_is_mended(systemd):
     assert_right(product(systemd), reference(A, B))
 
 
+def test_a_failed_start_is_reported_as_one_with_its_cause(systemd):
+    configure(systemd, {"b": {"fiel": "b.npy"}})
+    assert "failed because" in systemd.run("systemctl", "start", SERVICE).stderr
+    assert '"fiel"' in systemd.show(SERVICE, "StatusText")
+
+
 def test_the_service_keeps_trying_for_a_gpu(systemd):
     if not systemd.path("/opt/matmuld/lib/matmuld/cuda.so").exists():
         pytest.skip("this build has no CUDA module")
