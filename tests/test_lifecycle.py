@@ -132,8 +132,9 @@ def test_sighup_reloads_and_reports_to_systemd(device):
     daemon.write_config({"w": B, "second": B})
     device.cause("stuck_upload")
     daemon.signal(signal.SIGHUP)
-    device.wait_notice("STATUS=loading matrix")
-    assert "RELOADING=1" in device.notices
+    device.wait_notice("RELOADING=1")
+    reloading = device.notices.index("RELOADING=1")
+    wait_until(lambda: any("STATUS=loading matrix" in notice for notice in device.notices[reloading:]))
     assert_right(daemon.gemm(A), reference(A, B))
     device.mend("stuck_upload")
     wait_until(lambda: health(daemon)[1]["matrices"] == ["second", "w"])
