@@ -95,9 +95,6 @@ struct tensor_map {
 
 enum { FEW_ROWS_WARPS_MAX = 4, WARPGROUPS_MAX = 2 };
 
-/* A stage must hold enough work to cover its own bookkeeping, and be small enough that several fit. */
-#define WARPGROUP_STAGE_ATOMS(rows) ((rows) <= 48 ? 4 : (rows) <= 128 ? 2 : 1)
-
 /* For the kernels that the tensor memory accelerator feeds: few-rows and warpgroup. */
 struct fed_params {
     struct tensor_map a, b;
@@ -130,16 +127,18 @@ enum {
     RESIDENT_COLLECT_COLUMNS = 128, /* of one row, for one warp */
     RESIDENT_SLOTS = 5,             /* in the ring that holds A */
     RESIDENT_SLOT_BYTES = 16 << 10,
-    RESIDENT_K_STAGES_MAX = 32,
+    RESIDENT_K_MAX = 4096,
+    RESIDENT_K_STAGES_MAX = RESIDENT_K_MAX / (STAGE_ATOMS * ATOM_K),
 };
 
 /* A post's words are read one by one while they are being replaced, so each ends in the low 16 bits of the
  * sequence number, and a post is whole when they all agree. */
 enum { POST_TAG_SHIFT = 48 };
+enum { POST_USES_TABLE = 1 << 16, POST_LONE_HALF = 1 << 17 };
 enum post_word {
     POST_A,
     POST_C,       /* bit 0 asks for f32 */
-    POST_CONTROL, /* 16 bits each, from the lowest: rows; whether to use the table; the generation */
+    POST_CONTROL, /* 16 bits each, from the lowest: rows; the flags above; the generation */
     POST_SEQUENCE,
     POST_WORDS
 };
@@ -163,7 +162,8 @@ struct resident_board {
     uint64_t arrived[RESIDENT_ROWS_MAX / 8][RESIDENT_K_STAGES_MAX] __attribute__((aligned(128)));
 };
 
-/* Every word of `results` holds this between requests. It is a NaN, and so never has to stand for itself. */
+/* A word of `results` or `lone` holds this until it is written. It is a NaN, and so never has to stand for
+ * itself. */
 #define RESIDENT_EMPTY 0xffffffffU
 
 struct resident_params {
@@ -171,6 +171,7 @@ struct resident_params {
     uint64_t mailbox, board;
     uint64_t a;       /* for each group of 8 rows, its stages */
     uint64_t results; /* float[rows][columns] */
+    uint64_t lone;    /* two single rows */
     uint64_t b;
     uint64_t first_sequence, patience_ns;
     uint32_t generation; /* a post for any other sends the kernel away */

@@ -6,18 +6,14 @@
  */
 #pragma once
 
-#include "kernels/cuda/resident_work.cuh"
+#include "kernels/cuda/resident_lone.cuh"
 
 /* A warp takes one stage of one group of 8 rows. One SM cannot fill the link, so neighbouring stages go to
  * different ones. */
 DEVICE void relay(const resident_params &p, const Post &post, const resident_row *table, uint32_t warp) {
-    bool is_lone = post.rows() == 1; /* block 0 hears of it first, and can manage alone */
-    uint32_t relays = is_lone ? 1 : RESIDENT_RELAYS,
-             warps = is_lone ? RESIDENT_LINK_WARPS : RESIDENT_RELAY_WARPS;
-    uint32_t shares = (post.rows() + 7) / 8 * p.k_stages;
-    if (blockIdx.x >= relays || warp >= warps)
-        return;
-    for (uint32_t share = warp * relays + blockIdx.x; share < shares; share += relays * warps) {
+    uint32_t shares = warp < RESIDENT_RELAY_WARPS ? (post.rows() + 7) / 8 * p.k_stages : 0;
+    for (uint32_t share = warp * RESIDENT_RELAYS + blockIdx.x; share < shares;
+         share += RESIDENT_RELAYS * RESIDENT_RELAY_WARPS) {
         uint32_t group = share / p.k_stages, stage = share % p.k_stages;
         uint32_t k = stage * STAGE_K + lane_id() * 8, rows = min(8, post.rows() - 8 * group);
         uint4 values[8] = {};
@@ -39,7 +35,6 @@ DEVICE uint32_t row_runs(const resident_params &p) {
     return (p.finish.columns + RESIDENT_COLLECT_COLUMNS - 1) / RESIDENT_COLLECT_COLUMNS;
 }
 
-/* A result announces itself by not being RESIDENT_EMPTY, which spares the workers a fence and a flag. */
 DEVICE bool collect(const resident_params &p, const Post &post, const resident_row *table,
                     uint32_t first_run) {
     uint32_t runs = row_runs(p);
@@ -49,19 +44,14 @@ DEVICE bool collect(const resident_params &p, const Post &post, const resident_r
         uint64_t from = result_at(p, row, column), c = post_row(p, post, table, row).c;
         bool present = column < p.columns;
         uint4 v = {};
-        if (!spin_until(p, [&] {
-                if (present)
-                    v = load_fresh(from);
-                return max(max(v.x, v.y), max(v.z, v.w)) != RESIDENT_EMPTY;
-            }))
+        if (!words_await(p, from, present, v))
             return false;
         RowTarget target = {c & ~1ULL, static_cast<uint32_t>(c & 1 ? OUTPUT_F32 : OUTPUT_NARROW), 0};
         float x[4] = {__uint_as_float(v.x), __uint_as_float(v.y), __uint_as_float(v.z), __uint_as_float(v.w)};
         if (column < p.finish.columns)
             store_dense(p.finish, target, column, x, static_cast<int>(min(4, p.finish.columns - column)));
         if (present)
-            __stcg(at<uint4>(from),
-                   make_uint4(RESIDENT_EMPTY, RESIDENT_EMPTY, RESIDENT_EMPTY, RESIDENT_EMPTY));
+            __stcg(at<uint4>(from), empty_words());
     }
     return true;
 }
@@ -70,10 +60,11 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     resident(const __grid_constant__ resident_params p) {
     __shared__ Post post;
     __shared__ resident_row table[RESIDENT_ROWS_MAX];
+    __shared__ float tile[BAND_ROWS * TILE_PITCH<64>];
     __shared__ bool abandoned;
     uint32_t warp = warp_id(), link_warp = warp - FIRST_LINK_WARP, collector = blockIdx.x - RESIDENT_RELAYS;
     bool relays = blockIdx.x < RESIDENT_RELAYS;
-    Ring ring = ring_at(dynamic_shared() + weights_bytes(p), RESIDENT_SLOT_BYTES, RESIDENT_SLOTS);
+    Ring ring = ring_at(ring_start(p), RESIDENT_SLOT_BYTES, RESIDENT_SLOTS);
     if (threadIdx.x == 4 * 32) {
         ring_prepare(ring, 0, RESIDENT_SLOTS, 1, 4);
         abandoned = false;
@@ -93,17 +84,24 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
         bool collects =
             collector < RESIDENT_COLLECTORS && collector * RESIDENT_LINK_WARPS < post.rows() * row_runs(p);
 
+        bool is_lone = __shfl_sync(WHOLE_WARP, post.rows(), 0) == 1;
         if (warp < 4) {
-            work(p, post, ring, abandoned);
-        } else if (warp < FIRST_LINK_WARP) {
-            feed(p, post, ring, abandoned);
-            on_time = !abandoned;
-        } else if (relays || collects) {
-            if (post.uses_table() && blockIdx.x != 0)
-                table_fetch(p, post, table);
-            if (relays)
-                relay(p, post, table, link_warp);
+            if (is_lone)
+                lone_work(p, tile, abandoned);
             else
+                work(p, post, ring, tile, abandoned);
+        } else if (warp < FIRST_LINK_WARP) {
+            if (!is_lone)
+                feed(p, post, ring, abandoned);
+            on_time = !abandoned;
+        } else {
+            if (post.uses_table() && blockIdx.x != 0 && (relays || collects))
+                table_fetch(p, post, table);
+            if (is_lone)
+                on_time = lone_fetch(p, post, abandoned);
+            else if (relays)
+                relay(p, post, table, link_warp);
+            if (collects && on_time)
                 on_time = collect(p, post, table, collector * RESIDENT_LINK_WARPS + link_warp);
         }
         if (!__syncthreads_and(on_time))

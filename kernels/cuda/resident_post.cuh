@@ -57,6 +57,20 @@ template <class Ready> DEVICE bool spin_until(const resident_params &p, Ready re
     return true;
 }
 
+DEVICE uint4 empty_words() {
+    return make_uint4(RESIDENT_EMPTY, RESIDENT_EMPTY, RESIDENT_EMPTY, RESIDENT_EMPTY);
+}
+
+/* Waits until each lane that is `present` has four words that are not RESIDENT_EMPTY. Data that announces
+ * itself spares its writer a fence and a flag. */
+DEVICE bool words_await(const resident_params &p, uint64_t from, bool present, uint4 &v) {
+    return spin_until(p, [&] {
+        if (present)
+            v = load_fresh(from);
+        return max(max(v.x, v.y), max(v.z, v.w)) != RESIDENT_EMPTY;
+    });
+}
+
 struct Post {
     uint64_t words[POST_WORDS];
 
@@ -64,7 +78,10 @@ struct Post {
         return words[POST_CONTROL] & 0xffff;
     }
     __device__ bool uses_table() const {
-        return (words[POST_CONTROL] >> 16 & 0xffff) != 0;
+        return (words[POST_CONTROL] & POST_USES_TABLE) != 0;
+    }
+    __device__ uint32_t lone_half() const {
+        return (words[POST_CONTROL] & POST_LONE_HALF) != 0;
     }
     __device__ uint32_t generation() const {
         return words[POST_CONTROL] >> 32;

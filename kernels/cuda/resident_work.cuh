@@ -10,20 +10,20 @@
 
 constexpr uint32_t BAND_ROWS = 32;
 constexpr uint32_t SLOT_STAGES = RESIDENT_SLOT_BYTES / GROUP_STAGE_BYTES; /* shared between a band's groups */
-static_assert(RESIDENT_K_STAGES_MAX == 32, "a warp watches one group's stages in one instruction");
+static_assert(RESIDENT_K_STAGES_MAX <= 32, "a warp watches one group's stages in one instruction");
 
-DEVICE uint32_t weights_bytes(const resident_params &p) {
-    return p.block_columns * p.k_stages * STAGE_K * 2;
+/* In shared memory come the block's columns of B, the ring, and then its columns' vectors. */
+DEVICE uint32_t ring_start(const resident_params &p) {
+    return dynamic_shared() + p.block_columns * p.k_stages * STAGE_K * 2;
 }
 
 DEVICE uint32_t own_columns(const resident_params &p) {
     return min(p.block_columns, p.columns - min(p.columns, blockIdx.x * p.block_columns));
 }
 
-/* In shared memory come the block's columns of B, the ring, and then its columns' vectors. */
 DEVICE float *own_vectors(const resident_params &p) {
     return static_cast<float *>(
-        __cvta_shared_to_generic(dynamic_shared() + weights_bytes(p) + RESIDENT_SLOTS * RESIDENT_SLOT_BYTES));
+        __cvta_shared_to_generic(ring_start(p) + RESIDENT_SLOTS * RESIDENT_SLOT_BYTES));
 }
 
 /* The groups of 8 rows in the band that starts `rows_left` from the end. */
@@ -97,6 +97,7 @@ DEVICE void band_accumulate(const resident_params &p, Ring &ring, uint32_t colum
 #pragma unroll 1
         for (; stage < end; stage++, a += GROUP_STAGE_BYTES / 16, b += STAGE_ATOMS * b_atom)
             wgmma_atoms<BF16, STAGE_ATOMS>(c, a, GROUP_ATOM_BYTES / 16, b, b_atom, STEP * GROUP_STAGE_BYTES);
+        wgmma_commit();
         wgmma_wait<1>();
         barrier_arrive_if(earlier != 0 && lane_id() == 0, earlier);
         earlier = ring.empty();
@@ -106,6 +107,14 @@ DEVICE void band_accumulate(const resident_params &p, Ring &ring, uint32_t colum
     barrier_arrive_if(lane_id() == 0, earlier);
 }
 
+template <int COUNT> DEVICE void band_stage(float *tile, const float (&c)[COUNT]) {
+    sync_some(WORKER_BARRIER, 128);
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 4)
+        accumulators_store(tile + 2 * i * TILE_PITCH<64> + threadIdx.x / 32 * 16, TILE_PITCH<64>, c + i);
+    sync_some(WORKER_BARRIER, 128);
+}
+
 template <int ROWS>
 DEVICE void band_multiply(const resident_params &p, Ring &ring, uint32_t column, float *tile) {
     float c[ROWS / 2] = {};
@@ -113,11 +122,7 @@ DEVICE void band_multiply(const resident_params &p, Ring &ring, uint32_t column,
         band_accumulate<true, ROWS>(p, ring, column, c);
     else
         band_accumulate<false, ROWS>(p, ring, column, c);
-    sync_some(WORKER_BARRIER, 128);
-#pragma unroll
-    for (int row = 0; row < ROWS; row += 8)
-        accumulators_store(tile + row * TILE_PITCH<64> + threadIdx.x / 32 * 16, TILE_PITCH<64>, c + row / 2);
-    sync_some(WORKER_BARRIER, 128);
+    band_stage(tile, c);
 }
 
 /* The epilogue runs here, on every SM, rather than on the few that collect. Eight rows × 16 columns at a
@@ -138,8 +143,8 @@ DEVICE void band_hand_over(const resident_params &p, const float *tile, uint32_t
     }
 }
 
-DEVICE void work(const resident_params &p, const Post &post, Ring &ring, const volatile bool &abandoned) {
-    __shared__ float tile[BAND_ROWS * TILE_PITCH<64>];
+DEVICE void work(const resident_params &p, const Post &post, Ring &ring, float *tile,
+                 const volatile bool &abandoned) {
     uint32_t rows = __shfl_sync(WHOLE_WARP, post.rows(), 0);
     for (uint32_t row = 0; row < rows; row += BAND_ROWS) {
         for (uint32_t column = 0; column < own_columns(p); column += 64) {

@@ -13,9 +13,8 @@
 
 /* One stage's instructions stay in flight while the next one's are issued, so stages are released one late.
  */
-template <bool BF16, int ROWS>
+template <bool BF16, int ROWS, int ATOMS>
 DEVICE void warpgroup_accumulate(const fed_params &p, Ring &ring, uint32_t group, float (&c)[ROWS / 2]) {
-    constexpr int ATOMS = WARPGROUP_STAGE_ATOMS(ROWS);
     constexpr uint32_t ROW_UNITS = ATOM_ROW_BYTES / 16;
     uint32_t earlier = 0, b_atom_units = p.block_columns * ROW_UNITS;
     wgmma_pin(c);
@@ -25,6 +24,7 @@ DEVICE void warpgroup_accumulate(const fed_params &p, Ring &ring, uint32_t group
         uint32_t start = wgmma_start(ring.data());
         wgmma_atoms<BF16, ATOMS>(c, start + ATOMS * b_atom_units, ROWS * ROW_UNITS,
                                  start + group * 64 * ROW_UNITS, b_atom_units);
+        wgmma_commit();
         wgmma_wait<1>();
         barrier_arrive_if(atom > 0 && lane_id() == 0, earlier);
         earlier = ring.empty();
@@ -62,7 +62,7 @@ DEVICE void warpgroup_finish(const finish_params &p, const RowTarget *targets, u
     }
 }
 
-template <int ROWS> DEVICE void warpgroup(const fed_params &p) {
+template <int ROWS, int ATOMS> DEVICE void warpgroup(const fed_params &p) {
     __shared__ RowTarget targets[ROWS];
     uint32_t groups = (p.block_columns + 63) / 64, group = warp_id() / 4;
     Ring ring;
@@ -75,21 +75,23 @@ template <int ROWS> DEVICE void warpgroup(const fed_params &p) {
     for (uint32_t column = blockIdx.x * p.block_columns; column < p.finish.columns; column += stride) {
         float c[ROWS / 2] = {};
         if (p.finish.bf16)
-            warpgroup_accumulate<true, ROWS>(p, ring, group, c);
+            warpgroup_accumulate<true, ROWS, ATOMS>(p, ring, group, c);
         else
-            warpgroup_accumulate<false, ROWS>(p, ring, group, c);
+            warpgroup_accumulate<false, ROWS, ATOMS>(p, ring, group, c);
         warpgroup_finish<ROWS>(p.finish, targets, group, column + 64 * group, min(p.block_columns, 64), c);
     }
 }
 
-#define WARPGROUP_KERNEL(rows)                                                                               \
+/* A stage must hold enough atoms to cover its own bookkeeping, and few enough that several stages fit. */
+#define WARPGROUP_KERNEL(rows, atoms)                                                                        \
     extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS_MAX + 32, 1)                               \
-        warpgroup_##rows(const __grid_constant__ fed_params p) {                                             \
-        warpgroup<rows>(p);                                                                                  \
+        warpgroup_##rows##_##atoms(const __grid_constant__ fed_params p) {                                   \
+        warpgroup<rows, atoms>(p);                                                                           \
     }
-WARPGROUP_KERNEL(16)
-WARPGROUP_KERNEL(32)
-WARPGROUP_KERNEL(48)
-WARPGROUP_KERNEL(64)
-WARPGROUP_KERNEL(128)
-WARPGROUP_KERNEL(256)
+WARPGROUP_KERNEL(16, 4)
+WARPGROUP_KERNEL(32, 4)
+WARPGROUP_KERNEL(48, 4)
+WARPGROUP_KERNEL(64, 4)
+WARPGROUP_KERNEL(64, 2)
+WARPGROUP_KERNEL(128, 2)
+WARPGROUP_KERNEL(256, 1)

@@ -20,12 +20,13 @@ static const char *const names[KERNEL_COUNT] = {
     [KERNEL_RESIDENT] = "resident",
     [KERNEL_FEW_ROWS_8] = "few_rows_8",
     [KERNEL_FEW_ROWS_16] = "few_rows_16",
-    [KERNEL_WARPGROUP_16] = "warpgroup_16",
-    [KERNEL_WARPGROUP_32] = "warpgroup_32",
-    [KERNEL_WARPGROUP_48] = "warpgroup_48",
-    [KERNEL_WARPGROUP_64] = "warpgroup_64",
-    [KERNEL_WARPGROUP_128] = "warpgroup_128",
-    [KERNEL_WARPGROUP_256] = "warpgroup_256",
+    [KERNEL_WARPGROUP_16_4] = "warpgroup_16_4",
+    [KERNEL_WARPGROUP_32_4] = "warpgroup_32_4",
+    [KERNEL_WARPGROUP_48_4] = "warpgroup_48_4",
+    [KERNEL_WARPGROUP_64_4] = "warpgroup_64_4",
+    [KERNEL_WARPGROUP_64_2] = "warpgroup_64_2",
+    [KERNEL_WARPGROUP_128_2] = "warpgroup_128_2",
+    [KERNEL_WARPGROUP_256_1] = "warpgroup_256_1",
     [KERNEL_GATHER] = "gather",
     [KERNEL_SELECT] = "select_rows",
     [KERNEL_FILL] = "fill",
@@ -34,7 +35,7 @@ static const char *const names[KERNEL_COUNT] = {
 };
 
 static bool is_optional(int id) {
-    return id > KERNEL_TILE && id <= KERNEL_WARPGROUP_256;
+    return id > KERNEL_TILE && id < KERNEL_GATHER;
 }
 
 /* Reading the attributes loads the code now, rather than at a launch that might have to wait for it. An SM

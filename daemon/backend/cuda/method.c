@@ -5,8 +5,8 @@
 
 _Static_assert(sizeof(struct tensor_map) == sizeof(CUtensorMap), "kernels take the driver's tensor maps");
 
-/* Up to this many rows a wide block leaves registers for the previous slice's `select_rows` to run beside it,
- * so it leaves shared memory too. */
+/* Up to this many rows a block that walks a tall matrix leaves registers for the previous slice's
+ * `select_rows` to run beside it, so it leaves shared memory too. */
 enum { SHARING_ROWS = 64, SHARING_BYTES = 168 << 10 };
 
 static const struct method shapes[] = {
@@ -19,18 +19,17 @@ static const struct method shapes[] = {
     {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 16, .block_columns = 32},
     {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 32, .block_columns = 32},
     {.kernel = KERNEL_FEW_ROWS_16, .block_rows = 16, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_16, .block_rows = 16, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 32},
-    {.kernel = KERNEL_WARPGROUP_32, .block_rows = 32, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_48, .block_rows = 48, .block_columns = 16},
-    {.kernel = KERNEL_WARPGROUP_48, .block_rows = 48, .block_columns = 32},
-    {.kernel = KERNEL_WARPGROUP_48, .block_rows = 48, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_64, .block_rows = 64, .block_columns = 32},
-    {.kernel = KERNEL_WARPGROUP_64, .block_rows = 64, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_64, .block_rows = 64, .block_columns = 128},
-    {.kernel = KERNEL_WARPGROUP_128, .block_rows = 128, .block_columns = 64},
-    {.kernel = KERNEL_WARPGROUP_128, .block_rows = 128, .block_columns = 128},
-    {.kernel = KERNEL_WARPGROUP_256, .block_rows = 256, .block_columns = 128},
+    {.kernel = KERNEL_WARPGROUP_16_4, .block_rows = 16, .block_columns = 64},
+    {.kernel = KERNEL_WARPGROUP_32_4, .block_rows = 32, .block_columns = 32},
+    {.kernel = KERNEL_WARPGROUP_32_4, .block_rows = 32, .block_columns = 64},
+    {.kernel = KERNEL_WARPGROUP_48_4, .block_rows = 48, .block_columns = 16},
+    {.kernel = KERNEL_WARPGROUP_48_4, .block_rows = 48, .block_columns = 32},
+    {.kernel = KERNEL_WARPGROUP_64_4, .block_rows = 64, .block_columns = 32},
+    {.kernel = KERNEL_WARPGROUP_64_2, .block_rows = 64, .block_columns = 64},
+    {.kernel = KERNEL_WARPGROUP_64_2, .block_rows = 64, .block_columns = 128},
+    {.kernel = KERNEL_WARPGROUP_128_2, .block_rows = 128, .block_columns = 64},
+    {.kernel = KERNEL_WARPGROUP_128_2, .block_rows = 128, .block_columns = 128},
+    {.kernel = KERNEL_WARPGROUP_256_1, .block_rows = 256, .block_columns = 128},
 };
 _Static_assert(COUNT_OF(shapes) < METHODS_MAX, "every shape may be a candidate, and the tile kernel");
 
@@ -46,20 +45,24 @@ static uint32_t spare_bytes(const struct method *method) {
     return 1024 + (method->block_columns < 64 ? 64 * ATOM_ROW_BYTES : 0);
 }
 
-static uint32_t stage_atoms(const struct method *method) {
-    return warp_rows(method) != 0 ? STAGE_ATOMS : WARPGROUP_STAGE_ATOMS(method->block_rows);
+static uint32_t stage_atoms(enum kernel_id kernel) {
+    if (kernel == KERNEL_WARPGROUP_256_1)
+        return 1;
+    return kernel == KERNEL_WARPGROUP_64_2 || kernel == KERNEL_WARPGROUP_128_2 ? 2 : STAGE_ATOMS;
 }
 
-static uint32_t stage_bytes(const struct method *method) {
-    return stage_atoms(method) * (method->block_rows + method->block_columns) * ATOM_ROW_BYTES;
-}
+struct ring_shape {
+    uint32_t stage_atoms, stage_bytes, stages;
+};
 
-static uint32_t stages_that_fit(const struct method *method, const struct kernels *kernels) {
+static struct ring_shape ring_shape_of(const struct method *method, const struct kernels *kernels,
+                                       bool is_sharing) {
     uint32_t bytes = kernels->table[method->kernel].shared_bytes - spare_bytes(method);
-    if (method->block_columns >= 64 && method->block_rows <= SHARING_ROWS &&
-        3 * stage_bytes(method) <= SHARING_BYTES)
+    if (is_sharing && method->block_rows <= SHARING_ROWS)
         bytes = MIN(bytes, SHARING_BYTES);
-    return MIN(bytes / stage_bytes(method), STAGES_MAX);
+    uint32_t atoms = stage_atoms(method->kernel);
+    uint32_t stage_bytes = atoms * (method->block_rows + method->block_columns) * ATOM_ROW_BYTES;
+    return (struct ring_shape){atoms, stage_bytes, MIN(bytes / stage_bytes, STAGES_MAX)};
 }
 
 static bool is_promising(const struct gpu *gpu, const struct method *shape, uint32_t rows, uint32_t columns) {
@@ -78,8 +81,8 @@ size_t method_candidates(const struct gpu *gpu, const struct kernels *kernels, u
     size_t count = 0;
     methods[count++] = (struct method){.kernel = KERNEL_TILE};
     for (const struct method *shape = shapes; shape < shapes + COUNT_OF(shapes); shape++)
-        if (kernels->table[shape->kernel].handle != NULL && stages_that_fit(shape, kernels) >= 3 &&
-            is_promising(gpu, shape, rows, columns))
+        if (kernels->table[shape->kernel].handle != NULL &&
+            ring_shape_of(shape, kernels, false).stages >= 3 && is_promising(gpu, shape, rows, columns))
             methods[count++] = *shape;
     return count;
 }
@@ -99,15 +102,18 @@ static cudaError_t map_tensor(const struct gpu *gpu, struct tensor_map *map, uin
 static cudaError_t launch_fed(const struct gpu *gpu, const struct method *method,
                               const struct product *product, struct launch launch, cudaStream_t stream) {
     const struct finish_params *finish = &product->finish;
+    uint32_t tiles = divide_up(finish->columns, method->block_columns);
+    struct ring_shape ring =
+        ring_shape_of(method, product->kernels, tiles > (uint32_t)gpu->properties.multiProcessorCount);
     struct fed_params params = {.finish = *finish,
                                 .atoms = product->pitch / ATOM_K,
-                                .stages = stages_that_fit(method, product->kernels),
-                                .stage_atoms = stage_atoms(method),
+                                .stages = ring.stages,
+                                .stage_atoms = ring.stage_atoms,
                                 .block_rows = method->block_rows,
                                 .block_columns = method->block_columns};
-    launch.blocks_x = divide_up(finish->columns, method->block_columns);
+    launch.blocks_x = tiles;
     launch.blocks_y = divide_up(finish->rows.count, method->block_rows);
-    launch.shared_bytes = params.stages * stage_bytes(method) + spare_bytes(method);
+    launch.shared_bytes = params.stages * ring.stage_bytes + spare_bytes(method);
     if (warp_rows(method) != 0) {
         launch.threads = 32 + 32 * (method->block_rows / warp_rows(method)) * (method->block_columns / 16);
     } else {
@@ -116,7 +122,7 @@ static cudaError_t launch_fed(const struct gpu *gpu, const struct method *method
             MIN(launch.blocks_x, MAX(1, (uint32_t)gpu->properties.multiProcessorCount / launch.blocks_y));
     }
 
-    uint32_t atoms = stage_atoms(method);
+    uint32_t atoms = ring.stage_atoms;
     cudaError_t result =
         map_tensor(gpu, &params.a, product->a, product->a_rows, product->pitch, method->block_rows, atoms);
     if (result == cudaSuccess)

@@ -9,7 +9,8 @@ enum {
     BOARD_BYTES = 16 << 10,
     A_BYTES = 2 << 20,
     RESULTS_BYTES = 2 << 20,
-    MEMORY_BYTES = BOARD_BYTES + A_BYTES + RESULTS_BYTES,
+    WATCHED_BYTES = RESULTS_BYTES + 2 * 2 * RESIDENT_K_MAX, /* the results, then the lone rows */
+    MEMORY_BYTES = BOARD_BYTES + A_BYTES + WATCHED_BYTES,
 
     PATIENCE_MS = 200,
     KEEPALIVE_MS = 50,
@@ -26,6 +27,10 @@ static uint64_t results_address(const struct resident *resident) {
     return resident->memory + BOARD_BYTES + A_BYTES;
 }
 
+static cudaError_t clear_watched(const struct resident *resident) {
+    return cudaMemsetAsync(gpu_pointer(results_address(resident)), 0xff, WATCHED_BYTES, resident->stream);
+}
+
 bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, struct error *error) {
     const char *doing = "preparing the resident kernel";
 
@@ -38,9 +43,7 @@ bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, str
                doing, error) &&
            gpu_allocate_host(sizeof *resident->mailbox, (void **)&resident->mailbox, error) &&
            gpu_allocate(gpu, MEMORY_BYTES, 0, &resident->memory, error) &&
-           gpu_check(
-               cudaMemsetAsync(gpu_pointer(results_address(resident)), 0xff, RESULTS_BYTES, resident->stream),
-               doing, error);
+           gpu_check(clear_watched(resident), doing, error);
 }
 
 void resident_close(struct resident *resident) {
@@ -67,7 +70,7 @@ static uint64_t shared_bytes(const struct resident *resident, const struct backe
 /* 0 if the matrix does not fit on the chip. */
 static uint32_t rows_max(const struct resident *resident, const struct backend_matrix *matrix) {
     if (!resident->allowed || matrix->kernels.table[KERNEL_RESIDENT].handle == NULL || matrix->normalize ||
-        matrix->k % 8 != 0 || matrix->k > RESIDENT_K_STAGES_MAX * STAGE_K ||
+        matrix->k % 8 != 0 || matrix->k > RESIDENT_K_MAX ||
         shared_bytes(resident, matrix) > matrix->kernels.table[KERNEL_RESIDENT].shared_bytes)
         return 0;
     uint32_t rows =
@@ -105,12 +108,11 @@ static bool takes_slice(const struct resident *resident, const struct slice *sli
 
 /* The release orders the table, and the client's rows before it, ahead of the word that completes the post.
  */
-static void post(struct resident *resident, struct resident_row first, uint32_t rows, bool uses_table) {
+static void post(struct resident *resident, struct resident_row first, uint32_t rows_and_flags) {
     uint64_t tag = ++resident->sequence << POST_TAG_SHIFT;
     uint64_t words[POST_WORDS] = {[POST_A] = first.a,
                                   [POST_C] = first.c,
-                                  [POST_CONTROL] = rows | (uint64_t)uses_table << 16 |
-                                                   (uint64_t)resident->generation << 32,
+                                  [POST_CONTROL] = rows_and_flags | (uint64_t)resident->generation << 32,
                                   [POST_SEQUENCE] = resident->sequence};
     for (int i = 0; i < POST_WORDS; i++)
         __atomic_store_n(&resident->mailbox->post[i], words[i] | tag, __ATOMIC_RELEASE);
@@ -124,7 +126,7 @@ static void leave(struct resident *resident) {
     gpu_note(resident->gpu, "the resident kernel leaves after %u slices", resident->served);
     resident->generation = (resident->generation + 1) & 0xffff;
     resident->matrix_id = 0;
-    post(resident, (struct resident_row){0}, 0, false);
+    post(resident, (struct resident_row){0}, 0);
 }
 
 static struct resident_row first_row_of(const struct segment *segment) {
@@ -144,7 +146,10 @@ static void post_slice(struct resident *resident, const struct slice *slice) {
             row.c += dtype_bytes(segment->options.out_dtype) * matrix->n;
         }
     }
-    post(resident, first_row_of(slice->segments), slice->rows, slice->segment_count > 1);
+    post(resident, first_row_of(slice->segments),
+         slice->rows | resident->lone_half | (slice->segment_count > 1 ? POST_USES_TABLE : 0));
+    if (slice->rows == 1)
+        resident->lone_half ^= POST_LONE_HALF;
     uint32_t runs = slice->rows * divide_up(matrix->n, RESIDENT_COLLECT_COLUMNS);
     resident->awaited = MIN(divide_up(runs, RESIDENT_LINK_WARPS), RESIDENT_COLLECTORS);
     resident->served++;
@@ -156,6 +161,7 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
                                      .board = resident->memory,
                                      .a = resident->memory + BOARD_BYTES,
                                      .results = results_address(resident),
+                                     .lone = results_address(resident) + RESULTS_BYTES,
                                      .b = matrix->b,
                                      .first_sequence = resident->sequence + 1,
                                      .patience_ns = PATIENCE_MS * 1000000ULL,
@@ -228,7 +234,7 @@ cudaError_t resident_check(struct resident *resident) {
     resident->awaited = 0;
     resident->streak = 0;
     leave(resident);
-    return cudaMemsetAsync(gpu_pointer(results_address(resident)), 0xff, RESULTS_BYTES, resident->stream);
+    return clear_watched(resident);
 }
 
 void resident_tend(struct resident *resident, uint64_t now_ns) {
@@ -239,7 +245,7 @@ void resident_tend(struct resident *resident, uint64_t now_ns) {
     else if (resident->posted_ns == 0)
         resident->posted_ns = now_ns;
     else if (resident->awaited == 0 && now_ns - resident->posted_ns > KEEPALIVE_MS * 1000000ULL)
-        post(resident, (struct resident_row){0}, 0, false);
+        post(resident, (struct resident_row){0}, 0);
 }
 
 void resident_rest(struct resident *resident) {

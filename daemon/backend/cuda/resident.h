@@ -15,6 +15,7 @@ struct resident {
     uint64_t matrix_id; /* of the running kernel; 0 for none */
     uint32_t generation;
     uint64_t sequence;
+    uint32_t lone_half; /* the flag of the next single row */
     uint32_t awaited;   /* collectors that owe an answer to the last post */
     bool must_leave;    /* once they have answered */
     uint64_t posted_ns; /* 0 until the turn after a post */
