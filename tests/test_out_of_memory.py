@@ -7,8 +7,8 @@ import resource
 import numpy as np
 import pytest
 
-from harness import assert_right, random_rows, reference
-from harness.kserve import error_of, infer
+from harness import assert_right, frame, random_rows, reference
+from harness.kserve import JSON_LENGTH, error_of, infer
 from harness.tenant import gemm_header
 from harness.witness import holdings, resident_bytes, wait_for_holdings, witness
 
@@ -70,6 +70,28 @@ def test_the_host_has_no_more(start_daemon):
             assert wire.request(long_line).code == "overloaded"
             assert error_of(infer(daemon, "w", np.zeros((8000, 64), "f2"), binary=False))[0] == 503
         assert_recovered(daemon)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.plain_build
+def test_what_is_just_past_a_default_limit_is_refused_without_memory_for_it(start_daemon):
+    daemon = start_daemon(MATRICES, options={"http.infer": True}, http=True)
+    limits = daemon.call("info")["limits"]
+    rows = limits["tensor_bytes"] // (2 * len(B)) + 1
+    requests = [
+        ("limits.line_bytes", b'{"op":"health"}'.ljust(limits["line_bytes"] + 1) + b"\n"),
+        ("limits.tensor_bytes", frame({"op": "gemm", "bytes": limits["tensor_bytes"] + 1})),
+        ("limits.tensor_bytes", frame({**gemm_header((1, 0), None, rows, 64), "matrix": "w"})),
+        ("limits.region_bytes", frame({"op": "alloc", "size": limits["region_bytes"] + 1})),
+    ]
+    with witness(daemon, "w", 64), address_space_capped(daemon, 4 * MIB):
+        for limit, request in requests:
+            with daemon.connect() as wire:
+                wire.send_raw(request)
+                reply = wire.receive()
+                assert reply.code == "too_large" and limit in reply.message
+        unsent = {"Content-Length": 2 * limits["tensor_bytes"], JSON_LENGTH: 100}
+        assert error_of(daemon.http("/v2/models/w/infer", "POST", None, unsent)) == (413, "too_large")
 
 
 def test_a_mock_device_has_no_more(device):
