@@ -97,7 +97,6 @@ DEVICE void band_accumulate(const resident_params &p, Ring &ring, uint32_t colum
 #pragma unroll 1
         for (; stage < end; stage++, a += GROUP_STAGE_BYTES / 16, b += STAGE_ATOMS * b_atom)
             wgmma_atoms<BF16, STAGE_ATOMS>(c, a, GROUP_ATOM_BYTES / 16, b, b_atom, STEP * GROUP_STAGE_BYTES);
-        wgmma_commit();
         wgmma_wait<1>();
         barrier_arrive_if(earlier != 0 && lane_id() == 0, earlier);
         earlier = ring.empty();

@@ -24,7 +24,6 @@ DEVICE void warpgroup_accumulate(const fed_params &p, Ring &ring, uint32_t group
         uint32_t start = wgmma_start(ring.data());
         wgmma_atoms<BF16, ATOMS>(c, start + ATOMS * b_atom_units, ROWS * ROW_UNITS,
                                  start + group * 64 * ROW_UNITS, b_atom_units);
-        wgmma_commit();
         wgmma_wait<1>();
         barrier_arrive_if(atom > 0 && lane_id() == 0, earlier);
         earlier = ring.empty();

@@ -15,10 +15,6 @@ DEVICE uint64_t wgmma_operand(uint32_t start, uint32_t group_bytes = 8 * ATOM_RO
     return static_cast<uint64_t>(group_bytes / 16) << 32 | 1ULL << 62 | start;
 }
 
-DEVICE void wgmma_commit() {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
 template <int PENDING> DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
@@ -73,7 +69,7 @@ WGMMA_STEP(64)
 WGMMA_STEP(128)
 WGMMA_STEP(256)
 
-/* Issues the steps of ATOMS atoms, which lie `a_atom` and `b_atom` units apart. */
+/* Issues and commits the steps of ATOMS atoms, which lie `a_atom` and `b_atom` units apart. */
 template <bool BF16, int ATOMS, int COUNT>
 DEVICE void wgmma_atoms(float (&c)[COUNT], uint32_t a, uint32_t a_atom, uint32_t b, uint32_t b_atom,
                         uint32_t a_group_bytes = 8 * ATOM_ROW_BYTES) {
@@ -82,4 +78,5 @@ DEVICE void wgmma_atoms(float (&c)[COUNT], uint32_t a, uint32_t a_atom, uint32_t
     for (int step = 0; step < 4 * ATOMS; step++)
         wgmma_step<BF16>(c, wgmma_operand(a + step / 4 * a_atom + step % 4 * 2, a_group_bytes),
                          wgmma_operand(b + step / 4 * b_atom + step % 4 * 2));
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
