@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "proto/arithmetic.h"
+
 #define BIT(field) (UINT32_C(1) << (field))
 
 enum {
@@ -181,8 +183,8 @@ struct excerpt {
 static int extend_excerpt(const char *text, size_t bytes, void *context) {
     struct excerpt *excerpt = context;
     size_t room = sizeof excerpt->text - 1 - excerpt->bytes;
-    memcpy(excerpt->text + excerpt->bytes, text, bytes < room ? bytes : room);
-    excerpt->bytes += bytes < room ? bytes : room;
+    memcpy(excerpt->text + excerpt->bytes, text, least(bytes, room));
+    excerpt->bytes += least(bytes, room);
     return bytes <= room ? 0 : -1;
 }
 

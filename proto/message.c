@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "proto/arithmetic.h"
+
 enum { LIST_TAIL_BYTES = 32, COMPARED_BYTES = 127 };
 
 void message_list_add(struct message_list *list, const char *format, ...) {
@@ -26,10 +28,6 @@ const char *message_list_text(struct message_list *list) {
     if (list->left_out > 0)
         (void)snprintf(list->text + list->used, LIST_TAIL_BYTES, " and %zu more", list->left_out);
     return list->text;
-}
-
-static size_t least(size_t a, size_t b) {
-    return a < b ? a : b;
 }
 
 /* Levenshtein's distance, ignoring case. */

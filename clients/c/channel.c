@@ -7,6 +7,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "proto/arithmetic.h"
+
 enum { INPUT_BYTES = 32 << 10, LINE_BYTES_MAX = 64 << 20 };
 
 mmd_status channel_open(struct channel *channel, int fd) {
@@ -73,8 +75,7 @@ static void finish_if_whole(struct channel *channel) {
 static bool send_some(struct channel *channel) {
     struct exchange *exchange = channel->sending;
     size_t line_bytes = exchange->request.bytes, sent_bytes = exchange->sent_bytes;
-    size_t line_sent = sent_bytes < line_bytes ? sent_bytes : line_bytes,
-           payload_sent = sent_bytes - line_sent;
+    size_t line_sent = least(sent_bytes, line_bytes), payload_sent = sent_bytes - line_sent;
     struct iovec parts[2] = {{exchange->request.text + line_sent, line_bytes - line_sent}};
     if (exchange->payload_bytes != 0)
         parts[1] =
@@ -236,7 +237,7 @@ static void read_buffered(struct channel *channel) {
         const char *at = channel->input + channel->input_start;
         size_t bytes = channel->input_end - channel->input_start;
         if (channel->payload_left != 0) {
-            bytes = bytes < channel->payload_left ? bytes : channel->payload_left;
+            bytes = least(bytes, channel->payload_left);
             if (channel->first->sink != NULL)
                 memcpy((char *)channel->first->sink + channel->payload_offset, at, bytes);
             channel->input_start += bytes;

@@ -47,7 +47,7 @@ static bool parse_target(const char *text, const char *end, struct target *targe
 }
 
 static enum answer family_runs_on(unsigned target, unsigned device) {
-    for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
         if (families[i].target == target)
             return families[i].others[0] == device || families[i].others[1] == device ? ANSWER_YES
                                                                                       : ANSWER_NO;

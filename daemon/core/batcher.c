@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "daemon/core/queue.h"
+#include "proto/arithmetic.h"
 
 enum {
     /* Passes with slices still to submit. The other slots stay free for passes of one slice. */
@@ -35,10 +36,6 @@ struct batcher {
 
     struct pass passes[BACKEND_PASSES];
 };
-
-static uint64_t least(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
-}
 
 struct batcher *batcher_create(struct backend *backend, uint64_t max_delay_us, uint32_t max_rows) {
     struct batcher *batcher = calloc(1, sizeof *batcher);

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "daemon/core/engine_state.h"
+#include "proto/arithmetic.h"
 #include "proto/clock.h"
 
 enum {
@@ -58,7 +59,7 @@ static void obey_orders(struct engine *engine) {
 
 static void watch_for_hang(struct engine *engine, uint64_t turn_ns) {
     uint64_t hang_ms = engine->config.hang_ms;
-    engine->waited_ns += turn_ns < COUNTED_TURN_NS ? turn_ns : COUNTED_TURN_NS;
+    engine->waited_ns += least(turn_ns, COUNTED_TURN_NS);
     if (hang_ms == 0 || engine->waited_ns <= hang_ms * NS_PER_MS)
         return;
     error_set(&engine->error, STATUS_DEVICE_FAILED,

@@ -3,6 +3,8 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "proto/arithmetic.h"
+
 enum {
     PROBE_ROWS = 2,
     PROBE_N = 24,
@@ -11,10 +13,6 @@ enum {
     BUFFER_STEP_BYTES = 64 * 1024,
     POISON = 0xff, /* in every byte, a NaN */
 };
-
-static size_t round_up(size_t bytes, size_t step) {
-    return (bytes + step - 1) / step * step;
-}
 
 static bool reserve(struct trial *trial, struct backend *backend, size_t bytes, struct error *error) {
     if (trial->buffer.host != NULL && bytes <= trial->buffer.bytes)

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/arithmetic.h"
+
 typedef _Atomic uint64_t counter;
 
 struct live_histogram {
@@ -75,9 +77,9 @@ static void add(counter *value, uint64_t amount) {
 }
 
 static void observe(struct live_histogram *histogram, uint64_t value, uint64_t unit) {
-    uint64_t units = (value + unit - 1) / unit;
+    uint64_t units = divide_up(value, unit);
     int bucket = units <= 1 ? 0 : 64 - __builtin_clzll(units - 1);
-    add(&histogram->buckets[bucket < HISTOGRAM_BUCKETS ? bucket : HISTOGRAM_BUCKETS - 1], 1);
+    add(&histogram->buckets[least(bucket, HISTOGRAM_BUCKETS - 1)], 1);
     add(&histogram->sum, value);
 }
 

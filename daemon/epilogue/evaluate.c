@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "daemon/epilogue/lane_math.h"
+#include "proto/arithmetic.h"
 
 enum { LANES = 16, BLOCK_COLUMNS = 128 };
 
@@ -68,7 +69,7 @@ LANE_INLINE void gather(const float *restrict from, size_t stride, size_t count,
 
 LANE_INLINE void run_block(const struct program *program, struct evaluate_range block) {
     alignas(64) float slots[PROGRAM_SLOTS_MAX][BLOCK_COLUMNS];
-    const size_t groups = (block.count + LANES - 1) / LANES;
+    const size_t groups = divide_up(block.count, LANES);
     const size_t stride = program->vector_count;
     const struct step *steps = program->steps;
 

@@ -7,9 +7,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "proto/arithmetic.h"
+
 size_t shared_memory_round(size_t bytes) {
     size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
-    return bytes > SIZE_MAX - page_bytes ? bytes : (bytes + page_bytes - 1) / page_bytes * page_bytes;
+    return bytes > SIZE_MAX - page_bytes ? bytes : round_up(bytes, page_bytes);
 }
 
 static void *seal_and_map(int fd, size_t bytes, bool populate) {

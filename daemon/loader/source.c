@@ -4,13 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/arithmetic.h"
 #include "proto/random_matrix.h"
 
 enum { BAND_BYTES = 8 << 20, TILE_COLUMNS = 8 };
-
-static uint32_t least(uint64_t a, uint64_t b) {
-    return (uint32_t)(a < b ? a : b);
-}
 
 static bool read_random(struct source *source, uint32_t first_row, uint32_t rows, void *to,
                         struct error *error) {
@@ -31,7 +28,7 @@ static bool read_put(struct source *source, uint32_t first_row, uint32_t rows, v
         if (!chunk.buffer->host)
             return error_set(error, STATUS_BAD_REQUEST,
                              "put takes its weights from host memory, not from a device region");
-        uint32_t count = least(rows - done, rows_per_chunk - row % rows_per_chunk);
+        uint32_t count = (uint32_t)least(rows - done, rows_per_chunk - row % rows_per_chunk);
         memcpy((char *)to + done * source->row_bytes,
                (const char *)chunk.buffer->host + chunk.offset + row % rows_per_chunk * source->row_bytes,
                count * source->row_bytes);
@@ -47,13 +44,13 @@ static bool read_by_rows(struct source *source, uint32_t first_row, uint32_t row
 }
 
 static bool load_band(struct source *source, uint32_t first_row, struct error *error) {
-    uint32_t most_rows = least(source->n, BAND_BYTES / source->row_bytes);
+    uint32_t most_rows = (uint32_t)least(source->n, BAND_BYTES / source->row_bytes);
     if (!source->band)
         source->band = malloc(most_rows * source->row_bytes);
     if (!source->band)
         return error_set(error, STATUS_OVERLOADED, "out of memory");
     source->band_first_row = first_row;
-    source->band_rows = least(most_rows, source->n - first_row);
+    source->band_rows = (uint32_t)least(most_rows, source->n - first_row);
     if (source->band_rows == source->n)
         return read_by_rows(source, 0, source->n, source->band, error);
     size_t stripe_bytes = source->band_rows * element_bytes(source->format.element);
@@ -88,7 +85,7 @@ static bool read_by_columns(struct source *source, uint32_t first_row, uint32_t 
         if (row - source->band_first_row >= source->band_rows && !load_band(source, row, error))
             return false;
         uint32_t band_row = row - source->band_first_row;
-        uint32_t count = least(rows - done, source->band_rows - band_row);
+        uint32_t count = (uint32_t)least(rows - done, source->band_rows - band_row);
         char *place = (char *)to + done * source->row_bytes;
         if (bytes == sizeof(uint16_t))
             transpose(source, band_row, count, place, sizeof(uint16_t));

@@ -6,6 +6,7 @@
 
 #include "daemon/support/file.h"
 #include "daemon/support/json_text.h"
+#include "proto/arithmetic.h"
 #include "proto/file_kind.h"
 #include "proto/npy.h"
 #include "proto/safetensors.h"
@@ -34,7 +35,7 @@ static bool read_exactly(int fd, uint64_t offset, size_t bytes, char *to, struct
 
 /* Makes the head hold at least `wanted_bytes`, or the whole file. */
 static bool extend_head(int fd, struct head *head, uint64_t wanted_bytes, struct error *error) {
-    size_t size = wanted_bytes < head->file_bytes ? wanted_bytes : head->file_bytes;
+    size_t size = least(wanted_bytes, head->file_bytes);
     if (size <= head->size)
         return true;
     char *grown = realloc(head->bytes, size);

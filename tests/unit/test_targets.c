@@ -84,7 +84,7 @@ static void malformed_names_are_errors(void **state) {
     const char *names[] = {"90",      "sm_",    "sm_9",   "compute_9", "sm_090",        "sm_90b",
                            "sm_90af", "sm_-90", "sm_9.0", "lto_90",    "sm_4294967386", "compute_sm_90",
                            "SM_90",   "sm_a"};
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
         expect(names[i], "compute_10", ERROR);
         expect("sm_90", names[i], ERROR);
     }

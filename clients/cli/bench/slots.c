@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/arithmetic.h"
 #include "proto/clock.h"
 
 enum { ALIGNMENT = 4096, SPARE_SLOT_ROWS_MAX = 128 };
@@ -11,10 +12,6 @@ enum { ALIGNMENT = 4096, SPARE_SLOT_ROWS_MAX = 128 };
 struct extent {
     size_t bytes, rows;
 };
-
-static size_t round_up(size_t value, size_t step) {
-    return (value + step - 1) / step * step;
-}
 
 static uint64_t random_below(struct slots *slots, uint64_t bound) {
     slots->random = slots->random * 6364136223846793005U + 1442695040888963407U;

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <string.h>
 
+#include "proto/arithmetic.h"
+
 /* Enough work to pay for starting a thread. None is kept between calls, where a fork would find it. */
 enum { BYTES_PER_HELPER = 3 << 20 };
 
@@ -16,7 +18,7 @@ static bool copy_next(struct stage *stage) {
     if (offset >= stage->bytes)
         return false;
     size_t left = stage->bytes - offset;
-    memcpy(stage->to + offset, stage->from + offset, left < stage->piece_bytes ? left : stage->piece_bytes);
+    memcpy(stage->to + offset, stage->from + offset, least(left, stage->piece_bytes));
     atomic_store(&stage->copied[piece], true);
     return true;
 }

@@ -4,6 +4,7 @@
 
 #include "clients/c/client.h"
 #include "clients/python/native/stage.h"
+#include "proto/arithmetic.h"
 
 enum {
     PIECE_BYTES_MIN = 512 << 10,
@@ -11,16 +12,8 @@ enum {
     ROW_STEP = 16, /* keeps every piece of A and C aligned for use in place */
 };
 
-static uint64_t divide_up(uint64_t a, uint64_t b) {
-    return (a + b - 1) / b;
-}
-
-static uint64_t least(uint64_t a, uint64_t b) {
-    return a < b ? a : b;
-}
-
 static uint64_t rows_for(const struct trip *trip, size_t bytes) {
-    return divide_up(divide_up(bytes, trip->a_row_bytes), ROW_STEP) * ROW_STEP;
+    return round_up(divide_up(bytes, trip->a_row_bytes), ROW_STEP);
 }
 
 static unsigned piece_count(const struct trip *trip) {

@@ -10,6 +10,7 @@
 #include "daemon/backend/cpu/pool.h"
 #include "daemon/backend/cpu/work.h"
 #include "daemon/epilogue/epilogue.h"
+#include "proto/arithmetic.h"
 
 /* Raise the revision with any change to the bits of a result. */
 #define ARITHMETIC "cpu/fp32-fma-chain/1"
@@ -40,7 +41,7 @@ static bool matrix_create(struct backend *backend, const struct backend_matrix_s
     if (spec->epilogue != NULL && !epilogue_runs_on_cpu(spec->epilogue))
         return error_set(error, STATUS_BAD_REQUEST,
                          "epilogue_ir runs only on a GPU; use an epilogue expression, or --backend cuda");
-    size_t padded_n = ((size_t)spec->n + PANEL_COLUMNS - 1) / PANEL_COLUMNS * PANEL_COLUMNS;
+    size_t padded_n = round_up(spec->n, PANEL_COLUMNS);
     size_t panels_bytes = padded_n * spec->k * sizeof(uint16_t);
     size_t vectors_bytes = sizeof(float) * spec->n * spec->vector_count;
     size_t bytes = panels_bytes + vectors_bytes;

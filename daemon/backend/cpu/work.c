@@ -5,6 +5,7 @@
 
 #include "daemon/epilogue/epilogue.h"
 #include "kernels/cpu/select.h"
+#include "proto/arithmetic.h"
 
 /* Costs are rough, and in steps: the time of one row's multiply-adds across a panel with AVX-512, which is
  * about a nanosecond. They decide how work is cut, never what it gives. */
@@ -22,17 +23,9 @@ _Static_assert(PANEL_COLUMNS % FOLD_COLUMNS == 0, "slices must end where the blo
 _Static_assert(CPU_PASS_VALUES >= MATRIX_K_MAX + 2 * LINE_VALUES, "a pass must hold the longest row");
 _Static_assert(CPU_SCORES >= CPU_PASS_ROWS * PANEL_COLUMNS, "a slice must hold a panel of scores");
 
-static uint32_t least(uint64_t a, uint64_t b) {
-    return (uint32_t)(a < b ? a : b);
-}
-
-static uint32_t divide_up(uint64_t amount, uint64_t step) {
-    return (uint32_t)((amount + step - 1) / step);
-}
-
 /* An odd number of cache lines, so that rows do not compete for the same sets. */
 static size_t a_pitch(const struct backend_matrix *matrix) {
-    return (size_t)(divide_up(matrix->spec.k, LINE_VALUES) | 1) * LINE_VALUES;
+    return (divide_up(matrix->spec.k, LINE_VALUES) | 1) * LINE_VALUES;
 }
 
 static uint64_t panel_steps(const struct cpu_work *work, const struct slice *slice) {
@@ -44,14 +37,14 @@ static uint64_t panel_steps(const struct cpu_work *work, const struct slice *sli
 }
 
 uint32_t cpu_work_pass_rows(const struct backend_matrix *matrix, uint64_t waiting_rows) {
-    return least(waiting_rows, least(CPU_PASS_ROWS, CPU_PASS_VALUES / a_pitch(matrix)));
+    return (uint32_t)least(waiting_rows, least(CPU_PASS_ROWS, CPU_PASS_VALUES / a_pitch(matrix)));
 }
 
 uint32_t cpu_work_slice_columns(const struct cpu_work *work, const struct slice *slice) {
-    uint64_t panels = (uint64_t)work->threads * divide_up(SLICE_STEPS, panel_steps(work, slice));
+    uint64_t panels = work->threads * divide_up(SLICE_STEPS, panel_steps(work, slice));
     if (slice->dense_rows < slice->rows)
         panels = least(panels, CPU_SCORES / PANEL_COLUMNS / (slice->rows - slice->dense_rows));
-    return least(panels * PANEL_COLUMNS, slice->matrix->spec.n - slice->first_column);
+    return (uint32_t)least(panels * PANEL_COLUMNS, slice->matrix->spec.n - slice->first_column);
 }
 
 static struct cpu_pass *current_pass(struct cpu_work *work) {
@@ -59,7 +52,7 @@ static struct cpu_pass *current_pass(struct cpu_work *work) {
 }
 
 static uint32_t item_end(const struct cpu_work *work, uint32_t item) {
-    return least(work->units, (uint64_t)(item + 1) * work->per_item);
+    return (uint32_t)least(work->units, (uint64_t)(item + 1) * work->per_item);
 }
 
 static void normalize(float *values, uint32_t count) {
@@ -76,7 +69,7 @@ static bool round_values(enum dtype dtype, float *values, uint32_t count) {
     bool overflowed = false;
     uint16_t rounded[ROUNDING_VALUES];
     for (uint32_t first = 0; first < count; first += ROUNDING_VALUES) {
-        uint32_t size = least(count - first, ROUNDING_VALUES);
+        uint32_t size = (uint32_t)least(count - first, ROUNDING_VALUES);
         overflowed |= dtype_narrow(dtype, values + first, rounded, size) < size;
         dtype_widen(dtype, rounded, values + first, size);
     }
@@ -107,7 +100,7 @@ static float *scores_of(struct cpu_work *work, const struct cpu_row *row) {
 static void finish_panel(struct cpu_work *work, uint32_t column, float *sums) {
     const struct slice *slice = &work->slice;
     const struct backend_matrix_spec *spec = &slice->matrix->spec;
-    uint32_t count = least(PANEL_COLUMNS, spec->n - column);
+    uint32_t count = (uint32_t)least(PANEL_COLUMNS, spec->n - column);
     for (uint32_t i = 0; i < slice->rows; i++, sums += PANEL_COLUMNS) {
         const struct cpu_row *row = &current_pass(work)->rows[i];
         const struct product_options *options = &row->segment->options;
@@ -208,8 +201,8 @@ void cpu_work_begin(struct cpu_work *work, const struct slice *slice) {
 
 static uint32_t cut_items(struct cpu_work *work, uint32_t units, uint64_t unit_steps) {
     work->units = units;
-    work->per_item = divide_up(ITEM_STEPS, unit_steps);
-    return divide_up(units, work->per_item);
+    work->per_item = (uint32_t)divide_up(ITEM_STEPS, unit_steps);
+    return (uint32_t)divide_up(units, work->per_item);
 }
 
 struct cpu_job cpu_work_stage(struct cpu_work *work, enum cpu_stage stage) {
@@ -217,8 +210,8 @@ struct cpu_job cpu_work_stage(struct cpu_work *work, enum cpu_stage stage) {
     if (stage == CPU_GATHER && slice->first_column == 0)
         return (struct cpu_job){gather, cut_items(work, slice->rows, divide_up(slice->matrix->spec.k, 2))};
     if (stage == CPU_MULTIPLY)
-        return (struct cpu_job){
-            multiply, cut_items(work, divide_up(slice->columns, PANEL_COLUMNS), panel_steps(work, slice))};
+        return (struct cpu_job){multiply, cut_items(work, (uint32_t)divide_up(slice->columns, PANEL_COLUMNS),
+                                                    panel_steps(work, slice))};
     if (stage == CPU_SUMMARISE && slice->dense_rows < slice->rows)
         return (struct cpu_job){summarise, cut_items(work, slice->rows, slice->columns)};
     return (struct cpu_job){0};

@@ -4,6 +4,7 @@
 
 #include "daemon/front/http/acceptor.h"
 #include "daemon/front/http/routes.h"
+#include "proto/arithmetic.h"
 
 enum {
     SWEEP_MS = 500,
@@ -60,7 +61,7 @@ static void on_sweep(uv_timer_t *timer) {
 
 static void start_sweep(struct http *http) {
     uint64_t quarter_ms = http->site.service->options->limits.stall_ms / 4 + 1;
-    uint64_t period_ms = quarter_ms < SWEEP_MS ? quarter_ms : SWEEP_MS;
+    uint64_t period_ms = least(quarter_ms, SWEEP_MS);
     if (!uv_is_active((uv_handle_t *)&http->sweep))
         uv_timer_start(&http->sweep, on_sweep, period_ms, period_ms);
 }

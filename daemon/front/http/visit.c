@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/arithmetic.h"
+
 enum {
     PROGRESS_BYTES = 64 << 10,
     BLOCK_BYTES = 256 << 10,
@@ -81,8 +83,7 @@ static struct MHD_Response *create_response(struct visit *visit) {
     struct reply_body *body = &visit->turn.body;
     size_t bytes = body_bytes(body);
     if (bytes > PROGRESS_BYTES)
-        return MHD_create_response_from_callback(bytes, bytes < BLOCK_BYTES ? bytes : BLOCK_BYTES, read_reply,
-                                                 visit, NULL);
+        return MHD_create_response_from_callback(bytes, least(bytes, BLOCK_BYTES), read_reply, visit, NULL);
     if (bytes > body->text_bytes) {
         char *whole = realloc(body->text, bytes);
         if (whole == NULL)

@@ -6,6 +6,7 @@
 
 #include "daemon/front/json_number.h"
 #include "daemon/front/kserve/models.h"
+#include "proto/arithmetic.h"
 
 enum {
     HEAD_BYTES = 4096,                    /* the JSON around the values, with every character escaped */
@@ -45,7 +46,7 @@ static char *write_values(const struct kserve_result *result, char *to) {
     bool binary = result->body->binary_output;
     uint64_t total = count_values(result->request);
     for (uint64_t first = 0; first < total; first += BLOCK_VALUES) {
-        size_t count = total - first < BLOCK_VALUES ? total - first : BLOCK_VALUES;
+        size_t count = least(total - first, BLOCK_VALUES);
         unsigned char raw[BLOCK_VALUES * sizeof(float)];
         float values[BLOCK_VALUES];
         int32_t indices[BLOCK_VALUES];
