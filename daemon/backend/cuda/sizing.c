@@ -3,7 +3,7 @@
 #include <sys/param.h>
 
 /* What an H100 does in about 60 µs. A slower card takes longer over the same slices. */
-enum { LINK_BYTES = 2 << 20, WEIGHT_BYTES = 176 << 20 };
+enum { LINK_BYTES = 1792 << 10, WEIGHT_BYTES = 176 << 20 };
 static const uint64_t multiplies = 18000000000;
 
 enum { UNSPLIT_BYTES = 1 << 20, SCOUTED_ROWS = 64 };
