@@ -1,9 +1,4 @@
-# libmatmuld needs only the C library, so it takes the few files of proto/ that it uses.
-file(GLOB sources CONFIGURE_DEPENDS *.c)
-foreach(name clock dtype product ring status)
-  list(APPEND sources ${PROJECT_SOURCE_DIR}/proto/${name}.c)
-endforeach()
-add_library(matmuld_objects OBJECT ${sources})
+include(sources.cmake)
 
 set(symbols ${CMAKE_CURRENT_SOURCE_DIR}/matmuld.map)
 add_library(libmatmuld SHARED $<TARGET_OBJECTS:matmuld_objects>)

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "proto/dtype.h"
+#include "proto/utf8.h"
 
 enum { VERSION_DIGITS = 16, WORD_BYTES = 32 };
 
@@ -91,32 +92,10 @@ void message_end(struct message *message) {
     add(message, "}\n");
 }
 
-/* The length of the UTF-8 character at `text`, or 0 if it is none. */
-static size_t character_bytes(const unsigned char *text) {
-    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
-    if (text[0] < 0x80)
-        return 1;
-    if (text[0] < 0xc0 || text[0] > 0xf4)
-        return 0;
-    size_t length = 2U + (text[0] >= 0xe0) + (text[0] >= 0xf0);
-    uint32_t code = text[0] & (0x7fU >> length);
-    for (size_t i = 1; i < length; i++) {
-        if ((text[i] & 0xc0) != 0x80)
-            return 0;
-        code = code << 6 | (text[i] & 0x3f);
-    }
-    bool surrogate = code >= 0xd800 && code <= 0xdfff;
-    return code < least[length] || code > 0x10ffff || surrogate ? 0 : length;
-}
-
 mmd_status message_check_text(const char *text, size_t capacity, const char *field) {
-    size_t at = 0;
-    while (text != NULL && text[at] != '\0') {
-        size_t length = character_bytes((const unsigned char *)text + at);
-        if (length == 0)
-            return FAIL(MMD_INVALID, "%s must be UTF-8, and is not at byte %zu", field, at);
-        at += length;
-    }
+    size_t at = text != NULL ? utf8_valid_bytes(text) : 0;
+    if (text != NULL && text[at] != '\0')
+        return FAIL(MMD_INVALID, "%s must be UTF-8, and is not at byte %zu", field, at);
     if (at >= capacity)
         return FAIL(MMD_INVALID, "%s may have %zu bytes, got %zu", field, capacity - 1, at);
     return MMD_OK;

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "proto/utf8.h"
+
 static bool is_space(char c) {
     return c == ' ' || c == '\t' || c == '\r' || c == '\n';
 }
@@ -91,22 +93,13 @@ static bool take_unit(struct scan *rest, uint32_t *unit) {
     return true;
 }
 
-static size_t encode_utf8(uint32_t code, char bytes[4]) {
-    static const unsigned char leads[] = {0, 0, 0xc0, 0xe0, 0xf0};
-    size_t length = 1U + (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    for (size_t i = length - 1; i > 0; i--, code >>= 6)
-        bytes[i] = (char)(0x80 | (code & 0x3f));
-    bytes[0] = (char)(leads[length] | code);
-    return length;
-}
-
 /* Takes one character of a string's inside, and returns its length in `bytes`. */
-static size_t take_character(struct scan *rest, char bytes[4]) {
+static size_t take_character(struct scan *rest, char bytes[UTF8_BYTES_MAX]) {
     uint32_t code, low;
     if (take_unit(rest, &code)) {
         if ((code & 0xfc00) == 0xd800 && take_unit(rest, &low))
             code = 0x10000 + ((code & 0x3ff) << 10) + (low & 0x3ff);
-        return encode_utf8(code, bytes);
+        return utf8_encode(code, bytes);
     }
     bytes[0] = *rest->at++;
     if (bytes[0] == '\\' && scan_found(*rest)) {
@@ -118,7 +111,7 @@ static size_t take_character(struct scan *rest, char bytes[4]) {
         return 1;
     }
     size_t length = 1;
-    while (length < 4 && scan_found(*rest) && (*rest->at & 0xc0) == 0x80)
+    while (length < UTF8_BYTES_MAX && scan_found(*rest) && utf8_is_continuation(*rest->at))
         bytes[length++] = *rest->at++;
     return length;
 }
@@ -128,7 +121,7 @@ void scan_text(struct scan value, char *text, size_t capacity) {
     if (scan_found(value) && value.end - value.at >= 2 && *value.at == '"') {
         struct scan rest = {value.at + 1, value.end - 1};
         while (scan_found(rest)) {
-            char bytes[4];
+            char bytes[UTF8_BYTES_MAX];
             size_t length = take_character(&rest, bytes);
             if (length >= capacity - used)
                 break;

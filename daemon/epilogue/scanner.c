@@ -4,11 +4,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-enum { SHOWN_BEFORE_BYTES = 70, SHOWN_BYTES = 100 };
+#include "proto/utf8.h"
 
-static bool continues_character(char byte) {
-    return ((unsigned char)byte & 0xc0) == 0x80;
-}
+enum { SHOWN_BEFORE_BYTES = 70, SHOWN_BYTES = 100 };
 
 static bool is_word_byte(char byte) {
     return isalnum((unsigned char)byte) || byte == '_';
@@ -30,7 +28,7 @@ static size_t symbol_bytes(const char *start) {
             return 2;
     }
     size_t bytes = 1;
-    while (!isascii(start[0]) && continues_character(start[bytes]))
+    while (!isascii(start[0]) && utf8_is_continuation(start[bytes]))
         bytes++;
     return bytes;
 }
@@ -60,7 +58,7 @@ void scanner_report(const char *source, const char *at, struct error *error, con
 
     const char *first = at - source > SHOWN_BEFORE_BYTES ? at - SHOWN_BEFORE_BYTES : source;
     size_t bytes = strnlen(first, SHOWN_BYTES);
-    while (bytes > 0 && continues_character(first[bytes]))
+    while (bytes > 0 && utf8_is_continuation(first[bytes]))
         bytes--;
     char shown[SHOWN_BYTES + 1] = {0};
     for (size_t i = 0; i < bytes; i++)

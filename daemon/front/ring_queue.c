@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/utf8.h"
+
 enum {
     SHARE = 32,       /* entries from one ring before the next has its turn */
     REFUSAL_COST = 8, /* formatting a message takes as long as accepting several entries */
@@ -33,7 +35,7 @@ static void write_text(struct ring_queue *queue, uint32_t index, const char *tex
     size_t length = strlen(text);
     if (length >= RING_TEXT_BYTES) {
         length = RING_TEXT_BYTES - 1;
-        while (length > 0 && (text[length] & 0xc0) == 0x80) /* not inside a UTF-8 character */
+        while (length > 0 && utf8_is_continuation(text[length]))
             length--;
     }
     memcpy(queue->view.texts[index], text, length);

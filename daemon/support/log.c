@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "proto/clock.h"
+#include "proto/utf8.h"
 
 /* A line fits PIPE_BUF, so that one write keeps it whole among those of other threads. */
 enum { LINE_BYTES = 4096, LIMITED_FORMATS = 64 };
@@ -31,27 +32,17 @@ void log_set_level(enum log_level level) {
 }
 
 /* The length of the character at `text`, or 0 if it is malformed or could break or disguise a line. */
-static size_t printable_bytes(const unsigned char *text) {
-    if (text[0] < 0x80)
-        return text[0] >= 0x20 && text[0] != 0x7f;
-    if (text[0] < 0xc2 || text[0] > 0xf4)
-        return 0;
-    size_t bytes = 2 + (size_t)(text[0] >= 0xe0) + (size_t)(text[0] >= 0xf0);
-    uint32_t code = text[0] & (0x7fU >> bytes);
-    for (size_t i = 1; i < bytes; i++) {
-        if ((text[i] & 0xc0) != 0x80)
-            return 0;
-        code = code << 6 | (text[i] & 0x3fU);
-    }
-    static const uint32_t least[] = {0, 0, 0xa0, 0x800, 0x10000}; /* 0xa0 rules out the C1 controls too */
-    bool valid = code >= least[bytes] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff);
+static size_t printable_bytes(const char *text) {
+    uint32_t code = 0;
+    size_t bytes = utf8_decode(text, &code);
+    bool control = code < 0x20 || (code >= 0x7f && code < 0xa0);
     bool breaks_or_reorders = (code >= 0x2028 && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
-    return valid && !breaks_or_reorders ? bytes : 0;
+    return control || breaks_or_reorders ? 0 : bytes;
 }
 
 size_t log_escape(const char *text, char *escaped, size_t capacity) {
     size_t length = 0;
-    for (const unsigned char *at = (const unsigned char *)text; *at != '\0';) {
+    for (const char *at = text; *at != '\0';) {
         char piece[5];
         size_t taken = printable_bytes(at);
         size_t given = taken;
@@ -59,7 +50,8 @@ size_t log_escape(const char *text, char *escaped, size_t capacity) {
             memcpy(piece, at, taken);
         } else {
             taken = 1;
-            given = (size_t)snprintf(piece, sizeof piece, *at == '\n' ? "\\n" : "\\x%02x", *at);
+            given =
+                (size_t)snprintf(piece, sizeof piece, *at == '\n' ? "\\n" : "\\x%02x", (unsigned char)*at);
         }
         if (length + given >= capacity)
             break;

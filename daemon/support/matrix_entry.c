@@ -10,6 +10,7 @@
 #include "daemon/support/file.h"
 #include "daemon/support/json_text.h"
 #include "proto/message.h"
+#include "proto/utf8.h"
 
 static const char *text_of(const json_t *object, const char *key) {
     return json_string_value(json_object_get(object, key));
@@ -28,9 +29,7 @@ static bool resolve_path(json_t *object, const char *key, const char *folder, st
 }
 
 static bool is_utf8(const char *text) {
-    json_t *string = json_string(text);
-    json_decref(string);
-    return string != NULL;
+    return text[utf8_valid_bytes(text)] == '\0';
 }
 
 static bool check_name(const char *name, struct error *error) {

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/utf8.h"
+
 void text_init(struct text *text) {
     text->data = text->short_data;
     text->bytes = 0;
@@ -62,7 +64,7 @@ void text_add_count(struct text *text, uint64_t count) {
     text_add_bytes(text, digits + first, sizeof digits - first);
 }
 
-void text_format(struct text *text, const char *format, ...) {
+PRINTF_LIKE(2) static void add_formatted(struct text *text, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     size_t count = (size_t)vsnprintf(NULL, 0, format, arguments);
@@ -74,26 +76,12 @@ void text_format(struct text *text, const char *format, ...) {
     va_end(arguments);
 }
 
-/* The length of the well-formed sequence of two or more bytes that starts here, or 0. */
-static size_t sequence_bytes(const unsigned char *at) {
-    static const uint32_t least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
-    if (at[0] < 0xc0 || at[0] > 0xf4)
-        return 0;
-    size_t count = 2U + (at[0] >= 0xe0) + (at[0] >= 0xf0);
-    uint32_t point = at[0] & (0x7fU >> count);
-    for (size_t i = 1; i < count; i++) {
-        if ((at[i] & 0xc0) != 0x80)
-            return 0;
-        point = point << 6 | (at[i] & 0x3fU);
-    }
-    return point >= least[count] && point <= 0x10ffff && (point < 0xd800 || point > 0xdfff) ? count : 0;
-}
-
-static size_t plain_bytes(const unsigned char *at) {
+static size_t plain_bytes(const char *at) {
     size_t count = 0;
+    uint32_t code = 0;
     for (size_t step = 1; step != 0; count += step) {
-        unsigned char c = at[count];
-        step = c >= 0x80 ? sequence_bytes(at + count) : (size_t)(c >= 0x20 && c != '"' && c != '\\');
+        unsigned char c = (unsigned char)at[count];
+        step = c >= 0x80 ? utf8_decode(at + count, &code) : (size_t)(c >= 0x20 && c != '"' && c != '\\');
     }
     return count;
 }
@@ -101,16 +89,16 @@ static size_t plain_bytes(const unsigned char *at) {
 void text_add_string(struct text *text, const char *string) {
     text_add(text, "\"");
     for (;; string++) {
-        size_t count = plain_bytes((const unsigned char *)string);
+        size_t count = plain_bytes(string);
         text_add_bytes(text, string, count);
         string += count;
         unsigned char c = (unsigned char)*string;
         if (c == '\0')
             break;
         if (c == '"' || c == '\\' || c == '\n')
-            text_format(text, "\\%c", c == '\n' ? 'n' : c);
+            add_formatted(text, "\\%c", c == '\n' ? 'n' : c);
         else
-            text_format(text, "\\u%04x", c < 0x20 ? c : 0xfffdU);
+            add_formatted(text, "\\u%04x", c < 0x20 ? c : 0xfffdU);
     }
     text_add(text, "\"");
 }

@@ -24,7 +24,6 @@ size_t text_heap_bytes(const struct text *text);
 void text_add_bytes(struct text *text, const char *bytes, size_t count);
 void text_add(struct text *text, const char *json);
 void text_add_count(struct text *text, uint64_t count);
-PRINTF_LIKE(2) void text_format(struct text *text, const char *format, ...);
 
 /* A quoted JSON string. Each byte that is not valid UTF-8 becomes U+FFFD. */
 void text_add_string(struct text *text, const char *string);
