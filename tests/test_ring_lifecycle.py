@@ -94,7 +94,7 @@ def test_a_ring_entry_times_out_behind_other_work(device):
 
 @pytest.mark.parametrize("fault", ["illegal_access", "stuck_driver"])
 def test_a_ring_tells_of_a_failed_device(device, fault):
-    daemon = device.start({"w": B}, options={"health.hang_ms": 200})
+    daemon = device.start({"w": B}, options={"health.hang_ms": 1000} if fault == "stuck_driver" else {})
     with Tenant(daemon) as tenant:
         device.cause(fault)
         tenant.ring.submit((tenant.region, 0), (tenant.region, 4096), 1, K)

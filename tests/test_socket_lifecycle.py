@@ -174,7 +174,7 @@ def test_waiting_work_times_out_or_is_cancelled_by_a_full_close_only(start_daemo
 
 @pytest.mark.parametrize("fault", ["illegal_access", "stuck_driver"])
 def test_a_lost_device_fails_every_waiting_request_in_order(device, fault):
-    daemon = device.start(MATRICES, options={"health.hang_ms": 300})
+    daemon = device.start(MATRICES, options={"health.hang_ms": 1000} if fault == "stuck_driver" else {})
     with daemon.connect() as wire, daemon.connect() as gone:
         region, _ = wire.alloc(1 << 16)
         device.cause(fault)

@@ -4,14 +4,21 @@
 test_packages=(git procps systemd man-db socat haproxy prometheus libb64-0d)
 fuzz_packages=(clang-14 libclang-rt-14-dev)
 
+# Sanitizers older than LLVM 18's crash at random with as much address randomisation as Ubuntu 24.04 has. A
+# container may forbid turning it off.
+with_fixed_addresses() {
+    if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi
+}
+
 # Leaves the verdict to the report, so that one failing run does not hide the others.
 run_pytest() {
-    local name=$1 folder=$2 workers
+    local name=$1 folder=$2 workers launcher=()
+    [[ $folder == "$build" ]] || launcher=(with_fixed_addresses)
     workers=$(($(nproc) < 4 ? $(nproc) + 1 : 4))
     say "testing: $name"
     reports+=("$build/reports/$name.xml")
-    MATMULD_BUILD=$folder "$python" -m pytest --quiet --numprocesses "$workers" --dist loadfile \
-        --junit-xml "$build/reports/$name.xml" "${@:3}" || status=1
+    MATMULD_BUILD=$folder "${launcher[@]}" "$python" -m pytest --quiet --numprocesses "$workers" \
+        --dist loadfile --junit-xml "$build/reports/$name.xml" "${@:3}" || status=1
 }
 
 # PyPI's PyTorch brings gigabytes of CUDA with it, so tests with "torch" in their name use conda-forge's CPU build
@@ -59,6 +66,6 @@ dev_fuzz() {
     need_packages "${build_packages[@]}" "${fuzz_packages[@]}"
     need_python tests/requirements.txt
     build_variant fuzz
-    MATMULD_BUILD=$build/fuzz MATMULD_FUZZ_SECONDS=$seconds "$python" -m pytest --verbose --timeout 0 \
-        --numprocesses "$(nproc)" tests/fuzz/run_fuzzers.py -k "${names// / or }"
+    MATMULD_BUILD=$build/fuzz MATMULD_FUZZ_SECONDS=$seconds with_fixed_addresses "$python" -m pytest --verbose \
+        --timeout 0 --numprocesses "$(nproc)" tests/fuzz/run_fuzzers.py -k "${names// / or }"
 }

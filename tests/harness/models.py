@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+# Why each download failed. The hub's client retries for half a minute, so a model is asked for only once.
+_unreachable = {}
+
 
 def model_file(repository, name="model.safetensors"):
     """The path of a model's file; skips the test if it cannot be had.
@@ -21,8 +24,10 @@ def model_file(repository, name="model.safetensors"):
     try:
         return Path(hub.hf_hub_download(repository, name, local_files_only=True))
     except OSError:
-        pass
+        if repository in _unreachable:
+            pytest.skip(_unreachable[repository])
     try:
         return Path(hub.hf_hub_download(repository, name))
-    except OSError as error:
-        pytest.skip(f"cannot download {repository}/{name}: {error}")
+    except Exception as error:  # a broken transfer raises the HTTP library's own errors
+        _unreachable[repository] = f"cannot download {repository}/{name}: {error}"
+        pytest.skip(_unreachable[repository])
