@@ -86,9 +86,8 @@ def test_a_second_install_keeps_the_operators_config(tmp_path):
 
 @pytest.mark.parametrize(("page", "program"), [("man8/matmuld.8", MATMULD), ("man1/matmulctl.1", MATMULCTL)])
 def test_a_man_page_has_every_flag_of_its_program(prefix, page, program):
-    shown = run(
-        need("man"), "--warnings", "--nh", "--local-file", prefix / "share/man" / page, env={"LC_ALL": "C"}
-    )
+    plain = ["--warnings", "--nh", "--nj", "--local-file"]
+    shown = run(need("man"), *plain, prefix / "share/man" / page, env={"LC_ALL": "C", "MANWIDTH": 80})
     assert (shown.returncode, shown.stderr) == (0, "")
     flags = set(re.findall(r"--[a-z][a-z-]+", output(program, "--help")))
     assert flags
@@ -103,7 +102,8 @@ def test_the_man_pages_quote_the_programs(prefix):
 def test_the_deb_holds_a_working_install(example, tmp_path):
     need("dpkg-shlibdeps")
     script = 'source cmake/dev/setup.sh; source cmake/dev/package.sh; make_deb "$0"'
-    output("bash", "-euo", "pipefail", "-c", script, tmp_path, cwd=ROOT, env={"MATMULD_BUILD": BUILD})
+    env = {"MATMULD_BUILD": BUILD, "DPKG_DEB_COMPRESSOR_TYPE": "none"}
+    output("bash", "-euo", "pipefail", "-c", script, tmp_path, cwd=ROOT, env=env)
     (deb,) = tmp_path.glob("matmuld_*.deb")
     depends = output("dpkg-deb", "--field", deb, "Depends")
     assert "libuv1" in depends
