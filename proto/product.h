@@ -1,4 +1,5 @@
-/* What a request asks of each of its rows, and the fixed limits of the protocol. Any thread. */
+/* What a request asks of each of its rows, how it names a version, and the fixed limits of the protocol. Any
+ * thread. */
 #ifndef PROTO_PRODUCT_H
 #define PROTO_PRODUCT_H
 
@@ -27,6 +28,13 @@ enum reduce {
 
 const char *reduce_name(enum reduce reduce);
 MUST_CHECK bool reduce_parse(const char *name, enum reduce *reduce);
+
+/* A matrix version as text is 16 lower-case hex digits. */
+enum { VERSION_DIGITS = 16 };
+
+/* Returns `text`. */
+const char *version_format(uint64_t version, char text[VERSION_DIGITS + 1]);
+MUST_CHECK bool version_parse(const char *text, uint64_t *version);
 
 struct product_options {
     enum dtype a_dtype;   /* the matrix's, or f32 */

@@ -4,9 +4,10 @@
 #include <string.h>
 
 #include "proto/dtype.h"
+#include "proto/product.h"
 #include "proto/utf8.h"
 
-enum { VERSION_DIGITS = 16, WORD_BYTES = 32 };
+enum { WORD_BYTES = 32 };
 
 static void add_byte(struct message *message, char byte) {
     if (message->bytes < sizeof message->text)

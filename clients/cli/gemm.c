@@ -11,7 +11,7 @@
 #include "clients/cli/print.h"
 #include "proto/product.h"
 
-enum { VERSION_DIGITS = 16, PRINTED_VALUES_MAX = 1 << 24 };
+enum { PRINTED_VALUES_MAX = 1 << 24 };
 
 struct gemm {
     const char *output, *indices_output;

@@ -1,6 +1,5 @@
 #include "daemon/front/http/monitor.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "daemon/front/server.h"
@@ -117,8 +116,8 @@ static void write_device(FILE *out, const struct service *service) {
 static void write_matrices(FILE *out, const struct catalog *catalog) {
     metrics_family(out, "matmuld_matrix_info", "gauge", "Always 1, for each matrix being served.");
     for (size_t i = 0; i < catalog->count; i++) {
-        char version[17];
-        (void)snprintf(version, sizeof version, "%016" PRIx64, catalog->matrices[i]->version);
+        char version[VERSION_DIGITS + 1];
+        version_format(catalog->matrices[i]->version, version);
         metrics_sample(out, "matmuld_matrix_info",
                        METRICS_LABELS("matrix", catalog->matrices[i]->name, "version", version), 1);
     }

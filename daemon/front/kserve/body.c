@@ -85,10 +85,9 @@ static bool read_version(const json_t *json, struct gemm_call *call, struct erro
     call->has_version = json != NULL;
     if (json == NULL)
         return true;
-    if (json_string_length(json) != 16 || strspn(json_string_value(json), "0123456789abcdef") != 16)
+    if (!json_is_string(json) || !version_parse(json_string_value(json), &call->version))
         return REFUSE("the parameter version must be 16 hex digits, as in a reply, got %.40s",
                       describe(json));
-    call->version = strtoull(json_string_value(json), NULL, 16);
     return true;
 }
 

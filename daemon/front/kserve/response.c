@@ -1,6 +1,5 @@
 #include "daemon/front/kserve/response.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -68,8 +67,8 @@ static char *write_values(const struct kserve_result *result, char *to) {
 static size_t write_head(const struct kserve_result *result, char head[HEAD_BYTES]) {
     const struct request *request = result->request;
     const struct matrix *matrix = request->matrix;
-    char version[17];
-    (void)snprintf(version, sizeof version, "%016" PRIx64, matrix->version);
+    char version[VERSION_DIGITS + 1];
+    version_format(matrix->version, version);
     json_t *json = json_pack(
         "{s:s, s:s, s:s*, s:{s:s, s:s*}, s:[{s:s, s:s, s:[I, I]}]}", "model_name", matrix->name,
         "model_version", MODEL_VERSION, "id", result->body->has_id ? result->body->id : NULL, "parameters",

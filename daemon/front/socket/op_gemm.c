@@ -1,7 +1,5 @@
 /* gemm: check the header, take in A, reserve the result, go to the engine, and come back to answer. */
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "daemon/front/socket/connection.h"
 #include "daemon/front/socket/json_rows.h"
@@ -217,13 +215,6 @@ static void accept_gemm(struct exchange *exchange) {
     submit(gemm);
 }
 
-static bool parse_version(const char *text, uint64_t *version) {
-    if (strlen(text) != 16 || strspn(text, "0123456789abcdef") != 16)
-        return false;
-    *version = strtoull(text, NULL, 16);
-    return true;
-}
-
 static void describe_call(struct gemm *gemm) {
     const struct frame *frame = &gemm->frame;
     struct gemm_call *call = &gemm->call;
@@ -236,7 +227,7 @@ static void describe_call(struct gemm *gemm) {
                                .top_k = frame->top_k,
                                .reduce = frame->reduce,
                                .timeout_us = frame->timeout_us};
-    call->has_version = parse_version(frame->version, &call->version);
+    call->has_version = version_parse(frame->version, &call->version);
     if (!frame_has(frame, FIELD_A))
         return;
 

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/product.h"
 #include "proto/utf8.h"
 
 void text_init(struct text *text) {
@@ -128,10 +129,8 @@ void text_shape_field(struct text *text, uint64_t rows, uint64_t columns) {
 }
 
 void text_version_field(struct text *text, uint64_t version) {
-    char digits[17] = {0};
-    for (int i = 15; i >= 0; i--, version >>= 4)
-        digits[i] = "0123456789abcdef"[version & 15];
-    text_string_field(text, "version", digits);
+    char digits[VERSION_DIGITS + 1];
+    text_string_field(text, "version", version_format(version, digits));
 }
 
 void text_add_failure(struct text *text, const struct error *error) {
