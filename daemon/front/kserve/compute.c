@@ -1,7 +1,5 @@
 #include "daemon/front/kserve/compute.h"
 
-#include "proto/clock.h"
-
 enum { LOOP_RESPONSE_BYTES = 16 << 10 };
 
 static void write_response(uv_work_t *work) {
@@ -31,16 +29,16 @@ static void send_response(uv_work_t *work, int status) {
     if (binary)
         visit_add_header(infer->visit, JSON_LENGTH_HEADER, length);
     /* A slow reader must not keep a replaced matrix on the device. */
-    matrix_release(infer->request.matrix);
-    infer->request.matrix = NULL;
+    matrix_release(infer->submission.request.matrix);
+    infer->submission.request.matrix = NULL;
 }
 
 static void on_computed(struct letter *letter) {
-    struct inference *infer = CONTAINER_OF(letter, struct inference, letter);
+    struct inference *infer = CONTAINER_OF(letter, struct inference, submission.letter);
     if (!inference_return(infer))
         return;
-    if (infer->request.status != STATUS_OK) {
-        request_explain(&infer->request, &infer->error);
+    if (infer->submission.request.status != STATUS_OK) {
+        request_explain(&infer->submission.request, &infer->error);
         inference_release(infer);
         visit_reply_error(infer->visit, 0, &infer->error);
         return;
@@ -55,33 +53,18 @@ static void on_computed(struct letter *letter) {
     }
 }
 
-/* Engine thread. */
-static void post_computed(struct request *request) {
-    struct inference *infer = CONTAINER_OF(request, struct inference, request);
-    mailbox_post(infer->site->service->mailbox, &infer->letter);
-}
-
-static void submit_once_registered(struct inference *infer) {
-    struct service *service = infer->site->service;
-    const struct tensor *tensors[] = {&infer->a, &infer->c, &infer->indices};
-    enum pool_state state = POOL_REGISTERED;
-    for (size_t i = 0; i < COUNT_OF(tensors) && state == POOL_REGISTERED; i++)
-        state = tensor_state(tensors[i], &infer->error);
-    if (state == POOL_REFUSED) {
-        inference_refuse(infer);
-        return;
-    }
-    inference_leave(infer);
-    if (state == POOL_REGISTERING)
-        pool_wait(service->pool, &infer->waiter);
+static void submit(struct inference *infer) {
+    struct submission_tensors tensors = {{&infer->a, &infer->c, &infer->indices}};
+    if (submission_send(&infer->submission, infer->site->service, tensors, &infer->error))
+        inference_leave(infer);
     else
-        engine_submit(service->engine, &infer->request);
+        inference_refuse(infer);
 }
 
 static void on_registered(struct pool_waiter *waiter) {
-    struct inference *infer = CONTAINER_OF(waiter, struct inference, waiter);
+    struct inference *infer = CONTAINER_OF(waiter, struct inference, submission.waiter);
     if (inference_return(infer))
-        submit_once_registered(infer);
+        submit(infer);
 }
 
 static bool reserve_results(struct inference *infer) {
@@ -98,16 +81,13 @@ void compute_begin(struct inference *infer) {
         inference_refuse(infer);
         return;
     }
-    struct request *request = &infer->request;
+    struct request *request = &infer->submission.request;
     request->a = tensor_row_store(&infer->a);
     request->c = tensor_row_store(&infer->c);
     request->indices = tensor_row_store(&infer->indices);
-    request->flow = &infer->flow;
-    request->accepted_ns = clock_now_ns();
-    request->done = post_computed;
-    infer->letter.deliver = on_computed;
-    infer->waiter.resume = on_registered;
-    mailbox_stay_awake(service->mailbox, request->accepted_ns);
+    infer->submission.letter.deliver = on_computed;
+    infer->submission.waiter.resume = on_registered;
+    submission_accept(&infer->submission, service, &infer->flow);
     visit_accept(infer->visit);
-    submit_once_registered(infer);
+    submit(infer);
 }

@@ -26,7 +26,7 @@ static bool validate(struct inference *infer) {
     struct service *service = infer->site->service;
     const struct catalog *catalog = service_catalog(service);
     struct gemm_call *call = &infer->body.call;
-    struct request *request = &infer->request;
+    struct request *request = &infer->submission.request;
     call->matrix = infer->model;
     const struct matrix *matrix = catalog_find(catalog, infer->model);
     if (matrix != NULL && call->top_k > matrix->n)
@@ -118,7 +118,7 @@ static bool is_reading(const struct inference *infer) {
 static size_t take_body(struct body_reader *reader, const char *bytes, size_t count) {
     struct inference *infer = CONTAINER_OF(reader, struct inference, reader);
     size_t of_json = 0;
-    if (infer->request.matrix == NULL) {
+    if (infer->submission.request.matrix == NULL) {
         size_t missing = infer->json_limit - infer->json_bytes;
         of_json = infer->json_is_all || count < missing ? count : missing;
         if (!append_to_json(infer, bytes, of_json))
@@ -135,12 +135,12 @@ static void end_body(struct body_reader *reader) {
     struct inference *infer = CONTAINER_OF(reader, struct inference, reader);
     if (infer->away)
         return;
-    if (infer->request.matrix == NULL && !infer->json_is_all) {
+    if (infer->submission.request.matrix == NULL && !infer->json_is_all) {
         (void)error_set(&infer->error, STATUS_BAD_REQUEST,
                         JSON_LENGTH_HEADER " is %" PRIu64 ", but the body has %zu bytes", infer->json_limit,
                         infer->json_bytes);
         inference_refuse(infer);
-    } else if (infer->request.matrix == NULL) {
+    } else if (infer->submission.request.matrix == NULL) {
         end_json(infer);
     }
     if (!is_reading(infer))

@@ -49,9 +49,9 @@ void inference_release(struct inference *infer) {
     tensor_release(&infer->c);
     tensor_release(&infer->indices);
     free_charged(infer, &infer->response.text, &infer->response_charged_bytes);
-    if (infer->request.matrix != NULL)
-        matrix_release(infer->request.matrix);
-    infer->request.matrix = NULL;
+    if (infer->submission.request.matrix != NULL)
+        matrix_release(infer->submission.request.matrix);
+    infer->submission.request.matrix = NULL;
 }
 
 void inference_refuse(struct inference *infer) {
@@ -75,5 +75,5 @@ bool inference_return(struct inference *infer) {
 }
 
 struct kserve_result inference_result(const struct inference *infer) {
-    return (struct kserve_result){&infer->body, &infer->request, &infer->c, &infer->indices};
+    return (struct kserve_result){&infer->body, &infer->submission.request, &infer->c, &infer->indices};
 }

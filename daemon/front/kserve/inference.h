@@ -5,6 +5,7 @@
 
 #include "daemon/front/http/visit.h"
 #include "daemon/front/kserve/response.h"
+#include "daemon/front/submission.h"
 
 #define JSON_LENGTH_HEADER "Inference-Header-Content-Length"
 
@@ -22,7 +23,7 @@ struct inference {
     size_t json_bytes, json_capacity, json_charged_bytes;
     struct kserve_body body;
 
-    struct request request; /* valid once it has a matrix */
+    struct submission submission; /* its request is valid once it has a matrix */
     struct flow flow;
     struct tensor a, c, indices;
     size_t a_received;
@@ -30,8 +31,6 @@ struct inference {
     size_t response_charged_bytes;
 
     uv_work_t work;
-    struct pool_waiter waiter;
-    struct letter letter;
 };
 
 /* NULL if memory ran out. */

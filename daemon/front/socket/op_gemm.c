@@ -4,6 +4,7 @@
 #include "daemon/front/socket/connection.h"
 #include "daemon/front/socket/json_rows.h"
 #include "daemon/front/socket/ops.h"
+#include "daemon/front/submission.h"
 #include "daemon/front/tenant.h"
 #include "proto/clock.h"
 
@@ -13,17 +14,12 @@ enum {
 };
 
 struct gemm {
-    struct request request;
+    struct submission submission;
     struct exchange *exchange;
-    struct mailbox *mailbox;
     struct frame frame;
     struct gemm_call call; /* points into `frame` */
     struct tenant_hold hold;
-    union {
-        struct pool_waiter waiter;
-        struct letter letter;
-        uv_work_t work;
-    };
+    uv_work_t work;
 };
 
 static struct service *service_of(const struct gemm *gemm) {
@@ -37,9 +33,9 @@ static bool answers_in_json(const struct gemm *gemm) {
 static void release(struct exchange *exchange) {
     struct gemm *gemm = exchange->task;
     tenant_release(&gemm->hold);
-    if (gemm->request.matrix != NULL)
-        matrix_release(gemm->request.matrix);
-    gemm->request.matrix = NULL;
+    if (gemm->submission.request.matrix != NULL)
+        matrix_release(gemm->submission.request.matrix);
+    gemm->submission.request.matrix = NULL;
 }
 
 static void refuse(struct gemm *gemm, const struct error *error) {
@@ -49,7 +45,7 @@ static void refuse(struct gemm *gemm, const struct error *error) {
 
 static void write_reply(struct gemm *gemm) {
     struct exchange *exchange = gemm->exchange;
-    const struct request *request = &gemm->request;
+    const struct request *request = &gemm->submission.request;
     struct text *text = exchange_succeed(exchange);
     text_shape_field(text, request->rows, product_columns(&request->options, request->matrix->n));
     text_string_field(text, "dtype", dtype_name(request->options.out_dtype));
@@ -84,20 +80,20 @@ static void on_written(uv_work_t *work, int status) {
 }
 
 static void on_computed(struct letter *letter) {
-    struct gemm *gemm = CONTAINER_OF(letter, struct gemm, letter);
+    struct gemm *gemm = CONTAINER_OF(letter, struct gemm, submission.letter);
     struct exchange *exchange = gemm->exchange;
     if (!exchange_return(exchange))
         return;
-    mailbox_stay_awake(gemm->mailbox, clock_now_ns());
-    if (gemm->request.status != STATUS_OK) {
+    mailbox_stay_awake(service_of(gemm)->mailbox, clock_now_ns());
+    if (gemm->submission.request.status != STATUS_OK) {
         struct error error;
-        request_explain(&gemm->request, &error);
+        request_explain(&gemm->submission.request, &error);
         exchange_fail(exchange, &error);
         return;
     }
     exchange->awaits_device = false;
     tensor_release(&exchange->payload);
-    if (answers_in_json(gemm) && json_rows_bound(&gemm->request) > LOOP_JSON_BYTES) {
+    if (answers_in_json(gemm) && json_rows_bound(&gemm->submission.request) > LOOP_JSON_BYTES) {
         exchange_leave(exchange);
         uv_queue_work(service_of(gemm)->loop, &gemm->work, write_on_worker, on_written);
         return;
@@ -106,45 +102,24 @@ static void on_computed(struct letter *letter) {
     answer(gemm);
 }
 
-/* Engine thread. */
-static void on_done(struct request *request) {
-    struct gemm *gemm = CONTAINER_OF(request, struct gemm, request);
-    mailbox_post(gemm->mailbox, &gemm->letter);
-}
-
-static void on_pool_registered(struct pool_waiter *waiter);
-
 static void submit(struct gemm *gemm) {
     struct exchange *exchange = gemm->exchange;
-    const struct tensor *tensors[] = {&exchange->payload, &exchange->results[0], &exchange->results[1]};
+    struct submission_tensors tensors = {{&exchange->payload, &exchange->results[0], &exchange->results[1]}};
     struct error error;
-    enum pool_state state = POOL_REGISTERED;
-    for (size_t i = 0; i < COUNT_OF(tensors) && state == POOL_REGISTERED; i++)
-        state = tensor_state(tensors[i], &error);
-    if (state == POOL_REFUSED) {
-        if (error.status == STATUS_DEVICE_FAILED)
-            engine_fail(service_of(gemm)->engine, &error);
+    if (submission_send(&gemm->submission, service_of(gemm), tensors, &error))
+        exchange_leave(exchange);
+    else
         refuse(gemm, &error);
-        return;
-    }
-    exchange_leave(exchange);
-    if (state == POOL_REGISTERING) {
-        gemm->waiter.resume = on_pool_registered;
-        pool_wait(service_of(gemm)->pool, &gemm->waiter);
-    } else {
-        gemm->letter.deliver = on_computed;
-        engine_submit(service_of(gemm)->engine, &gemm->request);
-    }
 }
 
 static void on_pool_registered(struct pool_waiter *waiter) {
-    struct gemm *gemm = CONTAINER_OF(waiter, struct gemm, waiter);
+    struct gemm *gemm = CONTAINER_OF(waiter, struct gemm, submission.waiter);
     if (exchange_return(gemm->exchange))
         submit(gemm);
 }
 
 static uint64_t memory_needed(const struct gemm *gemm) {
-    const struct request *request = &gemm->request;
+    const struct request *request = &gemm->submission.request;
     uint64_t bytes = frame_has(&gemm->frame, FIELD_IN) ? 0 : request->rows * request->a_row_bytes;
     if (!frame_has(&gemm->frame, FIELD_OUT))
         bytes += request->rows * (request->c_row_bytes + request->indices_row_bytes);
@@ -153,7 +128,7 @@ static uint64_t memory_needed(const struct gemm *gemm) {
 
 static bool validate(struct gemm *gemm, struct error *error) {
     struct service *service = service_of(gemm);
-    struct request *request = &gemm->request;
+    struct request *request = &gemm->submission.request;
     if (!service_admits(service, error) ||
         !request_validate(&gemm->call, service_catalog(service), service->options->limits.tensor_bytes,
                           request, error)) {
@@ -174,13 +149,13 @@ static bool place_in_regions(struct gemm *gemm, struct error *error) {
         return true;
     struct region_range in = ops_range(gemm->frame.in), out = ops_range(gemm->frame.out);
     struct tenant *tenant = ops_tenant(gemm->exchange, error);
-    return tenant != NULL && tenant_place(tenant, has_in ? &in : NULL, has_out ? &out : NULL, &gemm->request,
-                                          &gemm->hold, error);
+    return tenant != NULL && tenant_place(tenant, has_in ? &in : NULL, has_out ? &out : NULL,
+                                          &gemm->submission.request, &gemm->hold, error);
 }
 
 static bool reserve_results(struct gemm *gemm, struct error *error) {
     struct exchange *exchange = gemm->exchange;
-    struct request *request = &gemm->request;
+    struct request *request = &gemm->submission.request;
     struct tensor *c = &exchange->results[0], *indices = &exchange->results[1];
     tensor_init(c, service_of(gemm)->pool, request->rows, request->c_row_bytes);
     tensor_init(indices, service_of(gemm)->pool, request->rows, request->indices_row_bytes);
@@ -196,7 +171,7 @@ static bool reserve_results(struct gemm *gemm, struct error *error) {
 
 static void accept_gemm(struct exchange *exchange) {
     struct gemm *gemm = exchange->task;
-    struct request *request = &gemm->request;
+    struct request *request = &gemm->submission.request;
     struct error error;
     tensor_arrived(&exchange->payload);
     if ((request->matrix == NULL && !validate(gemm, &error)) || !place_in_regions(gemm, &error) ||
@@ -206,12 +181,9 @@ static void accept_gemm(struct exchange *exchange) {
     }
     if (!frame_has(&gemm->frame, FIELD_IN))
         request->a = tensor_row_store(&exchange->payload);
-    request->flow = &exchange->connection->flow;
-    request->accepted_ns = clock_now_ns();
-    request->done = on_done;
+    submission_accept(&gemm->submission, service_of(gemm), &exchange->connection->flow);
     exchange->accepted = exchange->awaits_device = true;
     exchange_weigh(exchange);
-    mailbox_stay_awake(gemm->mailbox, request->accepted_ns);
     submit(gemm);
 }
 
@@ -252,8 +224,9 @@ void op_gemm(struct exchange *exchange, const struct line *line) {
     struct gemm *gemm = exchange_make_task(exchange, sizeof *gemm);
     if (gemm == NULL)
         return;
-    *gemm = (struct gemm){
-        .exchange = exchange, .mailbox = exchange->connection->service->mailbox, .frame = line->frame};
+    *gemm = (struct gemm){.submission = {.waiter.resume = on_pool_registered, .letter.deliver = on_computed},
+                          .exchange = exchange,
+                          .frame = line->frame};
     exchange->release = release;
     exchange->accept = accept_gemm;
     describe_call(gemm);
@@ -265,8 +238,8 @@ void op_gemm(struct exchange *exchange, const struct line *line) {
         return;
     }
     if (!frame_has(&gemm->frame, FIELD_IN))
-        tensor_init(&exchange->payload, service_of(gemm)->pool, gemm->request.rows,
-                    gemm->request.a_row_bytes);
+        tensor_init(&exchange->payload, service_of(gemm)->pool, gemm->submission.request.rows,
+                    gemm->submission.request.a_row_bytes);
     if (!take_json_rows(&exchange->payload, line, &error) ||
         (more_to_come && !tensor_expect(&exchange->payload, memory_needed(gemm), &error)))
         refuse(gemm, &error);
