@@ -8,11 +8,11 @@
 
 #include "daemon/backend/targets.h"
 #include "daemon/front/http/http.h"
-#include "daemon/front/opener.h"
-#include "daemon/front/reloader.h"
-#include "daemon/front/rings.h"
-#include "daemon/front/server.h"
-#include "daemon/front/supervisor.h"
+#include "daemon/front/lifecycle/opener.h"
+#include "daemon/front/lifecycle/reloader.h"
+#include "daemon/front/lifecycle/supervisor.h"
+#include "daemon/front/shm/rings.h"
+#include "daemon/front/socket/server.h"
 #include "daemon/support/systemd.h"
 #include "proto/clock.h"
 

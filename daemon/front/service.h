@@ -5,7 +5,7 @@
 #include <uv.h>
 
 #include "daemon/front/mailbox.h"
-#include "daemon/front/pool.h"
+#include "daemon/front/memory/pool.h"
 
 struct server;
 struct rings;

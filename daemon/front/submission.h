@@ -3,8 +3,8 @@
 #ifndef DAEMON_FRONT_SUBMISSION_H
 #define DAEMON_FRONT_SUBMISSION_H
 
+#include "daemon/front/memory/tensor.h"
 #include "daemon/front/service.h"
-#include "daemon/front/tensor.h"
 
 struct submission {
     struct request request;

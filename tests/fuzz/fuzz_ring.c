@@ -1,6 +1,6 @@
 /* The input is a ring entry and then its target. An accepted entry touches only its own client's regions,
  * within their bounds, and a refused one holds nothing. */
-#include "daemon/front/ring_decode.h"
+#include "daemon/front/shm/ring_decode.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { TENSOR_BYTES = 1 << 16 };

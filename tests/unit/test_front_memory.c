@@ -7,8 +7,8 @@
 #include <cmocka.h>
 #include <string.h>
 
-#include "daemon/front/document.h"
-#include "daemon/front/page_map.h"
+#include "daemon/front/json/document.h"
+#include "daemon/front/memory/page_map.h"
 
 static void test_regions_count_against_both_limits(void **state) {
     (void)state;

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "daemon/front/server.h"
+#include "daemon/front/socket/server.h"
 #include "daemon/support/metrics.h"
 #include "proto/clock.h"
 

@@ -7,8 +7,8 @@
 #include <microhttpd.h>
 
 #include "daemon/front/http/endpoint.h"
+#include "daemon/front/memory/tensor.h"
 #include "daemon/front/service.h"
-#include "daemon/front/tensor.h"
 
 /* What all of a server's visits share. */
 struct site {

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/front/document.h"
-#include "daemon/front/json_number.h"
+#include "daemon/front/json/document.h"
+#include "daemon/front/json/json_number.h"
 
 #define REFUSE(...) error_set(error, STATUS_BAD_REQUEST, __VA_ARGS__)
 

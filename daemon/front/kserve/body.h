@@ -3,7 +3,7 @@
 #define DAEMON_FRONT_KSERVE_BODY_H
 
 #include "daemon/core/request.h"
-#include "daemon/front/budget.h"
+#include "daemon/front/memory/budget.h"
 
 enum { KSERVE_ID_MAX = 256 };
 

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/front/document.h"
 #include "daemon/front/http/http.h"
+#include "daemon/front/json/document.h"
 #include "daemon/front/kserve/compute.h"
 
 enum { ONE_READ_BYTES = 64 << 10 };

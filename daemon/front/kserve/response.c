@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/front/json_number.h"
+#include "daemon/front/json/json_number.h"
 #include "daemon/front/kserve/models.h"
 #include "proto/arithmetic.h"
 

@@ -3,7 +3,7 @@
 #define DAEMON_FRONT_KSERVE_RESPONSE_H
 
 #include "daemon/front/kserve/body.h"
-#include "daemon/front/tensor.h"
+#include "daemon/front/memory/tensor.h"
 
 /* A validated request, and where its result is or will be. */
 struct kserve_result {

@@ -5,8 +5,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "daemon/front/shm/tenant.h"
 #include "daemon/front/socket/writer.h"
-#include "daemon/front/tenant.h"
 
 enum {
     SEND_BUFFER_BYTES = 1 << 20, /* the kernel cuts this to net.core.wmem_max */

@@ -3,8 +3,8 @@
 #ifndef DAEMON_FRONT_SOCKET_EXCHANGE_H
 #define DAEMON_FRONT_SOCKET_EXCHANGE_H
 
+#include "daemon/front/memory/tensor.h"
 #include "daemon/front/socket/text.h"
-#include "daemon/front/tensor.h"
 #include "proto/frame.h"
 
 struct connection;

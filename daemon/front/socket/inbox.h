@@ -6,7 +6,7 @@
 
 #include <sys/uio.h>
 
-#include "daemon/front/budget.h"
+#include "daemon/front/memory/budget.h"
 
 struct inbox {
     struct budget *budget;

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "daemon/front/json_number.h"
+#include "daemon/front/json/json_number.h"
 
 enum { INDEX_BYTES = 11, ROW_BYTES = 3, FIELD_BYTES = 16 }; /* each with its commas and brackets */
 

@@ -2,8 +2,8 @@
 #ifndef DAEMON_FRONT_SOCKET_JSON_ROWS_H
 #define DAEMON_FRONT_SOCKET_JSON_ROWS_H
 
+#include "daemon/front/memory/tensor.h"
 #include "daemon/front/socket/text.h"
-#include "daemon/front/tensor.h"
 
 /* The most that the fields below take for this request. */
 uint64_t json_rows_bound(const struct request *request);

@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "daemon/front/document.h"
-#include "daemon/front/json_number.h"
+#include "daemon/front/json/document.h"
+#include "daemon/front/json/json_number.h"
 #include "proto/frame_outline.h"
 
 static bool measure_rows(const json_t *rows, struct frame *frame, struct error *error) {

@@ -3,7 +3,7 @@
 #ifndef DAEMON_FRONT_SOCKET_LINE_H
 #define DAEMON_FRONT_SOCKET_LINE_H
 
-#include "daemon/front/budget.h"
+#include "daemon/front/memory/budget.h"
 #include "proto/frame.h"
 
 enum line_verdict {

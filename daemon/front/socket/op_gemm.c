@@ -1,11 +1,11 @@
 /* gemm: check the header, take in A, reserve the result, go to the engine, and come back to answer. */
 #include <inttypes.h>
 
+#include "daemon/front/shm/tenant.h"
 #include "daemon/front/socket/connection.h"
 #include "daemon/front/socket/json_rows.h"
 #include "daemon/front/socket/ops.h"
 #include "daemon/front/submission.h"
-#include "daemon/front/tenant.h"
 #include "proto/clock.h"
 
 enum {

@@ -3,10 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/front/shm/tenant.h"
 #include "daemon/front/socket/connection.h"
 #include "daemon/front/socket/ops.h"
 #include "daemon/front/socket/peer.h"
-#include "daemon/front/tenant.h"
 
 struct load_task {
     struct load load;

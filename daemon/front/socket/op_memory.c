@@ -1,9 +1,9 @@
 /* alloc, free and ring: passed on to the connection's tenant, whose descriptors go out with the reply. */
 #include <unistd.h>
 
+#include "daemon/front/shm/tenant.h"
 #include "daemon/front/socket/connection.h"
 #include "daemon/front/socket/ops.h"
-#include "daemon/front/tenant.h"
 #include "proto/ring.h"
 
 struct memory_task {

@@ -1,7 +1,7 @@
 #include "daemon/front/socket/ops.h"
 
+#include "daemon/front/shm/tenant.h"
 #include "daemon/front/socket/connection.h"
-#include "daemon/front/tenant.h"
 
 static void (*const handlers[OP_COUNT])(struct exchange *, const struct line *) = {
     [OP_INFO] = op_info,   [OP_HEALTH] = op_health, [OP_STATS] = op_stats,

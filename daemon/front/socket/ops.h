@@ -4,7 +4,7 @@
 #ifndef DAEMON_FRONT_SOCKET_OPS_H
 #define DAEMON_FRONT_SOCKET_OPS_H
 
-#include "daemon/front/region.h"
+#include "daemon/front/shm/region.h"
 #include "daemon/front/socket/exchange.h"
 #include "daemon/front/socket/line.h"
 

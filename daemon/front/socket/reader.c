@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "daemon/front/document.h"
+#include "daemon/front/json/document.h"
 #include "daemon/front/socket/connection.h"
 #include "daemon/front/socket/discard.h"
 #include "daemon/front/socket/ops.h"

@@ -1,0 +1,28 @@
+/* Watches the other threads from the loop: reports loading progress, notices a thread that is stuck in the
+ * driver, and feeds systemd's watchdog while all is well. Its holder owns it. Loop thread only. */
+#ifndef DAEMON_FRONT_LIFECYCLE_SUPERVISOR_H
+#define DAEMON_FRONT_LIFECYCLE_SUPERVISOR_H
+
+#include "daemon/front/lifecycle/timed_backend.h"
+#include "daemon/front/service.h"
+
+struct supervisor {
+    struct service *service;
+    const struct timed_backend *backend; /* valid once the service has an engine */
+    /* The device will not answer again, and the thread that asked may never return. */
+    void (*hung)(struct supervisor *, const struct error *);
+
+    uv_timer_t timer;
+    uint64_t period_ms;
+    /* These are counted in ticks, so that a process that was paused does not seem stuck. */
+    uint64_t stuck_ms, loader_stuck_ms;
+    uint64_t loader_call, load_steps;
+    bool loading, watchdog;
+};
+
+/* The first group of fields must be set. */
+void supervisor_start(struct supervisor *supervisor);
+/* It stays in place until the loop's next turn. */
+void supervisor_stop(struct supervisor *supervisor);
+
+#endif

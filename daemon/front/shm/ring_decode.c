@@ -1,0 +1,67 @@
+#include "daemon/front/shm/ring_decode.h"
+
+#include <inttypes.h>
+
+static bool check_target(const struct ring_target *target, struct error *error) {
+    if ((target->flags & ~(uint64_t)(RING_HAS_MATRIX | RING_HAS_LABEL | RING_HAS_VERSION)) != 0)
+        return error_set(error, STATUS_BAD_REQUEST, "the ring's target has unknown flags %#" PRIx64,
+                         target->flags);
+    if (target->matrix[MATRIX_NAME_MAX] != '\0' || target->label[MATRIX_LABEL_MAX] != '\0')
+        return error_set(error, STATUS_BAD_REQUEST,
+                         "a target's matrix and label have at most %d and %d bytes; pad them with zeros",
+                         MATRIX_NAME_MAX, MATRIX_LABEL_MAX);
+    return true;
+}
+
+static bool check_entry(const struct ring_entry *entry, struct error *error) {
+    if ((entry->flags & ~RING_NEW_TARGET) != 0)
+        return error_set(error, STATUS_BAD_REQUEST, "the ring entry has unknown flags %#x", entry->flags);
+    if (entry->dtype == DTYPE_NONE || entry->dtype > DTYPE_F32)
+        return error_set(error, STATUS_BAD_REQUEST, "dtype must be 1 (f16), 2 (bf16) or 3 (f32), got %u",
+                         entry->dtype);
+    if (entry->out_dtype > DTYPE_F32)
+        return error_set(error, STATUS_BAD_REQUEST,
+                         "out_dtype must be 0 (the default), 1 (f16), 2 (bf16) or 3 (f32), got %u",
+                         entry->out_dtype);
+    if (entry->reduce >= REDUCE_COUNT)
+        return error_set(error, STATUS_BAD_REQUEST, "reduce must be from 0 to %d, got %u", REDUCE_COUNT - 1,
+                         entry->reduce);
+    return true;
+}
+
+static bool place(const struct ring_entry *entry, const struct ring_scope *scope, const void *owner,
+                  struct request *request, struct region *regions[2], struct error *error) {
+    struct region_range in = {entry->in_region, entry->in_offset, UINT64_MAX};
+    struct region_range out = {entry->out_region, entry->out_offset, entry->out_size};
+    if (region_place(scope->regions, owner, &in, &out, request, regions, error))
+        return true;
+    matrix_release(request->matrix);
+    return false;
+}
+
+bool ring_decode(const struct ring_entry *entry, const struct ring_target *target,
+                 const struct ring_scope *scope, const void *owner, struct request *request,
+                 struct region *regions[2], struct error *error) {
+    if (!check_target(target, error) || !check_entry(entry, error)) {
+        request_count_refusal(NULL, scope->catalog, error->status);
+        return false;
+    }
+    struct gemm_call call = {
+        .matrix = target->flags & RING_HAS_MATRIX ? target->matrix : NULL,
+        .label = target->flags & RING_HAS_LABEL ? target->label : NULL,
+        .has_version = (target->flags & RING_HAS_VERSION) != 0,
+        .version = target->version,
+        .rows = entry->rows,
+        .columns = entry->columns,
+        .dtype = (enum dtype)entry->dtype,
+        .out_dtype = (enum dtype)entry->out_dtype,
+        .top_k = entry->top_k,
+        .reduce = (enum reduce)entry->reduce,
+        .timeout_us = entry->timeout_us,
+    };
+    if (request_validate(&call, scope->catalog, scope->tensor_bytes, request, error) &&
+        place(entry, scope, owner, request, regions, error))
+        return true;
+    request_count_refusal(&call, scope->catalog, error->status);
+    return false;
+}
