@@ -67,7 +67,7 @@ static bool damaged(struct error *error, const char *wanted) {
                      wanted);
 }
 
-static bool parse_descr(struct cursor *cursor, struct tensor *tensor, struct error *error) {
+static bool parse_descr(struct cursor *cursor, struct stored_tensor *tensor, struct error *error) {
     char descr[WORD_BYTES] = "";
     if (take(cursor, "["))
         return error_set(error, STATUS_BAD_REQUEST,
@@ -92,13 +92,13 @@ static bool parse_descr(struct cursor *cursor, struct tensor *tensor, struct err
                      descr);
 }
 
-static bool parse_order(struct cursor *cursor, struct tensor *tensor, struct error *error) {
+static bool parse_order(struct cursor *cursor, struct stored_tensor *tensor, struct error *error) {
     tensor->fortran_order = take(cursor, "True");
     return tensor->fortran_order || take(cursor, "False") ||
            damaged(error, "True or False after 'fortran_order'");
 }
 
-static bool parse_shape(struct cursor *cursor, struct tensor *tensor, struct error *error) {
+static bool parse_shape(struct cursor *cursor, struct stored_tensor *tensor, struct error *error) {
     if (!take(cursor, "("))
         return damaged(error, "a tuple after 'shape'");
     while (!take(cursor, ")")) {
@@ -115,10 +115,10 @@ static bool parse_shape(struct cursor *cursor, struct tensor *tensor, struct err
 
 static const struct {
     const char *key;
-    bool (*parse)(struct cursor *, struct tensor *, struct error *);
+    bool (*parse)(struct cursor *, struct stored_tensor *, struct error *);
 } fields[] = {{"descr", parse_descr}, {"fortran_order", parse_order}, {"shape", parse_shape}};
 
-static bool parse_dict(struct cursor *cursor, struct tensor *tensor, struct error *error) {
+static bool parse_dict(struct cursor *cursor, struct stored_tensor *tensor, struct error *error) {
     if (!take(cursor, "{"))
         return damaged(error, "a dict");
     bool seen[COUNT_OF(fields)] = {false};
@@ -173,9 +173,9 @@ static bool parse_prefix(const unsigned char *bytes, size_t size, struct cursor 
     return true;
 }
 
-bool npy_parse(const void *bytes, size_t size, uint64_t file_bytes, struct tensor *tensor,
+bool npy_parse(const void *bytes, size_t size, uint64_t file_bytes, struct stored_tensor *tensor,
                struct error *error) {
-    *tensor = (struct tensor){0};
+    *tensor = (struct stored_tensor){0};
     if (safetensors_has_magic(bytes, size))
         return error_set(error, STATUS_BAD_REQUEST,
                          "it is safetensors, not .npy; save the tensor with numpy.save");
@@ -188,7 +188,8 @@ bool npy_parse(const void *bytes, size_t size, uint64_t file_bytes, struct tenso
 
     tensor->data_offset = (uint64_t)(cursor.end - (const char *)bytes);
     uint64_t end = 0;
-    if (!tensor_measure(tensor) || __builtin_add_overflow(tensor->data_offset, tensor->data_bytes, &end))
+    if (!stored_tensor_measure(tensor) ||
+        __builtin_add_overflow(tensor->data_offset, tensor->data_bytes, &end))
         return damaged(error, "a shape of under 2^64 bytes");
     if (end > file_bytes)
         return cut_short(error, file_bytes, end);
@@ -200,9 +201,9 @@ bool npy_parse(const void *bytes, size_t size, uint64_t file_bytes, struct tenso
     return true;
 }
 
-size_t npy_format_header(const struct tensor *tensor, char header[NPY_WRITTEN_HEADER_BYTES]) {
+size_t npy_format_header(const struct stored_tensor *tensor, char header[NPY_WRITTEN_HEADER_BYTES]) {
     char shape[TENSOR_SHAPE_TEXT_BYTES];
-    int shape_bytes = (int)strlen(tensor_shape_text(tensor, shape));
+    int shape_bytes = (int)strlen(stored_tensor_shape_text(tensor, shape));
     const char *code = type_codes[tensor->element == ELEMENT_BF16 ? ELEMENT_VOID16 : tensor->element];
     size_t used = VERSION_1_PREFIX_BYTES;
     used += (size_t)snprintf(header + used, NPY_WRITTEN_HEADER_BYTES - used,

@@ -93,7 +93,7 @@ static bool read_count(const json_t *array, size_t index, uint64_t *count) {
     return json_is_integer(value) && json_integer_value(value) >= 0;
 }
 
-static bool read_shape(const json_t *entry, struct tensor *tensor) {
+static bool read_shape(const json_t *entry, struct stored_tensor *tensor) {
     const json_t *shape = json_object_get(entry, "shape");
     if (!json_is_array(shape) || json_array_size(shape) > TENSOR_RANK_MAX)
         return false;
@@ -115,14 +115,14 @@ static bool read_element(const char *type, enum element *element) {
     return false;
 }
 
-static bool read_entry(const struct safetensors *file, const char *name, struct tensor *tensor,
+static bool read_entry(const struct safetensors *file, const char *name, struct stored_tensor *tensor,
                        struct error *error) {
     const json_t *entry = json_object_get(file->tensors, name);
     const json_t *offsets = json_object_get(entry, "data_offsets");
     const char *type = json_string_value(json_object_get(entry, "dtype"));
     uint64_t begin = 0;
     uint64_t end = 0;
-    *tensor = (struct tensor){0};
+    *tensor = (struct stored_tensor){0};
     if (!type || !read_shape(entry, tensor) || json_array_size(offsets) != 2 ||
         !read_count(offsets, 0, &begin) || !read_count(offsets, 1, &end) || end < begin)
         return error_set(error, STATUS_BAD_REQUEST,
@@ -134,19 +134,19 @@ static bool read_entry(const struct safetensors *file, const char *name, struct 
                          "use its original weights or dequantise them",
                          name, type);
     char shape[TENSOR_SHAPE_TEXT_BYTES];
-    if (!tensor_measure(tensor) || tensor->data_bytes != end - begin)
+    if (!stored_tensor_measure(tensor) || tensor->data_bytes != end - begin)
         return error_set(error, STATUS_BAD_REQUEST,
                          "tensor \"%.200s\" has %" PRIu64
                          " bytes, which is not %s of %s; save the file again",
-                         name, end - begin, tensor_shape_text(tensor, shape), type);
+                         name, end - begin, stored_tensor_shape_text(tensor, shape), type);
     if (end > file->data_bytes)
         return cut_short(error, "the tensor", file->data_offset + end, file->data_offset + file->data_bytes);
     tensor->data_offset = file->data_offset + begin;
     return true;
 }
 
-bool safetensors_find(const struct safetensors *file, const char *name, uint32_t rank, struct tensor *tensor,
-                      struct error *error) {
+bool safetensors_find(const struct safetensors *file, const char *name, uint32_t rank,
+                      struct stored_tensor *tensor, struct error *error) {
     if (name && json_object_get(file->tensors, name))
         return read_entry(file, name, tensor, error);
 
@@ -157,7 +157,7 @@ bool safetensors_find(const struct safetensors *file, const char *name, uint32_t
     json_object_foreach(file->tensors, key, entry) {
         char shape[TENSOR_SHAPE_TEXT_BYTES];
         if (read_shape(entry, tensor) && tensor->rank == rank) {
-            message_list_add(&candidates, "%s %s", key, tensor_shape_text(tensor, shape));
+            message_list_add(&candidates, "%s %s", key, stored_tensor_shape_text(tensor, shape));
             nearest_offer(&nearest, key);
         }
     }

@@ -6,7 +6,7 @@
 #include <jansson.h>
 
 #include "proto/status.h"
-#include "proto/tensor.h"
+#include "proto/stored_tensor.h"
 
 enum {
     SAFETENSORS_LENGTH_BYTES = 8,
@@ -34,7 +34,7 @@ MUST_CHECK bool safetensors_check_json(const char *text, size_t size, struct err
 /* Finds a tensor of floats whose values lie within the file. With a NULL `name` it is the only one of `rank`
  * dimensions. The other tensors are not judged. */
 MUST_CHECK bool safetensors_find(const struct safetensors *file, const char *name, uint32_t rank,
-                                 struct tensor *tensor, struct error *error);
+                                 struct stored_tensor *tensor, struct error *error);
 
 /* The file that holds tensor `name`, by a parsed *.index.json, which owns the text. With a NULL `name`, the
  * only file there is. */

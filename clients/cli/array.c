@@ -91,7 +91,7 @@ bool array_open(struct cli *cli, struct array *array, const char *path, bool is_
     if (!load_path(cli, array, path))
         return false;
     struct error error;
-    struct tensor *tensor = &array->tensor;
+    struct stored_tensor *tensor = &array->tensor;
     if (!npy_parse(array->file ? array->file : "", array->file_bytes, array->file_bytes, tensor, &error))
         return cli_fail(cli, FAILURE_FILE, "%s: %s", array->path, error.message);
     if (is_bf16 && tensor->element != ELEMENT_VOID16 && tensor->element != ELEMENT_U16)
@@ -114,7 +114,7 @@ void array_close(struct array *array) {
 }
 
 void array_transpose(struct array *array) {
-    struct tensor *tensor = &array->tensor;
+    struct stored_tensor *tensor = &array->tensor;
     uint64_t rows = tensor->shape[0];
     tensor->shape[0] = tensor->shape[1];
     tensor->shape[1] = rows;
@@ -122,7 +122,7 @@ void array_transpose(struct array *array) {
 }
 
 /* Where in the file the value stands that is `index`th in C order. */
-static uint64_t stored_index(const struct tensor *tensor, uint64_t index) {
+static uint64_t stored_index(const struct stored_tensor *tensor, uint64_t index) {
     if (!tensor->fortran_order)
         return index;
     uint64_t stored = 0;
@@ -132,7 +132,7 @@ static uint64_t stored_index(const struct tensor *tensor, uint64_t index) {
 }
 
 static bool convert(struct cli *cli, struct array *array) {
-    const struct tensor *tensor = &array->tensor;
+    const struct stored_tensor *tensor = &array->tensor;
     size_t step = element_bytes(tensor->element);
     size_t count = tensor->data_bytes / step;
     array->converted = calloc(count + 1, sizeof(float));
@@ -140,7 +140,7 @@ static bool convert(struct cli *cli, struct array *array) {
         return fail_errno(cli, "convert", array->path);
     for (size_t i = 0; i < count; i++) {
         double value =
-            tensor_value(tensor, array->file + tensor->data_offset + stored_index(tensor, i) * step);
+            stored_tensor_value(tensor, array->file + tensor->data_offset + stored_index(tensor, i) * step);
         array->converted[i] = (float)value;
         if (isinf(array->converted[i]) && !isinf(value)) {
             uint64_t k = tensor->shape[tensor->rank - 1];
@@ -155,7 +155,7 @@ static bool convert(struct cli *cli, struct array *array) {
 
 bool array_values(struct cli *cli, struct array *array, enum dtype wanted, const void **values,
                   enum dtype *dtype) {
-    const struct tensor *tensor = &array->tensor;
+    const struct stored_tensor *tensor = &array->tensor;
     *dtype = element_dtype(tensor->element);
     *values = array->file + tensor->data_offset;
     if ((*dtype == wanted || *dtype == DTYPE_F32) && !tensor->big_endian && !tensor->fortran_order)
@@ -167,7 +167,7 @@ bool array_values(struct cli *cli, struct array *array, enum dtype wanted, const
     return true;
 }
 
-static bool write_npy(const char *path, int flags, const struct tensor *tensor, const void *values) {
+static bool write_npy(const char *path, int flags, const struct stored_tensor *tensor, const void *values) {
     char header[NPY_WRITTEN_HEADER_BYTES];
     int fd = open(path, O_WRONLY | O_CLOEXEC | flags, 0666);
     if (fd < 0)
@@ -177,8 +177,8 @@ static bool write_npy(const char *path, int flags, const struct tensor *tensor, 
     return close(fd) == 0 && ok;
 }
 
-bool array_save(struct cli *cli, const char *path, struct tensor tensor, const void *values) {
-    if (!tensor_measure(&tensor))
+bool array_save(struct cli *cli, const char *path, struct stored_tensor tensor, const void *values) {
+    if (!stored_tensor_measure(&tensor))
         return cli_fail(cli, FAILURE_FILE, "the result is too large for %s", path);
     struct stat status;
     bool exists = lstat(path, &status) == 0;

@@ -4,12 +4,12 @@
 #define CLIENTS_CLI_ARRAY_H
 
 #include "clients/cli/cli.h"
-#include "proto/tensor.h"
+#include "proto/stored_tensor.h"
 
 /* Zero it before use, and close it whether or not it opened. */
 struct array {
     const char *path;
-    struct tensor tensor;
+    struct stored_tensor tensor;
     const char *file;
     size_t file_bytes;
     float *converted;
@@ -28,6 +28,7 @@ MUST_CHECK bool array_values(struct cli *cli, struct array *array, enum dtype wa
                              enum dtype *dtype);
 
 /* Writes values in C order. An ordinary file is replaced whole or not at all. */
-MUST_CHECK bool array_save(struct cli *cli, const char *path, struct tensor tensor, const void *values);
+MUST_CHECK bool array_save(struct cli *cli, const char *path, struct stored_tensor tensor,
+                           const void *values);
 
 #endif

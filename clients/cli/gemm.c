@@ -80,14 +80,14 @@ static bool parse_gemm(struct cli *cli, struct gemm *gemm, bool *is_bf16) {
 
 /* All dimensions but the last count as rows. */
 static bool describe_rows(struct cli *cli, struct gemm *gemm, const mmd_matrix *matrix) {
-    const struct tensor *tensor = &gemm->a.tensor;
+    const struct stored_tensor *tensor = &gemm->a.tensor;
     mmd_request *request = &gemm->request;
     char shape[TENSOR_SHAPE_TEXT_BYTES];
     if (tensor->rank == 0 || tensor->shape[tensor->rank - 1] != matrix->k) {
         cli->failure.status = MMD_SHAPE_MISMATCH;
         return cli_fail(cli, FAILURE_CALL,
                         "%s: matrix \"%s\" takes rows of K=%" PRIu64 " values, got the shape %s",
-                        gemm->a.path, matrix->name, matrix->k, tensor_shape_text(tensor, shape));
+                        gemm->a.path, matrix->name, matrix->k, stored_tensor_shape_text(tensor, shape));
     }
     enum dtype dtype = DTYPE_NONE;
     if (!array_values(cli, &gemm->a, (enum dtype)matrix->dtype, &request->a, &dtype))
@@ -126,8 +126,8 @@ static float result_value(const struct gemm *gemm, size_t index) {
 }
 
 static bool save_result(struct cli *cli, const struct gemm *gemm) {
-    struct tensor tensor = {.element = element_of_dtype((enum dtype)gemm->result.dtype),
-                            .rank = gemm->a.tensor.rank};
+    struct stored_tensor tensor = {.element = element_of_dtype((enum dtype)gemm->result.dtype),
+                                   .rank = gemm->a.tensor.rank};
     memcpy(tensor.shape, gemm->a.tensor.shape, sizeof tensor.shape);
     tensor.shape[tensor.rank - 1] = gemm->result.columns;
     if (!array_save(cli, gemm->output, tensor, gemm->request.c))

@@ -21,11 +21,11 @@ static bool connect_and_ask_dtype(struct cli *cli, const char *name, enum dtype 
 }
 
 static bool put_array(struct cli *cli, struct array *array, uint32_t layout, mmd_weights weights) {
-    const struct tensor *tensor = &array->tensor;
+    const struct stored_tensor *tensor = &array->tensor;
     char shape[TENSOR_SHAPE_TEXT_BYTES];
     if (tensor->rank != 2)
         return cli_fail(cli, FAILURE_FILE, "%s: a matrix has two dimensions, got the shape %s", array->path,
-                        tensor_shape_text(tensor, shape));
+                        stored_tensor_shape_text(tensor, shape));
     if (layout == LAYOUT_KN)
         array_transpose(array);
 

@@ -62,7 +62,7 @@ static uint32_t scale_to_length_one(float *row, uint32_t k) {
 /* Returns the index of a value that cannot be scaled, or the count of values. */
 static size_t convert(struct converter *converter, uint32_t rows) {
     const struct source *source = converter->source;
-    const struct tensor *format = &source->format;
+    const struct stored_tensor *format = &source->format;
     size_t k = source->k;
     if (format->element == ELEMENT_F32 && !format->big_endian && !converter->normalize) {
         (void)dtype_narrow(source->dtype, converter->raw, converter->weights, rows * k);
@@ -72,9 +72,9 @@ static size_t convert(struct converter *converter, uint32_t rows) {
         const char *raw = (const char *)converter->raw + row * source->row_bytes;
         if (format->element == ELEMENT_F64 && !converter->normalize) {
             for (size_t i = 0; i < k; i++)
-                converter->row[i] = narrow_to_odd(tensor_value(format, raw + i * sizeof(double)));
+                converter->row[i] = narrow_to_odd(stored_tensor_value(format, raw + i * sizeof(double)));
         } else {
-            tensor_widen(format, raw, converter->row, k);
+            stored_tensor_widen(format, raw, converter->row, k);
         }
         size_t bad = converter->normalize ? scale_to_length_one(converter->row, source->k) : k;
         if (bad < k)
@@ -103,8 +103,8 @@ static size_t find_not_finite(enum dtype dtype, const uint16_t *weights, size_t 
 
 static bool refuse(const struct converter *converter, uint32_t first_row, size_t index, struct error *error) {
     const struct source *source = converter->source;
-    double value = tensor_value(&source->format,
-                                (const char *)converter->raw + index * element_bytes(source->format.element));
+    double value = stored_tensor_value(&source->format, (const char *)converter->raw +
+                                                            index * element_bytes(source->format.element));
     size_t position[2] = {first_row + index / source->k, index % source->k};
     if (isnan(value) || isinf(value))
         error_set(error, STATUS_BAD_REQUEST,

@@ -125,12 +125,12 @@ static void set_dtype(struct source *source, enum dtype dtype) {
 }
 
 static bool describe_file(const struct matrix_entry *entry, struct source *source, struct error *error) {
-    const struct tensor *tensor = &source->file.tensor;
+    const struct stored_tensor *tensor = &source->file.tensor;
     char shape[TENSOR_SHAPE_TEXT_BYTES];
     if (tensor->rank != 2)
         return error_set(error, STATUS_BAD_REQUEST,
                          "a matrix must be 2-D, and this has shape %s; reshape it to [N,K]",
-                         tensor_shape_text(tensor, shape));
+                         stored_tensor_shape_text(tensor, shape));
     if (tensor->element > ELEMENT_F64)
         return error_set(
             error, STATUS_BAD_REQUEST,

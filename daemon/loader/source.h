@@ -7,7 +7,7 @@
 
 struct source {
     uint32_t n, k;
-    struct tensor format; /* of the values that `read` gives */
+    struct stored_tensor format; /* of the values that `read` gives */
     size_t row_bytes;
     enum dtype dtype; /* what the device is to hold */
     const char *narrowed_from;

@@ -54,8 +54,8 @@ static bool open_head(struct stamps *stamps, struct worker *worker, struct tenso
            extend_head(file->fd, head, NPY_HEADER_BYTES_MAX, error);
 }
 
-static bool find_in_npy(const struct tensor_query *query, const struct head *head, struct tensor *tensor,
-                        struct error *error) {
+static bool find_in_npy(const struct tensor_query *query, const struct head *head,
+                        struct stored_tensor *tensor, struct error *error) {
     if (!npy_parse(head->bytes, head->size, head->file_bytes, tensor, error))
         return false;
     if (query->name)

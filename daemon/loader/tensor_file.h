@@ -4,7 +4,7 @@
 #define DAEMON_LOADER_TENSOR_FILE_H
 
 #include "daemon/loader/stamps.h"
-#include "proto/tensor.h"
+#include "proto/stored_tensor.h"
 
 struct tensor_query {
     const char *path;
@@ -16,7 +16,7 @@ struct tensor_query {
 struct tensor_file {
     int fd;
     char path[PATH_MAX]; /* the shard's, in a sharded model */
-    struct tensor tensor;
+    struct stored_tensor tensor;
 };
 
 /* The tensor may have any rank. */

@@ -6,7 +6,7 @@
 enum { STEP_VALUES = 4096 };
 
 /* [1,N] and [N,1] are vectors too. */
-static bool has_length(const struct tensor *tensor, uint32_t length) {
+static bool has_length(const struct stored_tensor *tensor, uint32_t length) {
     bool found = length == 1;
     for (uint32_t i = 0; i < tensor->rank; i++)
         found |= tensor->shape[i] == length;
@@ -17,7 +17,7 @@ static bool check_length(const struct tensor_file *file, const struct source *so
     char shape[TENSOR_SHAPE_TEXT_BYTES];
     return has_length(&file->tensor, source->n) ||
            error_set(error, STATUS_BAD_REQUEST, "%s: it must have N=%u values, and has shape %s%s",
-                     file->path, source->n, tensor_shape_text(&file->tensor, shape),
+                     file->path, source->n, stored_tensor_shape_text(&file->tensor, shape),
                      has_length(&file->tensor, source->k) ? "; that is K, so check the matrix's \"layout\""
                                                           : "");
 }
@@ -32,7 +32,7 @@ static bool read_values(const struct tensor_file *file, uint32_t n, struct worke
         if (!worker_step(worker, error) || !tensor_file_read(file, first, count, raw, error))
             return false;
         for (size_t i = 0; i < count; i++) {
-            double value = tensor_value(&file->tensor, raw + i * bytes);
+            double value = stored_tensor_value(&file->tensor, raw + i * bytes);
             if (isnan(value) || (isfinite(value) && isinf((float)value)))
                 return error_set(error, STATUS_BAD_REQUEST,
                                  "%s: the value at %zu is %g, which is no f32 number; repair it", file->path,

@@ -2,12 +2,12 @@
 #include "proto/npy.h"
 #include "tests/fuzz/tensor_check.h"
 
-static void require_round_trip(const struct tensor *tensor) {
-    struct tensor plain = *tensor;
+static void require_round_trip(const struct stored_tensor *tensor) {
+    struct stored_tensor plain = *tensor;
     plain.big_endian = plain.fortran_order = false;
     char header[NPY_WRITTEN_HEADER_BYTES];
     size_t length = npy_format_header(&plain, header);
-    struct tensor again;
+    struct stored_tensor again;
     struct error error;
     REQUIRE(npy_parse(header, length, length + plain.data_bytes, &again, &error));
     REQUIRE(again.element == plain.element && again.rank == plain.rank && again.data_offset == length);
@@ -15,7 +15,7 @@ static void require_round_trip(const struct tensor *tensor) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    struct tensor tensor;
+    struct stored_tensor tensor;
     struct error error = {0};
     if (!npy_parse(data, size, size, &tensor, &error)) {
         fuzz_require_explained(&error);

@@ -17,7 +17,7 @@ static void read_index(const json_t *index) {
 
 static void find_tensors(const struct safetensors *file, const uint8_t *data, size_t size) {
     for (size_t i = 0; i < 2 * COUNT_OF(NAMES); i++) {
-        struct tensor tensor;
+        struct stored_tensor tensor;
         struct error error = {0};
         if (safetensors_find(file, NAMES[i / 2], 1 + i % 2, &tensor, &error))
             require_tensor_in_file(&tensor, data, size);

@@ -146,7 +146,7 @@ void connection_schedule(struct connection *connection) {
     mailbox_post(connection->service->mailbox, &connection->turn);
 }
 
-/* Frames that were held back in the inbox come before any more are read. */
+/* Frames that were held back in the buffer come before any more are read. */
 static bool receive(struct connection *connection) {
     reader_advance(connection);
     return connection->reader.yielded || !wants_input(connection) || reader_receive(connection);
@@ -214,7 +214,7 @@ struct connection *connection_open(struct roster *roster, int fd, bool guest) {
     connection->roster = roster;
     connection->guest = guest;
     connection->fd = fd;
-    connection->reader.inbox.budget = &service->budget;
+    connection->reader.buffer.budget = &service->budget;
     connection->turn.deliver = on_turn;
     setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){SEND_BUFFER_BYTES}, sizeof(int));
     watch_clock(connection);

@@ -231,7 +231,7 @@ void op_gemm(struct exchange *exchange, const struct line *line) {
     exchange->accept = accept_gemm;
     describe_call(gemm);
 
-    bool more_to_come = gemm->frame.bytes > inbox_bytes(&exchange->connection->reader.inbox);
+    bool more_to_come = gemm->frame.bytes > read_buffer_bytes(&exchange->connection->reader.buffer);
     struct error error;
     if (!frame_check_source(&gemm->frame, &error) || !validate(gemm, &error)) {
         refuse(gemm, &error);

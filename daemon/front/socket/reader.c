@@ -50,7 +50,7 @@ bool reader_may_advance(const struct connection *connection) {
 }
 
 bool reader_is_mid_frame(const struct reader *reader) {
-    return reader->current != NULL || reader->skipping != NULL || inbox_bytes(&reader->inbox) > 0;
+    return reader->current != NULL || reader->skipping != NULL || read_buffer_bytes(&reader->buffer) > 0;
 }
 
 void reader_abort(struct connection *connection, const struct error *error) {
@@ -118,14 +118,14 @@ static bool reserve_payload(struct reader *reader, size_t bytes, size_t *offset)
 
 static bool take_payload(struct connection *connection) {
     struct reader *reader = &connection->reader;
-    size_t bytes = inbox_bytes(&reader->inbox), offset = 0;
+    size_t bytes = read_buffer_bytes(&reader->buffer), offset = 0;
     if (bytes == 0)
         return false;
     if (bytes > reader->payload_left_bytes)
         bytes = reader->payload_left_bytes;
     if (reserve_payload(reader, bytes, &offset))
-        tensor_write(&reader->current->payload, offset, inbox_front(&reader->inbox), bytes);
-    inbox_consume(&reader->inbox, bytes);
+        tensor_write(&reader->current->payload, offset, read_buffer_front(&reader->buffer), bytes);
+    read_buffer_consume(&reader->buffer, bytes);
     count_payload(connection, bytes);
     return true;
 }
@@ -140,8 +140,8 @@ static void on_parsed(uv_work_t *work, int status) {
     struct long_line *job = work->data;
     struct connection *connection = job->connection;
     connection->reader.parsing = NULL;
-    inbox_consume(&connection->reader.inbox, job->bytes + 1);
-    inbox_settle(&connection->reader.inbox);
+    read_buffer_consume(&connection->reader.buffer, job->bytes + 1);
+    read_buffer_settle(&connection->reader.buffer);
     if (!connection->reader.finished)
         begin_frame(connection, &job->line, job->bytes);
     line_release(&job->line, &connection->service->budget);
@@ -151,11 +151,11 @@ static void on_parsed(uv_work_t *work, int status) {
 }
 
 static void parse_line(struct connection *connection, size_t bytes) {
-    struct inbox *inbox = &connection->reader.inbox;
+    struct read_buffer *buffer = &connection->reader.buffer;
     struct long_line *job = bytes > DOCUMENT_LOOP_BYTES ? malloc(sizeof *job) : NULL;
     if (job != NULL) {
         *job = (struct long_line){
-            .work.data = job, .connection = connection, .text = inbox_front(inbox), .bytes = bytes};
+            .work.data = job, .connection = connection, .text = read_buffer_front(buffer), .bytes = bytes};
         pool_make_way(connection->service->pool, (uint64_t)bytes * DOCUMENT_GROWTH);
         connection->reader.parsing = job;
         connection->holders++;
@@ -163,15 +163,15 @@ static void parse_line(struct connection *connection, size_t bytes) {
         return;
     }
     struct line line;
-    line_memo_parse(&connection->reader.memo, &line, inbox_front(inbox), bytes, inbox->budget);
-    inbox_consume(inbox, bytes + 1);
+    line_memo_parse(&connection->reader.memo, &line, read_buffer_front(buffer), bytes, buffer->budget);
+    read_buffer_consume(buffer, bytes + 1);
     begin_frame(connection, &line, bytes);
-    line_release(&line, inbox->budget);
+    line_release(&line, buffer->budget);
 }
 
 static void skip_line_bytes(struct reader *reader, size_t bytes) {
-    frame_outline_feed(&reader->skipping->outline, inbox_front(&reader->inbox), bytes);
-    inbox_consume(&reader->inbox, bytes);
+    frame_outline_feed(&reader->skipping->outline, read_buffer_front(&reader->buffer), bytes);
+    read_buffer_consume(&reader->buffer, bytes);
 }
 
 static void refuse_lost_line(struct connection *connection, size_t last_bytes) {
@@ -179,7 +179,7 @@ static void refuse_lost_line(struct connection *connection, size_t last_bytes) {
     struct lost_line *lost = reader->skipping;
     skip_line_bytes(reader, last_bytes + 1);
     reader->skipping = NULL;
-    line_refuse(&lost->line, &lost->outline, reader->inbox.budget);
+    line_refuse(&lost->line, &lost->outline, reader->buffer.budget);
     begin_frame(connection, &lost->line, 0);
     free(lost);
 }
@@ -190,10 +190,10 @@ static bool is_blank(const char *text, size_t bytes) {
     return bytes == 0;
 }
 
-/* `bytes` are at the front of the inbox. */
+/* `bytes` are at the front of the buffer. */
 static bool check_line_size(struct connection *connection, size_t bytes) {
     const struct reader *reader = &connection->reader;
-    if (bytes > 0 && inbox_front(&reader->inbox)[bytes - 1] == '\r')
+    if (bytes > 0 && read_buffer_front(&reader->buffer)[bytes - 1] == '\r')
         bytes--;
     if (reader->skipping != NULL)
         bytes += reader->skipping->outline.line_bytes;
@@ -211,7 +211,7 @@ static bool check_line_size(struct connection *connection, size_t bytes) {
 static bool take_line(struct connection *connection) {
     struct reader *reader = &connection->reader;
     size_t bytes = 0;
-    bool whole = inbox_find_line(&reader->inbox, &bytes);
+    bool whole = read_buffer_find_line(&reader->buffer, &bytes);
     if (!check_line_size(connection, bytes))
         return false;
     if (!whole) {
@@ -219,8 +219,8 @@ static bool take_line(struct connection *connection) {
             skip_line_bytes(reader, bytes);
         return false;
     }
-    if (reader->skipping == NULL && is_blank(inbox_front(&reader->inbox), bytes)) {
-        inbox_consume(&reader->inbox, bytes + 1);
+    if (reader->skipping == NULL && is_blank(read_buffer_front(&reader->buffer), bytes)) {
+        read_buffer_consume(&reader->buffer, bytes + 1);
         return true;
     }
     reader->current = exchange_create(connection);
@@ -237,14 +237,15 @@ static bool take_line(struct connection *connection) {
 
 static void reach_end(struct connection *connection) {
     struct reader *reader = &connection->reader;
-    size_t bytes = inbox_bytes(&reader->inbox);
+    size_t bytes = read_buffer_bytes(&reader->buffer);
     struct error error;
     if (reader->current != NULL) {
         error_set(&error, STATUS_BAD_FRAME,
                   "the frame is cut short: %" PRIu64 " bytes of its payload never came",
                   reader->payload_left_bytes);
         reader_abort(connection, &error);
-    } else if (reader->skipping != NULL || (bytes > 0 && !is_blank(inbox_front(&reader->inbox), bytes))) {
+    } else if (reader->skipping != NULL ||
+               (bytes > 0 && !is_blank(read_buffer_front(&reader->buffer), bytes))) {
         error_set(&error, STATUS_BAD_FRAME, "the frame is cut short: its line must end with a newline");
         reader_abort(connection, &error);
     }
@@ -265,13 +266,13 @@ void reader_advance(struct connection *connection) {
     if (reader->parsing != NULL)
         return;
     if (reader->finished)
-        inbox_consume(&reader->inbox, inbox_bytes(&reader->inbox));
-    inbox_settle(&reader->inbox);
+        read_buffer_consume(&reader->buffer, read_buffer_bytes(&reader->buffer));
+    read_buffer_settle(&reader->buffer);
 }
 
-/* The inbox is full of a line and cannot grow, so from here on only the line's outline is kept. */
+/* The buffer is full of a line and cannot grow, so from here on only the line's outline is kept. */
 static bool start_skipping(struct reader *reader, const struct error *cause) {
-    if (reader->skipping != NULL || inbox_bytes(&reader->inbox) == 0)
+    if (reader->skipping != NULL || read_buffer_bytes(&reader->buffer) == 0)
         return false;
     reader->skipping = calloc(1, sizeof *reader->skipping);
     if (reader->skipping == NULL)
@@ -283,7 +284,7 @@ static bool start_skipping(struct reader *reader, const struct error *cause) {
 static bool find_direct_room(struct reader *reader, struct iovec *room) {
     size_t offset = 0;
     if (reader->current == NULL || reader->payload_left_bytes < DIRECT_BYTES ||
-        inbox_bytes(&reader->inbox) > 0 || !reserve_payload(reader, 1, &offset))
+        read_buffer_bytes(&reader->buffer) > 0 || !reserve_payload(reader, 1, &offset))
         return false;
     *room = tensor_span(&reader->current->payload, offset);
     return true;
@@ -306,7 +307,7 @@ static void on_discarded(void *context, uint64_t bytes, bool at_end) {
 static bool start_discarding(struct connection *connection) {
     struct reader *reader = &connection->reader;
     if (reader->current == NULL || !reader->current->answered || reader->payload_left_bytes <= SKIP_BYTES ||
-        inbox_bytes(&reader->inbox) > 0)
+        read_buffer_bytes(&reader->buffer) > 0)
         return false;
     reader->discarding = discard_start(&connection->roster->discards, connection->service->loop,
                                        connection->fd, reader->payload_left_bytes, on_discarded, connection);
@@ -322,9 +323,9 @@ bool reader_receive(struct connection *connection) {
     struct iovec room;
     struct error error;
     bool direct = find_direct_room(reader, &room);
-    if (inbox_bytes(&reader->inbox) > 0)
-        pool_make_way(connection->service->pool, reader->inbox.capacity);
-    if (!direct && !inbox_room(&reader->inbox, &room, &error))
+    if (read_buffer_bytes(&reader->buffer) > 0)
+        pool_make_way(connection->service->pool, reader->buffer.capacity);
+    if (!direct && !read_buffer_room(&reader->buffer, &room, &error))
         return start_skipping(reader, &error);
     if (!direct && reader->was_refused && reader->current == NULL) {
         room.iov_len = MIN(room.iov_len, HEADER_BYTES);
@@ -341,7 +342,7 @@ bool reader_receive(struct connection *connection) {
     if (direct)
         count_payload(connection, (size_t)got);
     else
-        reader->inbox.end += (size_t)got;
+        reader->buffer.end += (size_t)got;
     return true;
 }
 
@@ -351,7 +352,7 @@ void reader_close(struct connection *connection) {
 }
 
 void reader_release(struct reader *reader) {
-    inbox_consume(&reader->inbox, inbox_bytes(&reader->inbox));
-    inbox_settle(&reader->inbox);
+    read_buffer_consume(&reader->buffer, read_buffer_bytes(&reader->buffer));
+    read_buffer_settle(&reader->buffer);
     free(reader->skipping);
 }

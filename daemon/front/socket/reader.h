@@ -2,23 +2,23 @@
 #ifndef DAEMON_FRONT_SOCKET_READER_H
 #define DAEMON_FRONT_SOCKET_READER_H
 
-#include "daemon/front/socket/inbox.h"
 #include "daemon/front/socket/line_memo.h"
+#include "daemon/front/socket/read_buffer.h"
 
 struct connection;
 
 struct reader {
-    struct inbox inbox;
+    struct read_buffer buffer;
     struct line_memo memo;
     struct exchange *current;    /* its frame is not wholly read, so it is not answered yet */
     uint64_t payload_left_bytes; /* of that frame */
     struct exchange *blocker;    /* the next frame waits until this is answered */
-    struct long_line *parsing;   /* a worker is reading the inbox */
+    struct long_line *parsing;   /* a worker is reading the buffer */
     struct lost_line *skipping;  /* the line that is coming found no memory */
     bool discarding;             /* a worker is reading the socket, which so cannot be closed yet */
     bool was_refused;            /* and no frame has been read since */
     bool short_of_memory;        /* the next frame waits until a reply has left */
-    bool yielded;                /* its turn ended, perhaps with whole frames still in the inbox */
+    bool yielded;                /* its turn ended, perhaps with whole frames still in the buffer */
     bool at_end;                 /* the client will send no more */
     bool finished;               /* no further frame will be read; whatever comes is dropped */
 };
@@ -26,7 +26,7 @@ struct reader {
 /* Makes one read. False if the connection is broken. */
 MUST_CHECK bool reader_receive(struct connection *connection);
 
-/* Takes frames from the inbox, for one turn and as far as the limits allow. */
+/* Takes frames from the buffer, for one turn and as far as the limits allow. */
 void reader_advance(struct connection *connection);
 
 /* Whether frames could be taken now, if the bytes were there. */
@@ -36,7 +36,7 @@ bool reader_is_mid_frame(const struct reader *reader);
 /* Answers the frame being read, or else no frame, with `error`, after which the connection will close. */
 void reader_abort(struct connection *connection, const struct error *error);
 
-/* When the connection closes; and then once no worker is reading its inbox. */
+/* When the connection closes; and then once no worker is reading its buffer. */
 void reader_close(struct connection *connection);
 void reader_release(struct reader *reader);
 

@@ -1,4 +1,4 @@
-#include "proto/tensor.h"
+#include "proto/stored_tensor.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -36,7 +36,7 @@ enum element element_of_dtype(enum dtype dtype) {
     return dtype == DTYPE_BF16 ? ELEMENT_BF16 : ELEMENT_F16;
 }
 
-bool tensor_measure(struct tensor *tensor) {
+bool stored_tensor_measure(struct stored_tensor *tensor) {
     tensor->data_bytes = element_bytes(tensor->element);
     for (uint32_t i = 0; i < tensor->rank; i++) {
         if (__builtin_mul_overflow(tensor->data_bytes, tensor->shape[i], &tensor->data_bytes))
@@ -45,7 +45,7 @@ bool tensor_measure(struct tensor *tensor) {
     return true;
 }
 
-const char *tensor_shape_text(const struct tensor *tensor, char text[TENSOR_SHAPE_TEXT_BYTES]) {
+const char *stored_tensor_shape_text(const struct stored_tensor *tensor, char text[TENSOR_SHAPE_TEXT_BYTES]) {
     size_t used = 0;
     text[used++] = '[';
     for (uint32_t i = 0; i < tensor->rank; i++)
@@ -55,7 +55,7 @@ const char *tensor_shape_text(const struct tensor *tensor, char text[TENSOR_SHAP
     return text;
 }
 
-double tensor_value(const struct tensor *tensor, const void *from) {
+double stored_tensor_value(const struct stored_tensor *tensor, const void *from) {
     union {
         uint64_t u64;
         int64_t i64;
@@ -84,7 +84,7 @@ double tensor_value(const struct tensor *tensor, const void *from) {
     }
 }
 
-void tensor_widen(const struct tensor *tensor, const void *from, float *to, size_t count) {
+void stored_tensor_widen(const struct stored_tensor *tensor, const void *from, float *to, size_t count) {
     enum dtype dtype = element_dtype(tensor->element);
     if (dtype != DTYPE_NONE && !tensor->big_endian) {
         dtype_widen(dtype, from, to, count);
@@ -92,5 +92,5 @@ void tensor_widen(const struct tensor *tensor, const void *from, float *to, size
     }
     size_t bytes = element_bytes(tensor->element);
     for (size_t i = 0; i < count; i++)
-        to[i] = (float)tensor_value(tensor, (const char *)from + i * bytes);
+        to[i] = (float)stored_tensor_value(tensor, (const char *)from + i * bytes);
 }

@@ -1,6 +1,6 @@
 /* An array of numbers in a file, and how its values become f32. Any thread; does no I/O. */
-#ifndef PROTO_TENSOR_H
-#define PROTO_TENSOR_H
+#ifndef PROTO_STORED_TENSOR_H
+#define PROTO_STORED_TENSOR_H
 
 #include "proto/dtype.h"
 
@@ -30,7 +30,7 @@ enum element element_of_dtype(enum dtype dtype);
 
 enum { TENSOR_RANK_MAX = 8, TENSOR_SHAPE_TEXT_BYTES = TENSOR_RANK_MAX * 21 + 3 };
 
-struct tensor {
+struct stored_tensor {
     enum element element;
     bool big_endian;
     bool fortran_order; /* the first index varies fastest */
@@ -40,15 +40,15 @@ struct tensor {
 };
 
 /* Sets `data_bytes` from the shape. False if that overflows. */
-MUST_CHECK bool tensor_measure(struct tensor *tensor);
+MUST_CHECK bool stored_tensor_measure(struct stored_tensor *tensor);
 
 /* Writes the shape as "[2,3]", and returns `text`. */
-const char *tensor_shape_text(const struct tensor *tensor, char text[TENSOR_SHAPE_TEXT_BYTES]);
+const char *stored_tensor_shape_text(const struct stored_tensor *tensor, char text[TENSOR_SHAPE_TEXT_BYTES]);
 
 /* One value; `from` need not be aligned. ELEMENT_VOID16 is read as bf16. */
-double tensor_value(const struct tensor *tensor, const void *from);
+double stored_tensor_value(const struct stored_tensor *tensor, const void *from);
 
 /* Converts `count` values to f32, rounding to nearest even. */
-void tensor_widen(const struct tensor *tensor, const void *from, float *to, size_t count);
+void stored_tensor_widen(const struct stored_tensor *tensor, const void *from, float *to, size_t count);
 
 #endif
