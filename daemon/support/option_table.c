@@ -46,7 +46,7 @@ const struct option_row option_table[] = {
     {OPTION(limits.region_bytes, SIZE), .computed = "half of limits.memory_bytes", .min = KIB(4),
      .max = GIB(1 << 20), .help = "All regions and rings together."},
     {OPTION(limits.regions, INTEGER), .initial = "1024", .min = 1, .max = 1 << 16,
-     .help = "The regions of one connection."},
+     .help = "The regions and rings of one connection."},
     {OPTION(limits.pipeline_requests, INTEGER), .initial = "1024", .min = 1, .max = 1 << 20,
      .help = "The requests that a connection may send before it reads a reply."},
     {OPTION(limits.pipeline_bytes, SIZE), .initial = "64MiB", .min = 1, .max = GIB(1024),
