@@ -8,7 +8,7 @@ import pytest
 from safetensors import safe_open
 
 from harness import ROOT, StartError, assert_right, assert_same_bits, model_file, random_rows, reference
-from harness.package import doc_block
+from harness.docs import doc_block
 
 erf = np.vectorize(math.erf)
 erfc = np.vectorize(math.erfc)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from harness import BUILD, MATMULD, ROOT, need, run
-from harness.package import doc_block
+from harness.docs import doc_block
 
 MODERN_IR = ROOT / "tests/epilogue/modern.ll"
 CLANGS = [name for version in range(14, 23) if shutil.which(name := f"clang-{version}")] or ["clang"]

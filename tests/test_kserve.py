@@ -9,7 +9,8 @@ from urllib.parse import quote
 import numpy as np
 import pytest
 
-from harness import MATMULD, ROOT, assert_right, assert_same_bits, random_rows, reference, run
+from harness import MATMULD, assert_right, assert_same_bits, random_rows, reference, run
+from harness.docs import doc_block
 from harness.kserve import JSON_LENGTH, error_of, infer, infer_body, result_of
 
 B = random_rows(33, 17)
@@ -273,6 +274,6 @@ def test_infer_beyond_loopback_needs_a_token(tmp_path, token, status, words):
 @pytest.mark.usefixtures("triton")
 def test_the_example_in_the_docs(start_daemon, capsys):
     daemon = start_daemon({"o_proj": "random:2048x4096"}, options={"http.infer": True}, http=True)
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "kserve.md").read_text(), re.DOTALL)
+    example = doc_block("kserve.md", "python", "tritonclient")
     exec(example.replace("8642", str(daemon.http_port)), {})
     assert capsys.readouterr().out.count(":") == 15

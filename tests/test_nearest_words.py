@@ -3,7 +3,8 @@
 import json
 
 from harness import ROOT, model_file
-from harness.package import doc_block, import_package, run_python
+from harness.docs import doc_block
+from harness.package import import_package, run_python
 
 import_package()
 

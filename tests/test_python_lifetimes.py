@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from harness import DTYPES, ROOT, assert_right, assert_same_bits, need, random_rows, reference, wait_until
-from harness.package import ENVIRONMENT, doc_block, import_package, run_python
+from harness.docs import doc_block
+from harness.package import ENVIRONMENT, import_package, run_python
 
 matmuld = import_package()
 

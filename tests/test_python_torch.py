@@ -6,7 +6,8 @@ import json
 import pytest
 
 from harness import ROOT, assert_same_bits, model_file, random_rows
-from harness.package import ENVIRONMENT, doc_block, import_package, run_python
+from harness.docs import doc_block
+from harness.package import ENVIRONMENT, import_package, run_python
 
 matmuld = import_package()
 torch = pytest.importorskip("torch")
@@ -106,6 +107,15 @@ def test_the_way_from_matmul_to_a_service(start_daemon, tmp_path, monkeypatch):
     private = names.pop("C")
     exec(doc_block("from-pytorch.md", "python", "matmuld.connect()"), names)
     assert_same(names["C"], private)
+
+
+@pytest.mark.cpu_only
+def test_the_docs_way_to_convert_a_pickle(start_daemon, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save({"lm_head.weight": torch.from_numpy(B)}, "model.pt")
+    exec(doc_block("configuration.md", "python", "model.pt"), {})
+    first, second = start_daemon({"converted": tmp_path / "w.safetensors", "w": B}).call("info")["matrices"]
+    assert first["version"] == second["version"]
 
 
 @needs_cuda

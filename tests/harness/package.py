@@ -1,13 +1,12 @@
-"""The Python package of the build under test, and the programs in the docs that use it."""
+"""The Python package of the build under test."""
 
 import os
-import re
 import sys
 
 import pytest
 
 from harness.daemon import run
-from harness.machine import BUILD, PYTHON_PACKAGES, ROOT
+from harness.machine import BUILD, PYTHON_PACKAGES
 
 ENVIRONMENT = {"PYTHONPATH": str(PYTHON_PACKAGES), "PATH": f"{BUILD / 'bin'}:{os.environ['PATH']}"}
 
@@ -26,9 +25,3 @@ def run_python(*arguments, env=None, **options):
     result = run(sys.executable, *arguments, env={**ENVIRONMENT, **(env or {})}, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-def doc_block(page, language, containing):
-    """The first such fenced block of docs/PAGE."""
-    blocks = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)
-    return next(block for block in blocks if containing in block)

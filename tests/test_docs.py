@@ -1,0 +1,75 @@
+"""The README's and the manual's examples run. The rest of them are tested with their topics."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from harness import MATMULCTL, ROOT, assert_right, need, random_rows, reference, run
+from harness.docs import doc_block, doc_blocks
+from harness.package import import_package, run_python
+
+pytestmark = pytest.mark.plain_build
+
+HEAD, SMALL = random_rows(1000, 768), random_rows(40, 16)
+
+
+@pytest.fixture(scope="module")
+def daemon(start_shared_daemon):
+    matrices = {"head": HEAD, "o_proj": SMALL, "words": SMALL}
+    return start_shared_daemon(matrices, options={"default_matrix": "o_proj"})
+
+
+def test_the_readmes_example(backend):
+    import_package()
+    example = doc_block(ROOT / "README.md", "python", "matmuld.serve(").replace('"cpu"', repr(backend))
+    assert run_python("-c", f"{example}print(scores.shape, best.indices.shape)") == "(64, 2048) (64, 10)\n"
+
+
+def test_the_protocols_first_command(daemon):
+    need("socat")
+    command, reply = doc_block("protocol.md", "console", "socat").removeprefix("$ ").splitlines()
+    output = run("sh", "-c", command.replace("/run/matmuld/matmuld.sock", str(daemon.socket))).stdout
+    assert output == f"{reply}\n"
+
+
+@pytest.mark.parametrize("page", ["protocol.md", "ring.md"])
+def test_requests_get_the_replies_that_are_shown(daemon, page):
+    text = (ROOT / "docs" / page).read_text()
+    exchanges = re.findall(r"^→ (\{.*\}).*\n← (\{.*\})", text, re.M)
+    assert len(exchanges) == text.count("\n→ ") > 0
+    with daemon.connect() as wire:
+        for request, reply in exchanges:
+            wire.send_raw(f"{request}\n".encode() + bytes(json.loads(request).get("bytes", 0)))
+            got, shown = wire.receive().header, json.loads(reply)
+            assert len(got.pop("version", "")) == len(shown.pop("version", ""))
+            assert got == shown
+
+
+def test_matmulctls_examples(daemon, tmp_path):
+    a = random_rows(3, 16)
+    np.save(tmp_path / "A.npy", a)
+    np.save(tmp_path / "hidden.npy", random_rows(2, 768))
+    lines = "".join([*doc_blocks("cli.md", "sh"), doc_block("epilogues.md", "sh", "matmulctl")]).splitlines()
+    for line in lines:
+        program, *words = shlex.split(line, comments=True)
+        assert program == "matmulctl"
+        briefly = ["--seconds", 0.01, "--warm-up", 0, "--spin-us", 0] if words[0] == "bench" else []
+        result = run(MATMULCTL, *words, *briefly, cwd=tmp_path, env={"MATMULD_SOCKET": daemon.socket})
+        assert result.returncode == 0, f"{line}: {result.stderr}"
+    assert_right(np.load(tmp_path / "C.npy"), reference(a, SMALL))
+    assert np.load(tmp_path / "columns.npy").shape == (2, 5)
+
+
+@pytest.mark.cpu_only
+def test_the_example_config(start_daemon, tmp_path):
+    np.save(tmp_path / "embeddings.npy", SMALL)
+    layer = {"h.0.mlp.c_fc.weight": random_rows(16, 24), "h.0.mlp.c_fc.bias": random_rows(1, 24)[0]}
+    safetensors.numpy.save_file(layer, tmp_path / "gpt2.safetensors")
+    (tmp_path / "matmuld.json").write_text(doc_block("configuration.md", "json", "matrices"))
+    served = start_daemon(flags=["--config", tmp_path / "matmuld.json"], http=True)
+    assert np.allclose(served.gemm(SMALL).diagonal(), 1, atol=0.01)  # the default matrix gives cosines
+    assert served.gemm(SMALL, matrix="layer").shape == (40, 24)
