@@ -96,10 +96,12 @@ def test_tritonclient_reads_statistics_and_errors(triton, client):
 
 
 @pytest.mark.plain_build
-def test_perf_analyzer_measures_it(daemon, tmp_path):
+def test_perf_analyzer_measures_it(start_daemon, tmp_path):
     home = Path(sys.prefix) / "perf_analyzer"
     if not (home / "bin" / "perf_analyzer").exists():
         pytest.skip("perf_analyzer is not installed; see tests/requirements-perf-analyzer.txt")
+    # It starts its workers, then drops the replies so far, and then waits for all 40: so none may come early.
+    daemon = start_daemon({"w": B}, options={"http.infer": True, "batch.max_delay_us": 90_000}, http=True)
     flags = ["-m", "w", "-u", f"127.0.0.1:{daemon.http_port}", "-b", 4, "--concurrency-range", 2]
     flags += ["--request-count", 40]
     env = {"LD_LIBRARY_PATH": home / "nvidia/cuda_runtime/lib", "no_proxy": "*"}
