@@ -2,12 +2,13 @@
 
 #include <inttypes.h>
 #include <malloc.h>
-#include <sys/param.h>
+
+#include "proto/arithmetic.h"
 
 enum { RESERVE_BYTES = 64 << 20, REFUSALS_BYTES = 8 << 20, MARGIN_BYTES = 64 << 20 };
 
 static uint64_t margin_bytes(const struct budget *budget) {
-    return MIN(budget->memory_bytes / 8, MARGIN_BYTES);
+    return least(budget->memory_bytes / 8, MARGIN_BYTES);
 }
 
 void budget_init(struct budget *budget, uint64_t memory_bytes, uint64_t region_bytes) {
@@ -43,7 +44,7 @@ static bool take(_Atomic uint64_t *used, uint64_t bytes, uint64_t limit, uint64_
 uint64_t budget_room_bytes(const struct budget *budget) {
     uint64_t most_bytes = budget->memory_bytes - margin_bytes(budget),
              used_bytes = atomic_load(&budget->used_bytes);
-    return most_bytes - MIN(used_bytes, most_bytes);
+    return most_bytes - least(used_bytes, most_bytes);
 }
 
 bool budget_could_hold(const struct budget *budget, uint64_t bytes, struct error *error) {

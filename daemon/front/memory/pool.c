@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/param.h>
 #include <sys/queue.h>
 
 #include "daemon/front/memory/page_map.h"
+#include "proto/arithmetic.h"
 
 enum {
     SLAB_BYTES = 16 << 20,
@@ -48,7 +48,7 @@ struct pool {
 };
 
 static size_t pages_for(size_t bytes) {
-    return (bytes + POOL_PAGE_BYTES - 1) / POOL_PAGE_BYTES;
+    return divide_up(bytes, POOL_PAGE_BYTES);
 }
 
 static void drop_holder(struct pool *pool) {
@@ -240,7 +240,7 @@ static uint64_t room_bytes(const struct pool *pool) {
 bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error) {
     uint64_t limit = pool->budget->memory_bytes;
     if (uv_now(pool->sweep.loop) >= pool->crowded_until_ms ||
-        MIN(pool->expected_bytes, limit / 8 * 5) + bytes <= room_bytes(pool)) {
+        least(pool->expected_bytes, limit / 8 * 5) + bytes <= room_bytes(pool)) {
         pool->expected_bytes += bytes;
         return true;
     }

@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
+
+#include "proto/arithmetic.h"
 
 /* About what one read of a socket brings, so that a declared size costs little until its bytes come. */
 enum { CHUNK_BYTES = 256 << 10 };
@@ -25,7 +26,7 @@ void tensor_borrow(struct tensor *tensor, const struct backend_buffer *buffer) {
 
 static size_t bytes_of_chunk(const struct tensor *tensor, size_t index) {
     size_t rest = tensor->bytes - index * tensor->chunk_bytes;
-    return rest < tensor->chunk_bytes ? rest : tensor->chunk_bytes;
+    return least(rest, tensor->chunk_bytes);
 }
 
 bool tensor_expect(struct tensor *tensor, uint64_t request_bytes, struct error *error) {
@@ -36,7 +37,7 @@ bool tensor_expect(struct tensor *tensor, uint64_t request_bytes, struct error *
 }
 
 static void forget(struct tensor *tensor, uint64_t bytes) {
-    bytes = MIN(bytes, tensor->expected_bytes);
+    bytes = least(bytes, tensor->expected_bytes);
     if (bytes == 0)
         return;
     pool_forget(tensor->pool, bytes);
@@ -93,7 +94,7 @@ struct iovec tensor_span(const struct tensor *tensor, size_t offset) {
 void tensor_write(struct tensor *tensor, size_t offset, const void *from, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
         struct iovec span = tensor_span(tensor, offset + done);
-        size_t step = span.iov_len < bytes - done ? span.iov_len : bytes - done;
+        size_t step = least(span.iov_len, bytes - done);
         memcpy(span.iov_base, (const char *)from + done, step);
         done += step;
     }
@@ -102,7 +103,7 @@ void tensor_write(struct tensor *tensor, size_t offset, const void *from, size_t
 void tensor_read(const struct tensor *tensor, size_t offset, void *to, size_t bytes) {
     for (size_t done = 0; done < bytes;) {
         struct iovec span = tensor_span(tensor, offset + done);
-        size_t step = span.iov_len < bytes - done ? span.iov_len : bytes - done;
+        size_t step = least(span.iov_len, bytes - done);
         memcpy((char *)to + done, span.iov_base, step);
         done += step;
     }

@@ -3,9 +3,9 @@
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
-#include <sys/param.h>
 #include <sys/socket.h>
 
+#include "proto/arithmetic.h"
 #include "proto/attributes.h"
 #include "proto/clock.h"
 
@@ -39,7 +39,8 @@ static void drop_on_worker(uv_work_t *work) {
     char dropped[READ_BYTES];
     uint64_t end_ns = clock_now_ns() + TURN_NS;
     do {
-        ssize_t got = recv(job->fd, dropped, MIN(sizeof dropped, job->wanted_bytes - job->dropped_bytes), 0);
+        ssize_t got =
+            recv(job->fd, dropped, least(sizeof dropped, job->wanted_bytes - job->dropped_bytes), 0);
         if (got > 0)
             job->dropped_bytes += (uint64_t)got;
         else if (got == 0 || (errno != EAGAIN && errno != EINTR))

@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -12,6 +11,7 @@
 #include "daemon/front/socket/connection.h"
 #include "daemon/front/socket/discard.h"
 #include "daemon/front/socket/ops.h"
+#include "proto/arithmetic.h"
 #include "proto/frame_outline.h"
 
 enum {
@@ -328,7 +328,7 @@ bool reader_receive(struct connection *connection) {
     if (!direct && !read_buffer_room(&reader->buffer, &room, &error))
         return start_skipping(reader, &error);
     if (!direct && reader->was_refused && reader->current == NULL) {
-        room.iov_len = MIN(room.iov_len, HEADER_BYTES);
+        room.iov_len = least(room.iov_len, HEADER_BYTES);
         reader->was_refused = false;
     }
 
