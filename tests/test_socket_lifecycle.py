@@ -50,11 +50,15 @@ def test_a_live_socket_is_left_alone(start_daemon):
     "make", [lambda p: p.write_text("mine"), os.mkdir, lambda p: p.symlink_to("nowhere")]
 )
 def test_any_other_file_is_left_alone(start_daemon, path, make):
+    def state():  # without the access time, which following a link changes
+        found = path.lstat()
+        return found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
     make(path)
-    before = path.lstat()
+    before = state()
     with pytest.raises(StartError, match="not a socket") as failure:
         start_daemon(MATRICES, socket=path)
-    assert (failure.value.status, path.lstat()) == (78, before)
+    assert (failure.value.status, state()) == (78, before)
 
 
 @pytest.mark.parametrize(
