@@ -109,7 +109,12 @@ done:
 !0 = !{i32 2, i32 0}
 """
 
-ILLEGAL_ACCESS = """
+ILLEGAL_LOAD = """
+  %loaded = call float asm sideeffect "ld.global.f32 $0, [$1];", "=f,l"(i64 16)
+  ret float %loaded
+"""
+
+STRAY_STORE = """
   call void asm sideeffect "st.global.u32 [$0], $1;", "l,r"(i64 16, i32 %n)
   br label %done
 """
@@ -125,20 +130,47 @@ wait:
 """
 
 
-@pytest.mark.cuda_only
-@pytest.mark.parametrize(
-    ("trap", "reason"), [(ILLEGAL_ACCESS, "illegal"), (TEN_SECONDS, "hung")], ids=["illegal", "overlong"]
-)
-def test_a_real_kernel_fault(start_daemon, tmp_path, trap, reason):
-    (tmp_path / "trap.ll").write_text(TRAPPED_EPILOGUE.replace("TRAP", trap))
-    weights = np.eye(16, dtype=np.float16)
-    weights[0, 1] = 1
-    matrices = {"w": {"weights": weights, "epilogue_ir": tmp_path / "trap.ll"}}
-    daemon = start_daemon(matrices, options={"health.hang_ms": 2000}, http=True)
-    a = random_rows(1, 16)
-    assert_right(daemon.gemm(a), reference(a, weights))
+TRAPPED_B = np.eye(16, dtype=np.float16)
+TRAPPED_B[0, 1] = 1
+MARKED_A = random_rows(1, 16)
+MARKED_A[0, :2] = 12288, 57  # one value alone is marked, so that one thread waits once
 
-    a[0, :2] = 12288, 57  # one value alone is marked, so that one thread waits once
+
+def start_trapped(start_daemon, tmp_path, trap, resident):
+    """A daemon that has served enough good rows for the resident kernel to be running, if it may."""
+    (tmp_path / "trap.ll").write_text(TRAPPED_EPILOGUE.replace("TRAP", trap))
+    matrices = {"w": {"weights": TRAPPED_B, "epilogue_ir": tmp_path / "trap.ll"}}
+    options = {"health.hang_ms": 2000, "spin_us": -1, "engine.resident": resident}
+    daemon = start_daemon(matrices, options=options, http=True)
+    a = random_rows(1, 16)
+    for _ in range(10):
+        assert_right(daemon.gemm(a), reference(a, TRAPPED_B))
+    return daemon
+
+
+@pytest.mark.cuda_only
+@pytest.mark.parametrize("resident", [False, True], ids=["launched", "resident"])
+@pytest.mark.parametrize(
+    ("trap", "reason"), [(ILLEGAL_LOAD, "illegal"), (TEN_SECONDS, "hung")], ids=["illegal", "overlong"]
+)
+def test_a_real_kernel_fault(start_daemon, tmp_path, trap, reason, resident):
+    daemon = start_trapped(start_daemon, tmp_path, trap, resident)
     with daemon.connect() as wire:
-        wire.send_gemm(a)
+        wire.send_gemm(MARKED_A)
         assert_fails_openly(daemon, wire, 1, reason)
+
+
+@pytest.mark.cuda_only
+@pytest.mark.parametrize("resident", [False, True], ids=["launched", "resident"])
+def test_a_real_stray_store(start_daemon, tmp_path, resident):
+    """Nothing waits for a store, so results may get out before the GPU stops. They must be right."""
+    daemon = start_trapped(start_daemon, tmp_path, STRAY_STORE, resident)
+    with daemon.connect() as wire:
+        for _ in range(100):
+            wire.send_gemm(MARKED_A)
+            reply = wire.receive()
+            if reply.code is not None:
+                break
+            assert_right(np.frombuffer(reply.payload, np.float16)[None], reference(MARKED_A, TRAPPED_B))
+        assert reply.code == "device_failed"
+        assert_fails_openly(daemon, wire, 0, "illegal")
