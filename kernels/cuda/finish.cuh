@@ -167,3 +167,13 @@ DEVICE void finish_rows(const finish_params &p, const RowTarget *targets, float 
                       tile + row * TILE_PITCH<COLUMNS> + column);
     }
 }
+
+/* In place of finish_rows, for 8 top-k rows of which no value beats its threshold. */
+DEVICE void summarise_as_beaten(const finish_params &p, uint32_t first_row, uint32_t first_column,
+                                uint32_t width) {
+    uint32_t row = first_row + lane_id() / 4, column = lane_id() % 4 * GROUP_COLUMNS;
+    if (row < p.rows.count && column < width && first_column + column < p.columns)
+        at<group_summary>(
+            p.selection.summaries)[(row * p.selection.pitch + first_column + column) / GROUP_COLUMNS] = {0,
+                                                                                                         0};
+}

@@ -33,11 +33,31 @@ DEVICE void warpgroup_accumulate(const fed_params &p, Ring &ring, uint32_t group
     barrier_arrive_if(lane_id() == 0, earlier);
 }
 
+/* A bit for each band of 32 rows that has anything to finish. A top-k row has nothing once no value is above
+ * its `floors` entry, which is soon nearly always so; any other row's entry is NaN. */
+template <int ROWS>
+DEVICE uint32_t bands_wanted(const float *floors, uint32_t group, const float (&c)[ROWS / 2]) {
+    __shared__ uint4 votes[WARPGROUPS_MAX];
+    uint32_t bands = 0;
+#pragma unroll
+    for (int row = 0; row < ROWS; row += 8) {
+        float2 floor = *reinterpret_cast<const float2 *>(floors + row + accumulator_row(0));
+        const float *x = c + row / 2;
+        if (!(fmaxf(x[0], x[2]) <= floor.x) | !(fmaxf(x[1], x[3]) <= floor.y))
+            bands |= 1U << row / 32;
+    }
+    bands = __reduce_or_sync(WHOLE_WARP, bands);
+    sync_some(1 + group, 128);
+    reinterpret_cast<uint32_t *>(votes + group)[threadIdx.x / 32 % 4] = bands;
+    sync_some(1 + group, 128);
+    return votes[group].x | votes[group].y | votes[group].z | votes[group].w;
+}
+
 /* The accumulators pass through shared memory a band of rows at a time. Registers cannot be indexed, so the
  * stores are unrolled and chosen by comparison, which leaves one copy of `finish`. */
 template <int ROWS>
 DEVICE void warpgroup_finish(const finish_params &p, const RowTarget *targets, uint32_t group,
-                             uint32_t column, uint32_t width, const float (&c)[ROWS / 2]) {
+                             uint32_t column, uint32_t width, uint32_t bands, const float (&c)[ROWS / 2]) {
     constexpr int BAND = ROWS < 32 ? ROWS : 32;
     __shared__ alignas(16) float results[WARPGROUPS_MAX][BAND * TILE_PITCH<64>];
     uint32_t warp = warp_id() % 4, own_row = 8 * warp;
@@ -45,6 +65,10 @@ DEVICE void warpgroup_finish(const finish_params &p, const RowTarget *targets, u
     uint32_t first_row = blockIdx.y * ROWS, rows = min(ROWS, (p.rows.count - first_row + 7) / 8 * 8);
 #pragma unroll 1
     for (uint32_t row = 0; row < rows; row += BAND) {
+        if ((bands >> row / 32 & 1) == 0) {
+            summarise_as_beaten(p, first_row + row + own_row, column, width);
+            continue;
+        }
         sync_some(1 + group, 128);
 #pragma unroll
         for (int band = 0; band < ROWS; band += BAND) {
@@ -63,12 +87,15 @@ DEVICE void warpgroup_finish(const finish_params &p, const RowTarget *targets, u
 
 template <int ROWS, int ATOMS> DEVICE void warpgroup(const fed_params &p) {
     __shared__ RowTarget targets[ROWS];
+    __shared__ alignas(8) float floors[ROWS];
     uint32_t groups = (p.block_columns + 63) / 64, group = warp_id() / 4;
     Ring ring;
     if (!tensor_ring_start(p, ring))
         return;
-    for (uint32_t i = threadIdx.x; i < ROWS; i += 128 * groups)
+    for (uint32_t i = threadIdx.x; i < ROWS; i += 128 * groups) {
         targets[i] = row_target(p.finish, blockIdx.y * ROWS + i);
+        floors[i] = value_of(targets[i].threshold, OUTPUT_TOP_K);
+    }
     sync_some(1 + WARPGROUPS_MAX, 128 * groups);
     uint32_t stride = gridDim.x * p.block_columns;
     for (uint32_t column = blockIdx.x * p.block_columns; column < p.finish.columns; column += stride) {
@@ -77,7 +104,9 @@ template <int ROWS, int ATOMS> DEVICE void warpgroup(const fed_params &p) {
             warpgroup_accumulate<true, ROWS, ATOMS>(p, ring, group, c);
         else
             warpgroup_accumulate<false, ROWS, ATOMS>(p, ring, group, c);
-        warpgroup_finish<ROWS>(p.finish, targets, group, column + 64 * group, min(p.block_columns, 64), c);
+        bool sifts = ROWS >= 64 && !HAS_EPILOGUE && !p.finish.has_dense_rows;
+        warpgroup_finish<ROWS>(p.finish, targets, group, column + 64 * group, min(p.block_columns, 64),
+                               sifts ? bands_wanted<ROWS>(floors, group, c) : UINT32_MAX, c);
     }
 }
 

@@ -28,17 +28,20 @@ void pipeline_close(struct pipeline *pipeline) {
 
 uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matrix *matrix,
                             uint64_t waiting_rows) {
+    enum traffic traffic =
+        pipeline->now_ns - pipeline->crowded_ns > SOLITUDE_MS * 1000000ULL ? TRAFFIC_SOLITARY : TRAFFIC_MIXED;
     if (pipeline->in_flight > 0) {
         const struct flight *newest =
             &pipeline->flights[(pipeline->oldest + pipeline->in_flight - 1) % BACKEND_IN_FLIGHT];
         if (newest->is_resident || (waiting_rows < COMPANY_ROWS && newest->slice.matrix == matrix))
             return 0;
+        if (newest->slice.segment_count >= COMPANY_ROWS)
+            traffic = TRAFFIC_SWARM;
     }
     uint32_t resident_rows = resident_expect(&pipeline->resident, matrix, waiting_rows);
     if (resident_rows > 0 && pipeline->in_flight == 0)
         return resident_rows;
-    return sizing_rows(matrix, waiting_rows,
-                       pipeline->now_ns - pipeline->crowded_ns > SOLITUDE_MS * 1000000ULL);
+    return sizing_rows(matrix, waiting_rows, traffic);
 }
 
 static void launch(struct pipeline *pipeline, struct flight *flight, bool alone) {

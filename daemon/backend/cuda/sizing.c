@@ -24,10 +24,11 @@ static bool is_one_slice(const struct backend_matrix *matrix, uint32_t rows, uin
 
 /* Every copy leaves the link idle for about 3 µs, which costs a solitary stream less if its copies are long.
  */
-uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, bool solitary) {
+uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, enum traffic traffic) {
     uint32_t row_bytes = 2 * matrix->panel.pitch;
-    uint32_t link_bytes =
-        solitary && waiting_rows * row_bytes > 2 * SIZING_A_BYTES ? SIZING_A_BYTES : LINK_BYTES;
+    uint32_t link_bytes = traffic == TRAFFIC_SOLITARY && waiting_rows * row_bytes > 2 * SIZING_A_BYTES
+                              ? SIZING_A_BYTES
+                              : LINK_BYTES;
     uint32_t most = MIN(link_bytes / row_bytes, BACKEND_PASS_ROWS);
     while (most > SIZING_SLICED_ROWS && !is_one_slice(matrix, most, link_bytes))
         most = MAX(most / 2, SIZING_SLICED_ROWS);
@@ -35,7 +36,8 @@ uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows,
     /* Where reading B is the cost, a pass takes all that it can. Where the link is, the last passes shrink by
      * halves, because nothing overlaps the way back of the very last. */
     uint32_t rows = (uint32_t)MIN(waiting_rows, 2 * most);
-    if (rows * row_bytes > UNSPLIT_BYTES && is_one_slice(matrix, most, link_bytes))
+    if (traffic != TRAFFIC_SWARM && rows * row_bytes > UNSPLIT_BYTES &&
+        is_one_slice(matrix, most, link_bytes))
         rows = MIN(rows, round_up(rows / 2, 32));
     return MIN(rows, most);
 }

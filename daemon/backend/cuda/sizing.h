@@ -11,9 +11,13 @@ enum {
     SIZING_VALUES = 256 * 67584,     /* the most rows × columns in a slice */
 };
 
-/* `solitary` says that one stream of rows has the device to itself, so nobody is waiting behind its slices.
- */
-uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, bool solitary);
+enum traffic {
+    TRAFFIC_SOLITARY, /* one stream of rows has the device to itself, so nobody waits behind its slices */
+    TRAFFIC_MIXED,
+    TRAFFIC_SWARM, /* many small requests keep coming, so what waits now is not the last of anything */
+};
+
+uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, enum traffic traffic);
 uint32_t sizing_columns(const struct gpu *gpu, const struct slice *slice);
 
 /* Whether this slice is a short first one, whose selection the rest of its pass waits for. */
