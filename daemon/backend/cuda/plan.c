@@ -38,7 +38,7 @@ struct planning {
     struct trial trial;
     uint64_t deadline_ns;
     const struct method *method; /* being timed */
-    struct product product;
+    uint32_t rows;
 };
 
 struct panel panel_of(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype dtype) {
@@ -54,26 +54,8 @@ struct panel panel_of(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype 
 static cudaError_t run_candidate(void *context, int call, cudaStream_t stream) {
     (void)call;
     const struct planning *planning = context;
-    return method_launch(planning->trial.gpu, planning->method, &planning->product, stream);
-}
-
-/* Where B happens to lie in L2 changes the times of cuBLASLt's algorithms by up to a third. One that would
- * beat `best_us` is therefore timed on a second B too, and given the worse of the two. */
-static bool time_candidate(struct planning *planning, const struct method *method, uint32_t rows,
-                           float best_us, float *time_us, struct error *error) {
-    struct trial *trial = &planning->trial;
-    int calls = (uint64_t)MAX(rows, 256) * trial->panel.columns * trial->panel.pitch <= 1ULL << 33 ? 8 : 2;
-    planning->method = method;
-    planning->product = trial_product(trial, rows);
-    if (!trial_time(trial, run_candidate, planning, calls, 2, time_us, error))
-        return false;
-    if (*time_us >= best_us || trial->other_b == trial->b || method->library == NULL)
-        return true;
-    float other_us = 0;
-    planning->product.b = trial->other_b;
-    bool timed = trial_time(trial, run_candidate, planning, calls, 2, &other_us, error);
-    *time_us = fmaxf(*time_us, other_us);
-    return timed;
+    struct product product = trial_product(&planning->trial, planning->rows);
+    return method_launch(planning->trial.gpu, planning->method, &product, stream);
 }
 
 /* Replaces `best` if the method has the reference's bits and is faster. One that cannot run is passed over.
@@ -84,13 +66,17 @@ static bool consider(struct planning *planning, const struct method *method, uin
         return true;
     bool same = false;
     float time_us = INFINITY;
+    planning->method = method;
+    planning->rows = rows;
+    const struct panel *panel = &planning->plan->panel;
+    bool is_brief = (uint64_t)MAX(rows, 256) * panel->columns * panel->pitch <= 1ULL << 33;
     if (!trial_check(&planning->trial, method, rows, &same, error) ||
-        (same && !time_candidate(planning, method, rows, best->time_us, &time_us, error))) {
+        (same &&
+         !trial_time(&planning->trial, run_candidate, planning, is_brief ? 8 : 2, 2, &time_us, error))) {
         gpu_note(planning->trial.gpu, "%s", error->message);
         return error->status != STATUS_DEVICE_FAILED;
     }
 
-    const struct panel *panel = &planning->plan->panel;
     char name[METHOD_NAME_BYTES];
     if (same)
         gpu_note(planning->trial.gpu, "plan %ux%u, %u rows: %s takes %.2f us", panel->columns, panel->pitch,
@@ -138,7 +124,8 @@ static bool try_library(struct planning *planning, cublasLtHandle_t library, siz
     return true;
 }
 
-/* A batch may be padded to any greater height, and our kernels serve the heights that were not reached. */
+/* Our kernels serve the heights that were not reached. A batch is padded to a greater height only for a clear
+ * gain: what ran before moves the time of some of cuBLASLt's algorithms by more than a close call. */
 static void settle(struct plan *plan) {
     for (size_t step = 0; step < HEIGHTS; step++) {
         if (step > 0 && isinf(plan->own[step].time_us))
@@ -148,7 +135,7 @@ static void settle(struct plan *plan) {
     }
     for (size_t step = HEIGHTS - 1; step > 0; step--)
         if (plan->fastest[step].method.library != NULL &&
-            plan->fastest[step].time_us < plan->fastest[step - 1].time_us)
+            plan->fastest[step].time_us < 0.9F * plan->fastest[step - 1].time_us)
             plan->fastest[step - 1] = plan->fastest[step];
 }
 

@@ -36,15 +36,12 @@ bool trial_open(struct trial *trial, struct gpu *gpu, const struct kernels *kern
     size_t a_bytes = 2ULL * rows * panel.pitch;
     size_t b_bytes = 2ULL * panel.columns * panel.pitch;
     size_t c_bytes = 4ULL * rows * panel.columns;
-    size_t other_bytes = b_bytes < (size_t)gpu->properties.l2CacheSize ? b_bytes : 0;
-    trial->memory_bytes =
-        a_bytes + b_bytes + other_bytes + 2 * c_bytes + LIBRARY_WORKSPACE_BYTES + sizeof(uint32_t);
+    trial->memory_bytes = a_bytes + b_bytes + 2 * c_bytes + LIBRARY_WORKSPACE_BYTES + sizeof(uint32_t);
     if (!gpu_allocate(gpu, trial->memory_bytes, 0, &trial->memory, error))
         return false;
     trial->a = trial->memory;
     trial->b = trial->a + a_bytes;
-    trial->other_b = trial->b + other_bytes;
-    trial->reference = trial->other_b + b_bytes;
+    trial->reference = trial->b + b_bytes;
     trial->results = trial->reference + c_bytes;
     trial->workspace = trial->results + c_bytes;
     trial->unlike = trial->workspace + LIBRARY_WORKSPACE_BYTES;
@@ -53,7 +50,7 @@ bool trial_open(struct trial *trial, struct gpu *gpu, const struct kernels *kern
     return gpu_check(cudaEventCreate(&trial->began), doing, error) &&
            gpu_check(cudaEventCreate(&trial->ended), doing, error) &&
            gpu_check(fill(trial, trial->a, rows, 1), doing, error) &&
-           gpu_check(fill(trial, trial->b, (other_bytes != 0 ? 2 : 1) * panel.columns, 2), doing, error) &&
+           gpu_check(fill(trial, trial->b, panel.columns, 2), doing, error) &&
            gpu_check(compute_reference(trial), doing, error);
 }
 

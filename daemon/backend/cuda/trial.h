@@ -16,8 +16,6 @@ struct trial {
     struct panel panel;
     uint32_t rows;
     uint64_t memory, a, b, reference, results, workspace, unlike;
-    uint64_t
-        other_b; /* a second one elsewhere, if it is small enough for its place in L2 to matter; else `b` */
     size_t memory_bytes;
     cudaEvent_t began, ended;
 };
