@@ -96,19 +96,18 @@ def test_tritonclient_reads_statistics_and_errors(triton, client):
 
 
 @pytest.mark.plain_build
-def test_perf_analyzer_measures_it(start_daemon, tmp_path):
+def test_perf_analyzer_measures_it(daemon, tmp_path):
     home = Path(sys.prefix) / "perf_analyzer"
     if not (home / "bin" / "perf_analyzer").exists():
         pytest.skip("perf_analyzer is not installed; see tests/requirements-perf-analyzer.txt")
-    # It starts its workers, then drops the replies so far, and then waits for all 40: so none may come early.
-    daemon = start_daemon({"w": B}, options={"http.infer": True, "batch.max_delay_us": 90_000}, http=True)
     flags = ["-m", "w", "-u", f"127.0.0.1:{daemon.http_port}", "-b", 4, "--concurrency-range", 2]
-    flags += ["--request-count", 40]
+    # Not --request-count, which waits for ever if a reply comes before it has begun to count.
+    flags += ["--measurement-mode", "count_windows", "--stability-percentage", 1_000_000]
     env = {"LD_LIBRARY_PATH": home / "nvidia/cuda_runtime/lib", "no_proxy": "*"}
     result = run(home / "bin" / "perf_analyzer", *flags, env=env, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(
-        r"Client: \s+Request count: 40\b.*Server: \s+Inference count: [1-9]", result.stdout, re.S
+        r"Client: \s+Request count: [1-9].*Server: \s+Inference count: [1-9]", result.stdout, re.S
     )
 
 
