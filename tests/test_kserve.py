@@ -102,13 +102,15 @@ def test_perf_analyzer_measures_it(daemon, tmp_path):
         pytest.skip("perf_analyzer is not installed; see tests/requirements-perf-analyzer.txt")
     flags = ["-m", "w", "-u", f"127.0.0.1:{daemon.http_port}", "-b", 4, "--concurrency-range", 2]
     # Not --request-count, which waits for ever if a reply comes before it has begun to count.
-    flags += ["--measurement-mode", "count_windows", "--stability-percentage", 1_000_000]
+    flags += ["--measurement-mode", "count_windows", "--measurement-request-count", 40]
+    flags += ["--stability-percentage", 1_000_000]
     env = {"LD_LIBRARY_PATH": home / "nvidia/cuda_runtime/lib", "no_proxy": "*"}
     result = run(home / "bin" / "perf_analyzer", *flags, env=env, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert re.search(
-        r"Client: \s+Request count: [1-9].*Server: \s+Inference count: [1-9]", result.stdout, re.S
+    counts = re.search(
+        r"Client: \s+Request count: (\d+).*Server: \s+Inference count: (\d+)", result.stdout, re.S
     )
+    assert counts and min(map(int, counts.groups())) >= 40, result.stdout
 
 
 @pytest.mark.parametrize(("rows", "binary"), [(0, True), (0, False), (1, True), (90, False), (4000, True)])
