@@ -90,15 +90,19 @@ def test_in_a_crowd_the_results_of_requests_under_way_are_left_room(daemon, way)
     request = request_of(way, np.zeros((16384, 64), "f2"), "wide")
     with contextlib.closing(Caller(daemon, way)) as early, contextlib.closing(Caller(daemon, way)) as late:
 
+        def await_no_regions():
+            wait_until(lambda: daemon.call("stats")["region_bytes"] == 0, "every region to go")
+
         def is_kept_out():
             with daemon.connect() as hog:
                 hog.call("alloc", size=16 * MIB)
                 late.send(request)
                 assert late.answer() is None
-            wait_until(lambda: daemon.call("stats")["region_bytes"] == 0, "the region to go")
+            await_no_regions()
             late.send(request)
             return late.answer() is None
 
+        await_no_regions()  # the hog needs all of limits.region_bytes
         early.send(request[:-1])
         wait_until(is_kept_out, "a refusal soon after a drop", timeout_s=20)
         early.send(request[-1:])
