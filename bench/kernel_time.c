@@ -42,35 +42,29 @@ struct bench {
     int algorithm;
 };
 
-static struct product product_for(const struct bench *bench, int call, uint32_t first_row, uint32_t rows) {
-    struct product product = trial_product(&bench->trial, rows);
-    product.a += 2ULL * first_row * product.pitch;
+static struct product product_for(const struct bench *bench, int call) {
+    struct product product = trial_product(&bench->trial, bench->rows);
     product.b = bench->copies + (size_t)(call % bench->copy_count) * bench->b_bytes;
-    product.finish.rows.first.c += first_row * product.finish.rows.c_step_bytes;
     return product;
 }
 
 /* As in the daemon, a small result is written to its place by one of our kernels, even if cuBLASLt is
  * quicker. */
-static const struct method *method_for(const struct bench *bench, uint32_t rows) {
-    bool is_direct = 2ULL * rows * bench->trial.panel.columns <= SIZING_DIRECT_BYTES;
-    return is_direct ? plan_own(bench->plan, rows) : plan_fastest(bench->plan, rows);
+static const struct method *method_for(const struct bench *bench) {
+    return sizing_is_direct(bench->rows, 2ULL * bench->trial.panel.columns)
+               ? plan_own(bench->plan, bench->rows)
+               : plan_fastest(bench->plan, bench->rows);
 }
 
 static cudaError_t run_plan(void *context, int call, cudaStream_t stream) {
     const struct bench *bench = context;
-    cudaError_t result = cudaSuccess;
-    for (uint32_t row = 0, rows = 0; row < bench->rows && result == cudaSuccess; row += rows) {
-        rows = plan_first_piece(bench->plan, bench->rows - row);
-        struct product product = product_for(bench, call, row, rows);
-        result = method_launch(&bench->gpu, method_for(bench, rows), &product, stream);
-    }
-    return result;
+    struct product product = product_for(bench, call);
+    return method_launch(&bench->gpu, method_for(bench), &product, stream);
 }
 
 static cudaError_t run_peer(void *context, int call, cudaStream_t stream) {
     const struct bench *bench = context;
-    struct product product = product_for(bench, call, 0, bench->rows);
+    struct product product = product_for(bench, call);
     return library_run(bench->peer, bench->algorithm, product.a, product.b, product.finish.rows.first.c,
                        bench->peer_workspace, stream);
 }
@@ -123,7 +117,7 @@ static bool measure(struct bench *bench, const char *separator) {
         printf("%s{\"n\":%u,\"k\":%u,\"m\":%u,\"cold\":%s,\"ours_us\":%.2f,\"cublaslt_us\":%.2f,"
                "\"kernel\":\"%s\"}",
                separator, panel->columns, panel->pitch, bench->rows, bench->cold ? "true" : "false", plan_us,
-               peer_us, method_name(method_for(bench, plan_first_piece(bench->plan, bench->rows)), name));
+               peer_us, method_name(method_for(bench), name));
     return timed;
 }
 

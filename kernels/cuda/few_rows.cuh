@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/cuda/chain.cuh"
-#include "kernels/cuda/feed.cuh"
 #include "kernels/cuda/finish.cuh"
+#include "kernels/cuda/tensor_feed.cuh"
 
 struct FewRowsSource {
     Ring filled;
@@ -35,9 +35,12 @@ struct FewRowsSource {
 template <int TILES> DEVICE void few_rows(const fed_params &p) {
     __shared__ alignas(16) float results[FEW_ROWS_WARPS_MAX][TILES * 8 * TILE_PITCH<16>];
     __shared__ RowTarget targets[FEW_ROWS_WARPS_MAX][TILES * 8];
-    Ring ring;
-    if (!tensor_ring_start(p, ring))
+    Ring ring = tensor_ring(p);
+    if (is_feeder(p)) {
+        tensor_feed(p, ring);
         return;
+    }
+    wait_for_previous_kernel();
     uint32_t k_stages = (p.atoms + STAGE_ATOMS - 1) / STAGE_ATOMS;
     uint32_t warp = warp_id(), lane = lane_id(), column_warps = p.block_columns / 16;
     uint32_t column = warp % column_warps * 16, row = warp / column_warps * TILES * 8;
@@ -49,10 +52,11 @@ template <int TILES> DEVICE void few_rows(const fed_params &p) {
     ring.stage_bytes = in_register(ring.stage_bytes);
     k_stages = in_register(k_stages);
     FewRowsSource source = {ring, own, k_stages - min(k_stages, ring.stages)};
-    row += blockIdx.y * p.block_rows;
-    column += blockIdx.x * p.block_columns;
+    row += block_first_row(p);
+    column += block_first_column(p);
     if (lane < TILES * 8)
         targets[warp][lane] = row_target(p.finish, row + lane);
+    tensor_ring_await(p);
 
     float c[TILES][4] = {};
     if (p.finish.bf16)

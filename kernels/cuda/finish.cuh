@@ -1,4 +1,4 @@
-/* The one way from accumulators to results, shared by every kernel that multiplies: the epilogue, then either
+/* The way from accumulators to results, shared by every kernel that multiplies: the epilogue, then either
  * rounding and a store, or a summary of each group of 16 columns for `select_rows`. */
 #pragma once
 
@@ -142,7 +142,7 @@ DEVICE void summarise(const finish_params &p, RowTarget target, uint32_t row, ui
 /* The pitch in shared memory of a tile of results; see accumulators_store. */
 template <int COLUMNS> constexpr uint32_t TILE_PITCH = COLUMNS + 4;
 
-/* A warp finishes the first 16, 32 or 64 columns of 8 rows that lie in shared memory. Dense rows go four
+/* A warp finishes the first 16, 32, 48 or 64 columns of 8 rows that lie in shared memory. Dense rows go four
  * columns to a lane, so that they cross the link in whole lines; the others a group to a lane, which needs no
  * shuffles. */
 template <int COLUMNS>
@@ -150,9 +150,12 @@ DEVICE void finish_rows(const finish_params &p, const RowTarget *targets, float 
                         uint32_t first_column, uint32_t width) {
     uint32_t lane = lane_id();
     if (HAS_EPILOGUE || p.has_dense_rows) {
-        uint32_t quads_log2 = width == 16 ? 2 : width == 32 ? 3 : 4, column = 4 * lane & (width - 1);
+        uint32_t quads_log2 = width == 16   ? 2
+                              : width == 32 ? 3
+                                            : 4,
+                 column = 4 * (lane & ((1 << quads_log2) - 1));
 #pragma unroll 1
-        for (uint32_t row = lane >> quads_log2; row < 8; row += 32 >> quads_log2) {
+        for (uint32_t row = lane >> quads_log2; row < 8 && column < width; row += 32 >> quads_log2) {
             auto *quad = reinterpret_cast<float4 *>(tile + row * TILE_PITCH<COLUMNS> + column);
             float4 finished = finish(p, targets[row], first_column + column, *quad);
             if (HAS_EPILOGUE)

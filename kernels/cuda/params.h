@@ -11,6 +11,7 @@ enum {
     ATOM_K = 64,
     ATOM_ROW_BYTES = 128,
     STAGE_ATOMS = 4, /* the few-rows and resident kernels move K in stages of this many atoms */
+    STAGE_K = STAGE_ATOMS * ATOM_K,
     STAGES_MAX = 8,
     COLUMN_ALIGNMENT = 64,
     GROUP_COLUMNS = 16, /* the leaves of top-k's and the reductions' tree */
@@ -95,12 +96,24 @@ struct tensor_map {
 
 enum { FEW_ROWS_WARPS_MAX = 4, WARPGROUPS_MAX = 2 };
 
-/* For the kernels that the tensor memory accelerator feeds: few-rows and warpgroup. */
+/* The rows in a block of each warpgroup kernel, which is named for the atoms in its stages. They are any
+ * multiple of 8, but with a linked epilogue a power of two: each height makes the linking longer. */
+enum {
+    WARPGROUP_4_ROWS_MAX = 32,
+    WARPGROUP_2_ROWS_MAX = 96,
+    WARPGROUP_1_ROWS_MIN = 72,
+    WARPGROUP_1_ROWS_MAX = 256,
+};
+
+/* For the kernels that the tensor memory accelerator feeds: few-rows and warpgroup. What the feeder needs
+ * comes first, because each line of the parameters is a cache miss on the way to its first load. */
 struct fed_params {
-    struct tensor_map a, b;
-    struct finish_params finish;
-    uint32_t atoms, stages, stage_atoms;
+    uint32_t readers; /* warps, besides the feeder */
+    uint32_t atoms, stages, stage_atoms, stage_bytes;
     uint32_t block_rows, block_columns;
+    uint32_t columns, column_step; /* from one of a block's tiles to its next */
+    struct finish_params finish;
+    struct tensor_map a, b;
 };
 
 enum {

@@ -21,8 +21,8 @@ DEVICE uint32_t warp_id() {
     return __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
 }
 
-/* Hides where a value came from. The compiler would rather read a parameter again in every turn of a loop
- * than keep it, and a lone warp has nothing to hide that wait behind. */
+/* Hides where a value came from. The compiler would rather read a parameter or work out an address again in
+ * every turn of a loop than keep it, and a lone warp has nothing to hide that wait behind. */
 DEVICE uint32_t in_register(uint32_t value) {
     return __shfl_sync(WHOLE_WARP, value + threadIdx.x % 32, 0);
 }
@@ -45,6 +45,29 @@ DEVICE uint64_t clock_ns() {
 
 DEVICE void sync_some(uint32_t barrier, uint32_t threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+/* Counts towards a barrier without waiting for it. */
+DEVICE void arrive_some(uint32_t barrier, uint32_t threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+/* True if `holds` does in all of the threads. The vote shows the compiler that a branch on it keeps the warp
+ * together, without which wgmma's descriptors would leave the uniform registers. */
+DEVICE bool sync_some_and(uint32_t barrier, uint32_t threads, bool holds) {
+    uint32_t all = holds;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %0, 0; bar.red.and.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+        : "+r"(all)
+        : "r"(barrier), "r"(threads)
+        : "memory");
+    return __all_sync(WHOLE_WARP, all);
+}
+
+/* Predicated rather than branched around, so that the loads of several stores overlap. */
+DEVICE void store_if(bool wanted, uint64_t to, uint4 v) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1,%2,%3,%4}; }" ::"l"(to),
+                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(static_cast<uint32_t>(wanted)));
 }
 
 DEVICE uint4 load_matrices(uint32_t from) {

@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     bool relays = blockIdx.x < RESIDENT_RELAYS;
     Ring ring = ring_at(ring_start(p), RESIDENT_SLOT_BYTES, RESIDENT_SLOTS);
     if (threadIdx.x == 4 * 32) {
-        ring_prepare(ring, 0, RESIDENT_SLOTS, 1, 4);
+        ring_prepare<RESIDENT_SLOTS>(ring, 4);
         abandoned = false;
     }
     if (warp < 4)

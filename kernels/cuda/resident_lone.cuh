@@ -53,7 +53,7 @@ template <bool BF16> DEVICE void lone_accumulate(const resident_params &p, uint3
 #pragma unroll 1
     for (uint32_t stage = 0; stage < p.k_stages;
          stage++, a += GROUP_STAGE_BYTES / 16, b += STAGE_ATOMS * b_atom)
-        wgmma_atoms<BF16, STAGE_ATOMS>(c, a, GROUP_ATOM_BYTES / 16, b, b_atom);
+        wgmma_atoms<BF16, 8, STAGE_ATOMS>(c, {a, GROUP_ATOM_BYTES / 16}, {b, b_atom}, [] {});
     wgmma_wait<0>();
     wgmma_pin(c);
 }

@@ -3,7 +3,6 @@
 
 #include "kernels/cuda/chain.cuh"
 
-constexpr uint32_t STAGE_K = STAGE_ATOMS * ATOM_K;
 constexpr uint32_t GROUP_ATOM_BYTES = 8 * ATOM_ROW_BYTES, GROUP_STAGE_BYTES = STAGE_ATOMS * GROUP_ATOM_BYTES;
 constexpr uint32_t FIRST_LINK_WARP = 5, LINK_BARRIER = 1, WORKER_BARRIER = 2;
 constexpr uint64_t UNTAGGED = (1ULL << POST_TAG_SHIFT) - 1;

@@ -72,12 +72,13 @@ DEVICE void feed(const resident_params &p, const Post &post, Ring &ring, volatil
             for (uint32_t stage = 0; stage < p.k_stages; stage += step, ring.advance()) {
                 uint32_t bytes = min(step, p.k_stages - stage) * GROUP_STAGE_BYTES;
                 barrier_wait(ring.empty(), ring.parity ^ 1);
-                if (lane_id() == 0)
+                if (elect_one()) {
                     barrier_expect(ring.full(), present * bytes);
+                    for (uint32_t group = 0; group < present; group++)
+                        bulk_load(ring.data() + group * step * GROUP_STAGE_BYTES,
+                                  relayed_stage(p, row / 8 + group, stage), bytes, ring.full());
+                }
                 __syncwarp();
-                if (lane_id() < present)
-                    bulk_load(ring.data() + lane_id() * step * GROUP_STAGE_BYTES,
-                              relayed_stage(p, row / 8 + lane_id(), stage), bytes, ring.full());
             }
         }
     }
@@ -96,7 +97,8 @@ DEVICE void band_accumulate(const resident_params &p, Ring &ring, uint32_t colum
         barrier_wait(ring.full(), ring.parity);
 #pragma unroll 1
         for (; stage < end; stage++, a += GROUP_STAGE_BYTES / 16, b += STAGE_ATOMS * b_atom)
-            wgmma_atoms<BF16, STAGE_ATOMS>(c, a, GROUP_ATOM_BYTES / 16, b, b_atom, STEP * GROUP_STAGE_BYTES);
+            wgmma_atoms<BF16, ROWS, STAGE_ATOMS>(c, {a, GROUP_ATOM_BYTES / 16, STEP * GROUP_STAGE_BYTES},
+                                                 {b, b_atom}, [] {});
         wgmma_wait<1>();
         barrier_arrive_if(earlier != 0 && lane_id() == 0, earlier);
         earlier = ring.empty();

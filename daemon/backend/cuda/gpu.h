@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "daemon/backend/backend.h"
+#include "proto/arithmetic.h"
 
 /* Driver functions that the runtime does not wrap. They are looked up, so the module links without a driver.
  */
@@ -63,14 +64,6 @@ MUST_CHECK bool gpu_allocate_host(size_t bytes, void **host, struct error *error
 
 static inline void *gpu_pointer(uint64_t address) {
     return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr): the host never follows it
-}
-
-static inline uint32_t divide_up(uint32_t value, uint32_t divisor) {
-    return (value + divisor - 1) / divisor;
-}
-
-static inline uint32_t round_up(uint32_t value, uint32_t multiple) {
-    return divide_up(value, multiple) * multiple;
 }
 
 #endif

@@ -20,13 +20,9 @@ static const char *const names[KERNEL_COUNT] = {
     [KERNEL_RESIDENT] = "resident",
     [KERNEL_FEW_ROWS_8] = "few_rows_8",
     [KERNEL_FEW_ROWS_16] = "few_rows_16",
-    [KERNEL_WARPGROUP_16_4] = "warpgroup_16_4",
-    [KERNEL_WARPGROUP_32_4] = "warpgroup_32_4",
-    [KERNEL_WARPGROUP_48_4] = "warpgroup_48_4",
-    [KERNEL_WARPGROUP_64_4] = "warpgroup_64_4",
-    [KERNEL_WARPGROUP_64_2] = "warpgroup_64_2",
-    [KERNEL_WARPGROUP_128_2] = "warpgroup_128_2",
-    [KERNEL_WARPGROUP_256_1] = "warpgroup_256_1",
+    [KERNEL_WARPGROUP_4] = "warpgroup_4",
+    [KERNEL_WARPGROUP_2] = "warpgroup_2",
+    [KERNEL_WARPGROUP_1] = "warpgroup_1",
     [KERNEL_GATHER] = "gather",
     [KERNEL_SELECT] = "select_rows",
     [KERNEL_FILL] = "fill",
@@ -92,6 +88,7 @@ bool kernels_load(struct kernels *kernels, const struct gpu *gpu, struct backend
 bool kernels_load_linked(struct kernels *kernels, const struct kernels *built_in, const struct gpu *gpu,
                          const void *cubin, struct error *error) {
     memcpy(kernels->table, built_in->table, sizeof kernels->table);
+    kernels->is_linked = true;
     return load(kernels, &kernels->product, cubin, 0, KERNEL_GATHER, built_in, gpu, error);
 }
 

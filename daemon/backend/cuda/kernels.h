@@ -11,13 +11,9 @@ enum kernel_id {
     KERNEL_RESIDENT,
     KERNEL_FEW_ROWS_8,
     KERNEL_FEW_ROWS_16,
-    KERNEL_WARPGROUP_16_4, /* rows, and atoms in a stage */
-    KERNEL_WARPGROUP_32_4,
-    KERNEL_WARPGROUP_48_4,
-    KERNEL_WARPGROUP_64_4,
-    KERNEL_WARPGROUP_64_2,
-    KERNEL_WARPGROUP_128_2,
-    KERNEL_WARPGROUP_256_1,
+    KERNEL_WARPGROUP_4, /* the atoms in a stage */
+    KERNEL_WARPGROUP_2,
+    KERNEL_WARPGROUP_1,
     KERNEL_GATHER, /* from here on, no epilogue changes them */
     KERNEL_SELECT,
     KERNEL_FILL,
@@ -33,6 +29,7 @@ struct kernel {
 
 struct kernels {
     struct kernel table[KERNEL_COUNT];
+    bool is_linked;
     cudaLibrary_t product, support; /* those that this table loaded itself */
 };
 

@@ -35,7 +35,7 @@ static bool is_staged(const struct pass *pass, const struct slice *slice) {
     uint64_t row_bytes = dtype_bytes(slice->segments->options.out_dtype) * slice->columns;
     if (slice->matrix->n % 4 != 0 && row_bytes >= RAGGED_ROW_BYTES)
         return true;
-    return slice->segment_count <= PASS_COPIES_MAX && slice->rows * row_bytes > SIZING_DIRECT_BYTES;
+    return slice->segment_count <= PASS_COPIES_MAX && !sizing_is_direct(slice->rows, row_bytes);
 }
 
 static cudaError_t copy_out(const struct lane *lane, const struct slice *slice,

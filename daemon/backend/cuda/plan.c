@@ -4,12 +4,8 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "daemon/backend/cuda/sizing.h"
 #include "proto/clock.h"
-
-static const uint32_t heights[] = {8,    16,   24,   32,   40,   48,    64,    96,    128,  160,  192,
-                                   256,  304,  320,  384,  512,  640,   768,   896,   960,  1024, 1536,
-                                   2048, 3072, 4096, 6144, 8192, 10240, 12288, 14336, 16384};
-enum { HEIGHTS = COUNT_OF(heights) };
 
 enum {
     PLAN_TIME_MS = 900,          /* no trial starts after this, which keeps a plan under a second */
@@ -20,17 +16,28 @@ enum {
     TINY_STRIDE = 6,             /* so only a few heights are tried, and only with our own kernels */
 };
 
+/* cuBLASLt is chosen, and a batch padded to a greater height, only for a clear gain: the time of some of its
+ * algorithms depends on which SMs their blocks happen to get. */
+static const float clear_gain = 0.98F;
+
 struct timed_method {
     struct method method;
     float time_us;
 };
 
+/* Serves the batches that are taller than the step before, up to `rows`. */
+struct step {
+    uint32_t rows;
+    struct timed_method own, fastest;
+    struct library_call *call;
+};
+
 struct plan {
     struct panel panel;
-    struct timed_method own[HEIGHTS], fastest[HEIGHTS];
-    struct library_call *calls[HEIGHTS];
     unsigned references;
     struct plan *next;
+    size_t step_count;
+    struct step steps[];
 };
 
 struct planning {
@@ -49,6 +56,13 @@ struct panel panel_of(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype 
     if (panel.columns > most)
         panel.columns = most - most % (most >= wave ? wave : COLUMN_ALIGNMENT);
     return panel;
+}
+
+/* From 192 rows on, steps are as far apart as the heights at which the best tiles change. */
+static uint32_t height_after(uint32_t rows) {
+    if (rows < 192)
+        return rows + (rows < 32 ? 8 : rows < 64 ? 16 : 32);
+    return rows + (rows < 4096 ? 64 : rows < 8192 ? 128 : 256);
 }
 
 static cudaError_t run_candidate(void *context, int call, cudaStream_t stream) {
@@ -89,67 +103,70 @@ static bool consider(struct planning *planning, const struct method *method, uin
     return true;
 }
 
-static bool try_own(struct planning *planning, size_t step, struct error *error) {
+static bool try_own(struct planning *planning, struct step *step, struct error *error) {
     const struct trial *trial = &planning->trial;
-    struct timed_method *best = &planning->plan->own[step];
     struct method methods[METHODS_MAX];
-    size_t count =
-        method_candidates(trial->gpu, trial->kernels, heights[step], trial->panel.columns, methods);
+    size_t count = method_candidates(trial->gpu, trial->kernels, step->rows, trial->panel.columns, methods);
     /* The tile kernel is the slowest to try and the least likely to win, so it is timed only if no other is.
      */
     while (count-- > 0)
-        if ((count > 0 || isinf(best->time_us)) &&
-            !consider(planning, &methods[count], heights[step], best, error))
+        if ((count > 0 || isinf(step->own.time_us)) &&
+            !consider(planning, &methods[count], step->rows, &step->own, error))
             return false;
     return true;
 }
 
-static bool try_library(struct planning *planning, cublasLtHandle_t library, size_t step,
+/* Our own is timed again beside cuBLASLt, because the card's clock falls as it gets hot. */
+static bool try_library(struct planning *planning, cublasLtHandle_t library, struct step *step,
                         struct error *error) {
-    struct plan *plan = planning->plan;
-    if (clock_now_ns() > planning->deadline_ns)
+    const struct panel *panel = &planning->plan->panel;
+    if (clock_now_ns() > planning->deadline_ns || sizing_is_direct(step->rows, 2ULL * panel->columns))
         return true;
-    struct library_call *call =
-        library_call_create(library, (struct library_shape){.rows = heights[step],
-                                                            .columns = plan->panel.columns,
-                                                            .pitch = plan->panel.pitch,
-                                                            .dtype = plan->panel.dtype,
+    step->call =
+        library_call_create(library, (struct library_shape){.rows = step->rows,
+                                                            .columns = panel->columns,
+                                                            .pitch = panel->pitch,
+                                                            .dtype = panel->dtype,
                                                             .workspace_bytes = LIBRARY_WORKSPACE_BYTES});
-    plan->calls[step] = call;
-    for (int i = 0; call != NULL && i < call->count; i++)
-        if (!library_splits_k(call, i) &&
-            !consider(planning, &(struct method){.library = call, .algorithm = i}, heights[step],
-                      &plan->fastest[step], error))
+    for (int i = 0; step->call != NULL && i < step->call->count; i++)
+        if (!library_splits_k(step->call, i) &&
+            !consider(planning, &(struct method){.library = step->call, .algorithm = i}, step->rows,
+                      &step->fastest, error))
             return false;
+    struct timed_method again = {.time_us = INFINITY};
+    if (!consider(planning, &step->own.method, step->rows, &again, error))
+        return false;
+    if (!isinf(again.time_us))
+        step->own = again;
     return true;
 }
 
-/* Our kernels serve the heights that were not reached. A batch is padded to a greater height only for a clear
- * gain: what ran before moves the time of some of cuBLASLt's algorithms by more than a close call. */
+/* Our kernels serve the heights that were not reached. */
 static void settle(struct plan *plan) {
-    for (size_t step = 0; step < HEIGHTS; step++) {
-        if (step > 0 && isinf(plan->own[step].time_us))
-            plan->own[step].method = plan->own[step - 1].method;
-        if (plan->own[step].time_us <= plan->fastest[step].time_us)
-            plan->fastest[step] = plan->own[step];
+    struct step *last = plan->steps + plan->step_count - 1;
+    for (struct step *step = plan->steps; step <= last; step++) {
+        if (step > plan->steps && isinf(step->own.time_us))
+            step->own.method = step[-1].own.method;
+        if (step->fastest.time_us >= clear_gain * step->own.time_us)
+            step->fastest = step->own;
     }
-    for (size_t step = HEIGHTS - 1; step > 0; step--)
-        if (plan->fastest[step].method.library != NULL &&
-            plan->fastest[step].time_us < 0.9F * plan->fastest[step - 1].time_us)
-            plan->fastest[step - 1] = plan->fastest[step];
+    for (struct step *step = last; step > plan->steps; step--)
+        if (step->fastest.method.library != NULL &&
+            step->fastest.time_us < clear_gain * step[-1].fastest.time_us)
+            step[-1].fastest = step->fastest;
 }
 
-static bool run_trials(struct planner *planner, struct planning *planning, size_t steps,
-                       struct error *error) {
-    const struct panel *panel = &planning->plan->panel;
+static bool run_trials(struct planner *planner, struct planning *planning, struct error *error) {
+    struct plan *plan = planning->plan;
     bool same = false;
-    if (!trial_check(&planning->trial, &(struct method){.kernel = KERNEL_TILE}, heights[0], &same, error))
+    if (!trial_check(&planning->trial, &(struct method){.cut.family = FAMILY_TILE}, plan->steps->rows, &same,
+                     error))
         return false;
     if (!same)
         return error_set(error, STATUS_DEVICE_FAILED, "the GPU gave two different results for one product");
-    bool is_tiny = (uint64_t)panel->columns * panel->pitch < TINY_VALUES;
-    for (size_t step = 0; step < steps; step += is_tiny ? TINY_STRIDE : 1)
-        if (!try_own(planning, step, error))
+    bool is_tiny = (uint64_t)plan->panel.columns * plan->panel.pitch < TINY_VALUES;
+    for (size_t i = 0; i < plan->step_count; i += is_tiny ? TINY_STRIDE : 1)
+        if (!try_own(planning, &plan->steps[i], error))
             return false;
 
     if (is_tiny)
@@ -160,35 +177,49 @@ static bool run_trials(struct planner *planner, struct planning *planning, size_
         return true;
     }
     /* It matters most for many rows, so they come first. */
-    for (size_t step = steps; step-- > 0;)
-        if (!try_library(planning, planner->library, step, error))
+    for (size_t i = plan->step_count; i-- > 0;)
+        if (!try_library(planning, planner->library, &plan->steps[i], error))
             return false;
     return true;
 }
 
-static bool make_plan(struct planner *planner, struct plan *plan, struct error *error) {
-    struct planning planning = {.plan = plan, .deadline_ns = clock_now_ns() + PLAN_TIME_MS * 1000000ULL};
-    for (size_t step = 0; step < HEIGHTS; step++)
-        plan->own[step].time_us = plan->fastest[step].time_us = INFINITY;
-    size_t steps = HEIGHTS;
-    uint32_t tallest = MIN(TRIAL_VALUES_MAX / MAX(plan->panel.columns, plan->panel.pitch), BACKEND_PASS_ROWS);
-    if (planner->unsliced_rows > BACKEND_PASS_ROWS) {
-        tallest = planner->unsliced_rows;
-        planning.deadline_ns = UINT64_MAX;
-    }
-    while (heights[steps - 2] >= tallest)
-        steps--;
-
-    bool made =
-        trial_open(&planning.trial, planner->gpu, planner->kernels, plan->panel, heights[steps - 1], error) &&
-        run_trials(planner, &planning, steps, error);
+static bool fill_plan(struct planner *planner, struct plan *plan, struct error *error) {
+    uint64_t began_ns = clock_now_ns();
+    struct planning planning = {.plan = plan,
+                                .deadline_ns = planner->unsliced_rows > BACKEND_PASS_ROWS
+                                                   ? UINT64_MAX
+                                                   : began_ns + PLAN_TIME_MS * 1000000ULL};
+    bool made = trial_open(&planning.trial, planner->gpu, planner->kernels, plan->panel,
+                           plan->steps[plan->step_count - 1].rows, error) &&
+                run_trials(planner, &planning, error);
     trial_close(&planning.trial);
     settle(plan);
+    gpu_note(planner->gpu, "plan %ux%u took %.0f ms", plan->panel.columns, plan->panel.pitch,
+             (double)(clock_now_ns() - began_ns) / 1e6);
     if (!made && error->status == STATUS_OVERLOADED) {
         gpu_note(planner->gpu, "%s; the tile kernel serves what was not timed", error->message);
         return true;
     }
     return made;
+}
+
+/* A plan in which nothing has been timed. */
+static struct plan *blank_plan(const struct planner *planner, struct panel panel) {
+    uint32_t tallest = planner->unsliced_rows > BACKEND_PASS_ROWS
+                           ? planner->unsliced_rows
+                           : MIN(TRIAL_VALUES_MAX / MAX(panel.columns, panel.pitch), BACKEND_PASS_ROWS);
+    size_t count = 1;
+    for (uint32_t rows = height_after(0); rows < tallest; rows = height_after(rows))
+        count++;
+    struct plan *plan = malloc(sizeof *plan + count * sizeof *plan->steps);
+    if (plan == NULL)
+        return NULL;
+    *plan = (struct plan){.panel = panel, .references = 1, .step_count = count};
+    for (size_t i = 0; i < count; i++)
+        plan->steps[i] = (struct step){.rows = height_after(i == 0 ? 0 : plan->steps[i - 1].rows),
+                                       .own.time_us = INFINITY,
+                                       .fastest.time_us = INFINITY};
+    return plan;
 }
 
 bool planner_get(struct planner *planner, struct panel panel, struct plan **plan, struct error *error) {
@@ -200,12 +231,12 @@ bool planner_get(struct planner *planner, struct panel panel, struct plan **plan
             return true;
         }
     }
-    struct plan *fresh = calloc(1, sizeof *fresh);
+    struct plan *fresh = blank_plan(planner, panel);
     if (fresh == NULL)
         return error_set(error, STATUS_OVERLOADED, "out of memory for a plan");
-    *fresh = (struct plan){.panel = panel, .references = 1, .next = planner->plans};
+    fresh->next = planner->plans;
     planner->plans = fresh;
-    if (!make_plan(planner, fresh, error)) {
+    if (!fill_plan(planner, fresh, error)) {
         planner_put(planner, fresh);
         return false;
     }
@@ -220,8 +251,8 @@ void planner_put(struct planner *planner, struct plan *plan) {
     while (*link != plan)
         link = &(*link)->next;
     *link = plan->next;
-    for (size_t step = 0; step < HEIGHTS; step++)
-        library_call_free(plan->calls[step]);
+    for (size_t i = 0; i < plan->step_count; i++)
+        library_call_free(plan->steps[i].call);
     free(plan);
 }
 
@@ -230,40 +261,18 @@ void planner_close(struct planner *planner) {
         (void)cublasLtDestroy(planner->library);
 }
 
-static size_t step_for(uint32_t rows) {
-    size_t step = 0;
-    while (step + 1 < HEIGHTS && heights[step] < rows)
-        step++;
-    return step;
+static const struct step *step_for(const struct plan *plan, uint32_t rows) {
+    size_t i = 0;
+    while (i + 1 < plan->step_count && plan->steps[i].rows < rows)
+        i++;
+    return &plan->steps[i];
 }
 
 const struct method *plan_own(const struct plan *plan, uint32_t rows) {
-    return &plan->own[step_for(rows)].method;
+    return &step_for(plan, rows)->own.method;
 }
 
 const struct method *plan_fastest(const struct plan *plan, uint32_t rows) {
-    return &plan->fastest[step_for(rows)].method;
-}
-
-/* The time for these rows, and the height of the first piece: all of them, or a height that needs no padding.
- */
-static float split(const struct plan *plan, uint32_t rows,
-                   uint32_t *first_rows) { // NOLINT(misc-no-recursion)
-    size_t step = step_for(rows);
-    float whole_us = rows <= heights[step] ? plan->fastest[step].time_us : INFINITY;
-    *first_rows = rows;
-    if (rows <= BACKEND_PASS_ROWS || rows == heights[step])
-        return whole_us;
-    step -= rows < heights[step];
-    uint32_t next_rows = 0;
-    float pieces_us = plan->fastest[step].time_us + split(plan, rows - heights[step], &next_rows);
-    if (pieces_us < whole_us)
-        *first_rows = heights[step];
-    return fminf(whole_us, pieces_us);
-}
-
-uint32_t plan_first_piece(const struct plan *plan, uint32_t rows) {
-    uint32_t first_rows = 0;
-    (void)split(plan, rows, &first_rows);
-    return first_rows;
+    const struct step *step = step_for(plan, rows);
+    return rows <= step->rows ? &step->fastest.method : &step->own.method;
 }

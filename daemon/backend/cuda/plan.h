@@ -30,7 +30,4 @@ void planner_close(struct planner *planner);
 const struct method *plan_own(const struct plan *plan, uint32_t rows);
 const struct method *plan_fastest(const struct plan *plan, uint32_t rows);
 
-/* A batch taller than any pass may be quicker in pieces than padded. Gives the rows of its first piece. */
-uint32_t plan_first_piece(const struct plan *plan, uint32_t rows);
-
 #endif

@@ -5,7 +5,6 @@
 #include "daemon/backend/cuda/buffers.h"
 
 enum {
-    STAGE_K = STAGE_ATOMS * ATOM_K,
     BOARD_BYTES = 16 << 10,
     A_BYTES = 2 << 20,
     RESULTS_BYTES = 2 << 20,

@@ -6,7 +6,7 @@
 enum { LINK_BYTES = 1792 << 10, WEIGHT_BYTES = 176 << 20 };
 static const uint64_t multiplies = 18000000000;
 
-enum { UNSPLIT_BYTES = 1 << 20, SCOUTED_ROWS = 64 };
+enum { DIRECT_BYTES = 512 << 10, UNSPLIT_BYTES = 1 << 20, SCOUTED_ROWS = 64 };
 
 static uint64_t columns_in_time(const struct backend_matrix *matrix, uint32_t rows, uint32_t dense_rows,
                                 uint32_t link_bytes) {
@@ -40,6 +40,10 @@ uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows,
         is_one_slice(matrix, most, link_bytes))
         rows = MIN(rows, round_up(rows / 2, 32));
     return MIN(rows, most);
+}
+
+bool sizing_is_direct(uint32_t rows, uint64_t row_bytes) {
+    return rows * row_bytes <= DIRECT_BYTES;
 }
 
 /* Until a row has a threshold, all of its scores are written out. For many rows that is worth cutting short.

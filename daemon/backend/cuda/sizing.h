@@ -5,10 +5,9 @@
 #include "daemon/backend/cuda/weights.h"
 
 enum {
-    SIZING_DIRECT_BYTES = 512 << 10, /* the most that a kernel writes across the link, given the choice */
-    SIZING_A_BYTES = 6 << 20,        /* the most in a pass's rows of A */
-    SIZING_SLICED_ROWS = 256,        /* the most in a pass of more than one slice */
-    SIZING_VALUES = 256 * 67584,     /* the most rows × columns in a slice */
+    SIZING_A_BYTES = 6 << 20,    /* the most in a pass's rows of A */
+    SIZING_SLICED_ROWS = 256,    /* the most in a pass of more than one slice */
+    SIZING_VALUES = 256 * 67584, /* the most rows × columns in a slice */
 };
 
 enum traffic {
@@ -19,6 +18,9 @@ enum traffic {
 
 uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, enum traffic traffic);
 uint32_t sizing_columns(const struct gpu *gpu, const struct slice *slice);
+
+/* Whether results are few enough for our kernel to write them across the link, given the choice. */
+bool sizing_is_direct(uint32_t rows, uint64_t row_bytes);
 
 /* Whether this slice is a short first one, whose selection the rest of its pass waits for. */
 bool sizing_is_scout(const struct slice *slice);

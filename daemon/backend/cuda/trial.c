@@ -107,25 +107,24 @@ static cudaError_t count_unlike(const struct trial *trial, const struct method *
     return waited != cudaSuccess ? waited : result;
 }
 
-/* Our kernels show their f32 accumulators, where another order changes most values. cuBLASLt is seen only
- * after rounding, which hides all but one difference in a hundred, or in a thousand in bf16, so it shows many
- * more. */
+/* Our kernels show their f32 accumulators, where another order changes most values, and then their rounded
+ * results, which may leave by another way. cuBLASLt is seen only after rounding, which hides all but one
+ * difference in a hundred, or in a thousand in bf16, so it shows many more. */
 bool trial_check(struct trial *trial, const struct method *method, uint32_t rows, bool *same,
                  struct error *error) {
     bool is_library = method->library != NULL;
     uint32_t round_values = rows * trial->panel.columns;
     uint32_t wanted = trial->panel.dtype == DTYPE_BF16 ? 8 * VALUES_TO_COMPARE : VALUES_TO_COMPARE;
     uint32_t rounds = is_library ? divide_up(wanted, round_values) : 1;
-    uint32_t unlike = 1;
+    uint32_t unlike = 0;
     *same = false;
     if (rounds * rows > trial->rows)
         return true;
-    if (!gpu_check(
-            count_unlike(trial, method, rows, rounds, is_library ? OUTPUT_NARROW : OUTPUT_F32, &unlike),
-            "trying a kernel", error))
-        return false;
-    *same = unlike == 0;
-    return true;
+    cudaError_t result = is_library ? cudaSuccess : count_unlike(trial, method, rows, 1, OUTPUT_F32, &unlike);
+    if (result == cudaSuccess && unlike == 0)
+        result = count_unlike(trial, method, rows, rounds, OUTPUT_NARROW, &unlike);
+    *same = result == cudaSuccess && unlike == 0;
+    return gpu_check(result, "trying a kernel", error);
 }
 
 static cudaError_t record(cudaStream_t stream, trial_work *work, void *context, int calls,

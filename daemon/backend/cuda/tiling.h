@@ -1,0 +1,35 @@
+/* How a product is cut into blocks for the kernels that the tensor memory accelerator feeds, and which cuts
+ * are worth timing. Pure functions; any thread. */
+#ifndef DAEMON_BACKEND_CUDA_TILING_H
+#define DAEMON_BACKEND_CUDA_TILING_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum family { FAMILY_TILE, FAMILY_FEW_ROWS, FAMILY_WARPGROUP };
+
+/* Suits a batch of any height: the rows are shared evenly between `row_blocks`, or more if they do not fit.
+ */
+struct cut {
+    enum family family;
+    uint32_t row_blocks, block_columns;
+};
+
+struct tiling {
+    uint32_t row_blocks, column_blocks; /* the grid */
+    uint32_t block_rows, block_columns;
+    uint32_t warp_rows; /* for few-rows */
+    uint32_t readers;   /* warps that multiply */
+    uint32_t stage_atoms, stage_bytes;
+};
+
+struct tiling tiling_of(struct cut cut, uint32_t rows, uint32_t columns, uint32_t sms, bool is_linked);
+
+enum { TILING_CUTS_MAX = 3 };
+
+/* The cuts that should be quickest, best first. There may be none for few-rows. */
+size_t tiling_cuts(enum family family, uint32_t rows, uint32_t columns, uint32_t sms,
+                   struct cut cuts[TILING_CUTS_MAX]);
+
+#endif
