@@ -1,3 +1,6 @@
+add_executable(flood flood.c flood_caller.c)
+target_link_libraries(flood PRIVATE timing Threads::Threads)
+
 if(MATMULD_HAVE_CUDA)
   add_executable(cublas_peer cublas_peer.c cublas_trip.c)
   target_link_libraries(cublas_peer PRIVATE timing CUDA::cublasLt CUDA::cudart_static stdc++)

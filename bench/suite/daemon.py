@@ -18,6 +18,12 @@ from suite.programs import BenchError, built
 Matrices = dict[str, dict[str, Any]]
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port: int = placeholder.getsockname()[1]
+    return port
+
+
 class Daemon:
     def __init__(self, matrices: Matrices, options: dict[str, Any], log: Path) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="matmuld-bench-")

@@ -2,10 +2,10 @@
 
 import contextlib
 import http.client
-import socket
 import time
 from collections.abc import Iterator
 
+from suite.daemon import free_port
 from suite.figures import Figure, at_most
 from suite.programs import output_of, started
 from suite.scale import shape_text
@@ -25,8 +25,7 @@ def ask(port: int) -> tuple[int, float]:
 
 def health(session: Session) -> Iterator[Figure]:
     session.stop()
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
+    port = free_port()
     matrices = session.reference | {"tall": {"random": shape_text(session.scale.vocabulary)}}
     daemon = session.new_daemon(matrices, http={"listen": f"127.0.0.1:{port}"})
     try:
