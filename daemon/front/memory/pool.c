@@ -42,6 +42,7 @@ struct pool {
     struct pool_waiter *waiters, **waiters_end;
     uint64_t taken_bytes, mapped_bytes; /* of the slabs in the list */
     uint64_t expected_bytes, crowded_until_ms;
+    uint64_t scrap_bytes; /* free at the last failure to take a chunk, but in pieces too small for it */
     uv_timer_t sweep;
     bool closing;
     size_t holders; /* the timer, and every slab still mapped */
@@ -213,8 +214,10 @@ bool pool_take(struct pool *pool, size_t bytes, struct buffer_ref *chunk, struct
     }
     /* A chunk that would leave much of a slab unusable gets one of its own size. */
     slab = grow(pool, bytes > pool->slab_bytes / 4 ? pages * POOL_PAGE_BYTES : pool->slab_bytes, error);
-    if (slab == NULL)
+    if (slab == NULL) {
         note_crowding(pool);
+        pool->scrap_bytes = least(pool->mapped_bytes - pool->taken_bytes, pool->mapped_bytes / 8);
+    }
     return slab != NULL && take_from(slab, pages, chunk);
 }
 
@@ -230,10 +233,12 @@ void pool_give(struct buffer_ref chunk, size_t bytes) {
     retire_when_due(slab);
 }
 
-/* What is free in the slabs, and the whole slabs that the budget would allow. */
+/* What is free in the slabs, and the whole slabs that the budget would allow. Counting the scraps would let
+ * in one request too many, to be dropped when most of it has been read, and then the next. */
 static uint64_t room_bytes(const struct pool *pool) {
     uint64_t slabs = budget_room_bytes(pool->budget) / pool->slab_bytes;
-    return pool->mapped_bytes - pool->taken_bytes + slabs * pool->slab_bytes;
+    uint64_t free_bytes = pool->mapped_bytes - pool->taken_bytes + slabs * pool->slab_bytes;
+    return free_bytes - least(pool->scrap_bytes, free_bytes);
 }
 
 /* Sizes that were merely declared neither start a crowding, nor prolong one, nor claim the last quarter. */
