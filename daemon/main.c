@@ -148,6 +148,7 @@ static bool start_loop(struct daemon *daemon, struct error *error) {
         return error_set(error, STATUS_OVERLOADED, "no memory for the registry");
     service->view.registry = service->registry;
     budget_init(&service->budget, options->limits.memory_bytes, options->limits.region_bytes);
+    discard_queue_open(&service->discards, service);
     service_set_status(service, HEALTH_STARTING, "opening the %s backend", options->backend);
 
     static const int numbers[COUNT_OF(daemon->signals)] = {SIGTERM, SIGINT, SIGHUP};
@@ -294,6 +295,7 @@ static void close_loop(struct daemon *daemon) {
         (void)signal(number, SIG_IGN); /* closing restored the default, which would spoil the exit status */
     }
     uv_close((uv_handle_t *)&daemon->deadline, NULL);
+    discard_queue_close(&daemon->service.discards);
     mailbox_close(daemon->service.mailbox);
     while (uv_run(&daemon->loop, UV_RUN_DEFAULT) != 0) {
     }

@@ -4,6 +4,7 @@
 
 #include <uv.h>
 
+#include "daemon/front/discard/discard.h"
 #include "daemon/front/mailbox.h"
 #include "daemon/front/memory/pool.h"
 
@@ -20,6 +21,7 @@ struct service {
     struct registry *registry;
     struct registry_view view; /* the loop's own; its catalog is empty until the first load ends */
     struct budget budget;
+    struct discard_queue discards;
     struct mailbox *mailbox;
     struct server *server;
     struct rings *rings;

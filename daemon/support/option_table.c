@@ -55,6 +55,8 @@ const struct option_row option_table[] = {
      .help = "Connections to the socket. The next is refused as overloaded."},
     {OPTION(limits.stall_ms, INTEGER), .initial = "30000", .min = 1, .max = DAY_MS,
      .help = "How long a client may stop in the middle of a frame or a reply."},
+    {OPTION(limits.skip_percent, INTEGER), .initial = "4", .min = 1, .max = 100,
+     .help = "The share of the daemon's cores for skipping refused payloads, while it has accepted work."},
     {OPTION(limits.drain_ms, INTEGER), .initial = "10000", .max = DAY_MS,
      .help = "How long a stop waits for clients to read their replies."},
     {OPTION(http.listen, TEXT), .help = "HOST:PORT for health, metrics and KServe. HTTP is off without it."},

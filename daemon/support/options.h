@@ -38,7 +38,7 @@ struct options {
     } batch;
     struct option_limits {
         uint64_t line_bytes, tensor_bytes, memory_bytes, region_bytes, regions;
-        uint64_t pipeline_requests, pipeline_bytes, connections, stall_ms, drain_ms;
+        uint64_t pipeline_requests, pipeline_bytes, connections, stall_ms, drain_ms, skip_percent;
     } limits;
     struct {
         char listen[OPTION_TEXT_BYTES]; /* HOST:PORT, as given */

@@ -1,8 +1,11 @@
 #include "daemon/front/http/http.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "daemon/front/http/acceptor.h"
+#include "daemon/front/http/leftover.h"
 #include "daemon/front/http/routes.h"
 #include "proto/arithmetic.h"
 
@@ -55,6 +58,7 @@ static void on_sweep(uv_timer_t *timer) {
     struct http *http = CONTAINER_OF(timer, struct http, sweep);
     for (struct list_node *node = http->site.visits.first; node != NULL; node = node->next)
         visit_inspect(visit_at(node));
+    leftovers_inspect(&http->site);
     if (http->site.connections == 0)
         uv_timer_stop(timer);
 }
@@ -66,9 +70,12 @@ static void start_sweep(struct http *http) {
         uv_timer_start(&http->sweep, on_sweep, period_ms, period_ms);
 }
 
-/* Closes the connection that has been quiet for longest, short of losing an accepted request. */
+/* Closes a connection that has had its refusal, or else the one that has been quiet for longest, short of
+ * losing an accepted request. */
 static void make_room(struct acceptor *acceptor) {
     struct http *http = CONTAINER_OF(acceptor, struct http, acceptor);
+    if (leftovers_close_oldest(&http->site))
+        return;
     for (struct list_node *node = http->site.visits.first; node != NULL; node = node->next) {
         struct visit *visit = visit_at(node);
         if (!visit->closing && !visit->turn.accepted && !visit->turn.paused) {
@@ -89,6 +96,16 @@ static void on_accepted(struct acceptor *acceptor, int fd, const struct sockaddr
     start_sweep(http);
 }
 
+static void adopt(struct site *site, int fd) {
+    struct http *http = CONTAINER_OF(site, struct http, site);
+    struct sockaddr_storage peer;
+    socklen_t bytes = sizeof peer;
+    if (getpeername(fd, (struct sockaddr *)&peer, &bytes) == 0)
+        on_accepted(&http->acceptor, fd, (struct sockaddr *)&peer, bytes);
+    else
+        close(fd);
+}
+
 static void on_connection(void *context, struct MHD_Connection *connection, void **slot,
                           enum MHD_ConnectionNotificationCode event) {
     struct site *site = context;
@@ -102,6 +119,9 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
         *slot = visit;
     } else if (*slot != NULL) {
         struct visit *visit = *slot;
+        if (!visit->taken_over)
+            (void)shutdown(visit_descriptor(visit),
+                           SHUT_WR); /* as the library would, but for MHD_USE_TURBO */
         visit_finish(visit);
         list_remove(&site->visits, &visit->in_site);
         site->connections--;
@@ -109,10 +129,15 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
     }
 }
 
+static bool keeps_alive(const struct visit *visit, const char *version) {
+    const char *wish = visit_header(visit, MHD_HTTP_HEADER_CONNECTION);
+    return strcmp(version, MHD_HTTP_VERSION_1_1) == 0 && (wish == NULL || strcasestr(wish, "close") == NULL);
+}
+
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *path,
                                   const char *method, const char *version, const char *bytes, size_t *count,
                                   void **slot) {
-    (void)context, (void)version;
+    (void)context;
     if (*slot != NULL)
         return visit_advance(*slot, bytes, count) ? MHD_YES : MHD_NO;
     struct visit *visit =
@@ -120,7 +145,10 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
     if (visit == NULL)
         return MHD_NO;
     *slot = visit;
-    visit->turn = (struct visit_turn){.begun = true, .body_limit_bytes = SKIPPED_BODY_BYTES};
+    visit->turn = (struct visit_turn){.begun = true,
+                                      .keep_alive = keeps_alive(visit, version),
+                                      .may_answer_early = strcmp(method, MHD_HTTP_METHOD_POST) == 0,
+                                      .body_limit_bytes = SKIPPED_BODY_BYTES};
     visit_note_progress(visit);
     routes_dispatch(visit, method, path);
     return visit_begin_body(visit) ? MHD_YES : MHD_NO;
@@ -136,11 +164,13 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
 
 static bool start_library(struct http *http, struct error *error) {
     uv_loop_t *loop = http->site.service->loop;
-    http->library = MHD_start_daemon(
-        MHD_USE_EPOLL | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL, on_request, NULL,
-        MHD_OPTION_NOTIFY_CONNECTION, on_connection, &http->site, MHD_OPTION_NOTIFY_COMPLETED, on_completed,
-        NULL, MHD_OPTION_CONNECTION_LIMIT, 2U * HTTP_CONNECTIONS_MAX, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
-        (size_t)CONNECTION_BYTES, MHD_OPTION_END);
+    /* Without MHD_USE_TURBO it shuts a socket down as it closes it, which would end a leftover's copy too. */
+    http->library =
+        MHD_start_daemon(MHD_USE_EPOLL | MHD_USE_TURBO | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME,
+                         0, NULL, NULL, on_request, NULL, MHD_OPTION_NOTIFY_CONNECTION, on_connection,
+                         &http->site, MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL,
+                         MHD_OPTION_CONNECTION_LIMIT, 2U * HTTP_CONNECTIONS_MAX,
+                         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES, MHD_OPTION_END);
     if (http->library == NULL)
         return error_set(error, STATUS_BAD_REQUEST, "libmicrohttpd %s did not start", MHD_get_version());
     int fd = MHD_get_daemon_info(http->library, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;
@@ -164,7 +194,7 @@ bool http_start(struct service *service, struct http **started, struct error *er
     struct http *http = calloc(1, sizeof *http);
     if (http == NULL)
         return error_set(error, STATUS_OVERLOADED, "no memory for the HTTP server");
-    http->site = (struct site){.service = service, .wake = wake};
+    http->site = (struct site){.service = service, .wake = wake, .adopt = adopt};
     http->acceptor = (struct acceptor){.accepted = on_accepted, .starved = make_room, .fd = -1};
     if (!endpoint_configure(&http->site.endpoint, service->options, error) || !start_library(http, error)) {
         free(http);
@@ -196,6 +226,8 @@ void http_stop(struct http *http) {
     struct error error;
     (void)error_set(&error, STATUS_UNAVAILABLE, "the daemon has stopped");
     http_fail(http, &error); /* the library must have no suspended connection */
+    while (leftovers_close_oldest(&http->site)) {
+    }
     if (http->acceptor.fd >= 0)
         acceptor_close(&http->acceptor);
     uv_close((uv_handle_t *)&http->poll, on_closed);
@@ -206,7 +238,7 @@ void http_stop(struct http *http) {
 }
 
 bool http_is_idle(const struct http *http) {
-    return http->closed && http->site.products == 0;
+    return http->closed && http->site.products == 0 && http->site.unfreed_leftovers == 0;
 }
 
 void http_free(struct http *http) {

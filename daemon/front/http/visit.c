@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/front/http/leftover.h"
 #include "proto/arithmetic.h"
 
 enum {
@@ -160,6 +161,8 @@ void visit_reply_error(struct visit *visit, unsigned code, const struct error *e
     (void)log_escape(error->message, message, sizeof message);
     char *text = dump(json_pack("{s:s, s:s, s:b}", "error", message, "code", status_name(error->status),
                                 "retry", status_worth_retry(error->status)));
+    if (visit->turn.code == 0)
+        visit->turn.overloaded = error->status == STATUS_OVERLOADED && text != NULL;
     visit_reply(visit, code != 0 ? code : code_for(error->status), "application/json",
                 (struct reply_body){.text = text, .text_bytes = text != NULL ? strlen(text) : 0});
 }
@@ -184,6 +187,21 @@ bool visit_begin_body(struct visit *visit) {
     return true;
 }
 
+/* After a piece of the body. If more is to come, the library has read nothing beyond that piece. */
+static bool answer_early(struct visit *visit) {
+    const struct visit_turn *turn = &visit->turn;
+    uint64_t body_bytes = turn->body_limit_bytes;
+    bool exact = visit_header(visit, MHD_HTTP_HEADER_TRANSFER_ENCODING) == NULL &&
+                 visit_header_count(visit, MHD_HTTP_HEADER_CONTENT_LENGTH, &body_bytes);
+    /* A body in chunks loses its connection this way, so it must first prove to be long. */
+    if (body_bytes <= turn->received_bytes + DISCARD_LEAST_BYTES ||
+        (!exact && turn->received_bytes <= DISCARD_LEAST_BYTES))
+        return false;
+    visit->taken_over = leftover_take_over(visit, body_bytes - turn->received_bytes, exact);
+    visit->closing |= visit->taken_over;
+    return visit->taken_over;
+}
+
 bool visit_advance(struct visit *visit, const char *bytes, size_t *count) {
     struct visit_turn *turn = &visit->turn;
     if (*count > 0) {
@@ -191,6 +209,8 @@ bool visit_advance(struct visit *visit, const char *bytes, size_t *count) {
         *count -= taken;
         turn->received_bytes += taken;
         count_bytes(visit, taken);
+        if (turn->overloaded && turn->may_answer_early && *count == 0 && answer_early(visit))
+            return false;
         return turn->paused || turn->received_bytes <= turn->body_limit_bytes;
     }
     if (turn->code == 0)
@@ -212,23 +232,23 @@ void visit_finish(struct visit *visit) {
     *turn = (struct visit_turn){0};
 }
 
-static int descriptor_of(const struct visit *visit) {
+int visit_descriptor(const struct visit *visit) {
     return MHD_get_connection_info(visit->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
 }
 
 void visit_hang_up(struct visit *visit) {
     visit->closing = true;
-    (void)shutdown(descriptor_of(visit), SHUT_RDWR);
+    (void)shutdown(visit_descriptor(visit), SHUT_RDWR);
 }
 
 void visit_inspect(struct visit *visit) {
     const struct visit_turn *turn = &visit->turn;
     const struct service *service = visit->site->service;
-    if (turn->paused)
+    if (turn->paused || visit->taken_over)
         return;
     /* libmicrohttpd's epoll is edge-triggered and it stops at a short read, so it misses an end of file that
      * came with the last bytes. A shutdown makes a new edge. */
-    struct pollfd peer = {.fd = descriptor_of(visit), .events = POLLRDHUP};
+    struct pollfd peer = {.fd = visit_descriptor(visit), .events = POLLRDHUP};
     if (poll(&peer, 1, 0) > 0)
         (void)shutdown(peer.fd, SHUT_RD);
     if (turn->begun && !visit->closing &&

@@ -14,12 +14,16 @@
 struct site {
     struct service *service;
     struct endpoint endpoint;
-    struct list visits; /* the one that has been quiet for longest comes first */
-    size_t connections;
+    struct list visits;    /* the one that has been quiet for longest comes first */
+    struct list leftovers; /* oldest first */
+    size_t connections;    /* those in both lists */
+    size_t unfreed_leftovers;
     size_t products; /* infer requests, which may outlive their visits */
     size_t accepted; /* visits whose product is accepted and not yet wholly answered */
     /* Has libmicrohttpd run soon. */
     void (*wake)(struct site *);
+    /* Gives it a socket that is between two requests. */
+    void (*adopt)(struct site *, int fd);
 };
 
 struct body_reader {
@@ -42,9 +46,13 @@ struct visit {
     struct MHD_Connection *connection;
     struct list_node in_site;
     bool closing;
+    bool taken_over; /* its socket lives on in a leftover */
 
     struct visit_turn {
         bool begun, paused, accepted, queued;
+        bool keep_alive;       /* the client expects to use the connection again */
+        bool may_answer_early; /* it is a POST, so its reply has a body */
+        bool overloaded;       /* that is its reply, which need not wait for the rest of the body */
         struct body_reader *reader;
         uint64_t body_limit_bytes; /* a longer body is not even skipped */
         uint64_t received_bytes;
@@ -84,6 +92,7 @@ void visit_add_header(struct visit *visit, const char *name, const char *value);
 bool visit_advance(struct visit *visit, const char *bytes, size_t *count);
 /* Once the route has seen the headers. Replies now if the body is better left unsent. False closes. */
 bool visit_begin_body(struct visit *visit);
+int visit_descriptor(const struct visit *visit);
 void visit_note_progress(struct visit *visit);
 /* Ends the request, and leaves the visit ready for the next. */
 void visit_finish(struct visit *visit);

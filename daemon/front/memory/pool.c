@@ -241,6 +241,10 @@ static uint64_t room_bytes(const struct pool *pool) {
     return free_bytes - least(pool->scrap_bytes, free_bytes);
 }
 
+bool pool_is_busy(const struct pool *pool) {
+    return pool->taken_bytes + pool->expected_bytes >= pool->budget->memory_bytes / 4;
+}
+
 /* Sizes that were merely declared neither start a crowding, nor prolong one, nor claim the last quarter. */
 bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error) {
     uint64_t limit = pool->budget->memory_bytes;

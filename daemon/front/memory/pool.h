@@ -38,6 +38,9 @@ MUST_CHECK bool pool_expect(struct pool *pool, uint64_t bytes, struct error *err
 /* So many of the expected bytes have been taken, or never will be. */
 void pool_forget(struct pool *pool, uint64_t bytes);
 
+/* Whether requests under way hold or expect a good part of the memory. */
+bool pool_is_busy(const struct pool *pool);
+
 enum pool_state { POOL_REGISTERED, POOL_REGISTERING, POOL_REFUSED };
 
 /* Whether the device can use this chunk yet. With POOL_REFUSED, `error` says why it never will. */

@@ -40,9 +40,7 @@ static void close_now(struct connection *connection) {
     atomic_store(&connection->flow.cancelled, true);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     uv_close((uv_handle_t *)&connection->timer, on_handle_closed);
-    if (connection->reader.discarding)
-        shutdown(connection->fd, SHUT_RDWR);
-    else
+    if (!connection->reader.discard.active)
         close(connection->fd);
     roster_remove(connection);
 
@@ -57,7 +55,7 @@ static void close_now(struct connection *connection) {
 
 static bool wants_input(const struct connection *connection) {
     const struct reader *reader = &connection->reader;
-    return !reader->at_end && reader->parsing == NULL && !reader->discarding &&
+    return !reader->at_end && reader->parsing == NULL && !reader->discard.active &&
            (reader->finished || reader_may_advance(connection));
 }
 
@@ -169,7 +167,7 @@ static void check_stall(struct connection *connection) {
     connection->write_blocked = false;
     advance(connection);
     uint64_t stall_ms = connection->service->options->limits.stall_ms;
-    if (connection->closed || connection->reader.discarding || connection->deadline != DEADLINE_STALL ||
+    if (connection->closed || connection->reader.discard.active || connection->deadline != DEADLINE_STALL ||
         watch_clock(connection) < stall_ms)
         return;
     log_line(LEVEL_WARNING, "closing a client that stalled in a %s for limits.stall_ms (%" PRIu64 ")",

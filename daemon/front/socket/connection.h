@@ -7,7 +7,7 @@
 #include "daemon/front/socket/exchange.h"
 #include "daemon/front/socket/reader.h"
 #include "daemon/front/socket/roster.h"
-#include "daemon/front/socket/stall.h"
+#include "daemon/front/stall.h"
 
 /* The requests whose replies have not wholly left, oldest first. */
 struct exchange_queue {

@@ -169,6 +169,7 @@ void exchange_fail(struct exchange *exchange, const struct error *error) {
     line->bytes = exchange->id_bytes;
     text_add_failure(line, error);
 
+    exchange->overloaded = error->status == STATUS_OVERLOADED;
     exchange->result_bytes = 0;
     exchange_close_fds(exchange);
     if (!exchange->away)

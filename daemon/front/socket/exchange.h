@@ -33,6 +33,7 @@ struct exchange {
     enum budget_account account;
 
     bool queued, answered;
+    bool overloaded;    /* that is its answer, which need not wait for the rest of its frame */
     bool away;          /* another thread, or the pool, will call back */
     bool awaits_device; /* a lost device fails it at once, though it is away */
     bool accepted;      /* a drain waits for its reply */

@@ -9,15 +9,13 @@
 
 #include "daemon/front/json/document.h"
 #include "daemon/front/socket/connection.h"
-#include "daemon/front/socket/discard.h"
 #include "daemon/front/socket/ops.h"
 #include "proto/arithmetic.h"
 #include "proto/frame_outline.h"
 
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
-    SKIP_BYTES = 128 << 10,  /* more of a refused payload is dropped by a worker, and not by the loop */
-    HEADER_BYTES = 1024,     /* read first after that, as the next payload may well be refused too */
+    HEADER_BYTES = 1024,     /* read first after a discard, as the next payload may well be refused too */
     TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
     UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
 };
@@ -39,24 +37,33 @@ static const struct option_limits *limits_of(const struct connection *connection
     return &connection->service->options->limits;
 }
 
+static bool is_in_payload(const struct reader *reader) {
+    return reader->current != NULL || reader->payload_left_bytes > 0;
+}
+
+static bool is_payload_wanted(const struct reader *reader) {
+    return reader->current != NULL && !reader->current->answered;
+}
+
 bool reader_may_advance(const struct connection *connection) {
     const struct reader *reader = &connection->reader;
     const struct exchange_queue *queue = &connection->queue;
     if (reader->finished || reader->parsing != NULL || reader->blocker != NULL)
         return false;
-    return reader->current != NULL ||
+    return is_in_payload(reader) ||
            (!reader->short_of_memory && queue->count < limits_of(connection)->pipeline_requests &&
             queue->bytes < limits_of(connection)->pipeline_bytes && queue->fd_count < UNSENT_FDS_MAX);
 }
 
 bool reader_is_mid_frame(const struct reader *reader) {
-    return reader->current != NULL || reader->skipping != NULL || read_buffer_bytes(&reader->buffer) > 0;
+    return is_in_payload(reader) || reader->skipping != NULL || read_buffer_bytes(&reader->buffer) > 0;
 }
 
 void reader_abort(struct connection *connection, const struct error *error) {
     struct reader *reader = &connection->reader;
     struct exchange *exchange = reader->current != NULL ? reader->current : exchange_create(connection);
     reader->current = NULL;
+    reader->payload_left_bytes = 0;
     reader->finished = true;
     if (exchange != NULL)
         exchange_refuse(exchange, error);
@@ -67,7 +74,7 @@ static void finish_frame(struct connection *connection) {
     struct exchange *exchange = connection->reader.current;
     connection->reader.current = NULL;
     stall_note_frame(&connection->stall);
-    if (!exchange->answered)
+    if (exchange != NULL && !exchange->answered)
         exchange->accept(exchange);
 }
 
@@ -106,7 +113,7 @@ static void begin_frame(struct connection *connection, struct line *line, size_t
 /* Where the payload's next `bytes` go; false if they are to be dropped. */
 static bool reserve_payload(struct reader *reader, size_t bytes, size_t *offset) {
     struct exchange *exchange = reader->current;
-    if (exchange->answered)
+    if (!is_payload_wanted(reader))
         return false;
     struct error error;
     *offset = exchange->payload.bytes - reader->payload_left_bytes;
@@ -239,7 +246,7 @@ static void reach_end(struct connection *connection) {
     struct reader *reader = &connection->reader;
     size_t bytes = read_buffer_bytes(&reader->buffer);
     struct error error;
-    if (reader->current != NULL) {
+    if (is_in_payload(reader)) {
         error_set(&error, STATUS_BAD_FRAME,
                   "the frame is cut short: %" PRIu64 " bytes of its payload never came",
                   reader->payload_left_bytes);
@@ -252,12 +259,20 @@ static void reach_end(struct connection *connection) {
     reader->finished = true;
 }
 
+/* `overloaded` leaves at once, since its client could be trying elsewhere. If the frame then breaks off, that
+ * is an error of the connection's, with no id. Any other refusal waits, and would give way to that error. */
+static void answer_early(struct reader *reader) {
+    if (reader->current != NULL && reader->current->overloaded)
+        reader->current = NULL;
+}
+
 void reader_advance(struct connection *connection) {
     struct reader *reader = &connection->reader;
     int steps = 0;
     while (steps < TURN_STEPS && reader_may_advance(connection) &&
-           (reader->current != NULL ? take_payload(connection) : take_line(connection)))
+           (is_in_payload(reader) ? take_payload(connection) : take_line(connection)))
         steps++;
+    answer_early(reader);
     reader->yielded = steps == TURN_STEPS;
     if (reader->yielded)
         connection_schedule(connection);
@@ -290,15 +305,15 @@ static bool find_direct_room(struct reader *reader, struct iovec *room) {
     return true;
 }
 
-static void on_discarded(void *context, uint64_t bytes, bool at_end) {
-    struct connection *connection = context;
-    connection->reader.discarding = false;
-    connection->reader.at_end = at_end;
+static void on_discarded(struct discard *discard) {
+    struct connection *connection = CONTAINER_OF(discard, struct connection, reader.discard);
+    connection->reader.at_end = discard->at_end;
     if (connection->closed) {
         close(connection->fd);
     } else if (!connection->reader.finished) {
-        stall_note_bytes(&connection->stall, bytes);
-        count_payload(connection, bytes);
+        stall_excuse(&connection->stall, discard->waited_ms, uv_now(connection->service->loop));
+        stall_note_bytes(&connection->stall, discard->dropped_bytes);
+        count_payload(connection, discard->dropped_bytes);
     }
     connection_schedule(connection);
     connection_drop_holder(connection);
@@ -306,14 +321,15 @@ static void on_discarded(void *context, uint64_t bytes, bool at_end) {
 
 static bool start_discarding(struct connection *connection) {
     struct reader *reader = &connection->reader;
-    if (reader->current == NULL || !reader->current->answered || reader->payload_left_bytes <= SKIP_BYTES ||
+    if (is_payload_wanted(reader) || reader->payload_left_bytes <= DISCARD_LEAST_BYTES ||
         read_buffer_bytes(&reader->buffer) > 0)
         return false;
-    reader->discarding = discard_start(&connection->roster->discards, connection->service->loop,
-                                       connection->fd, reader->payload_left_bytes, on_discarded, connection);
-    connection->holders += reader->discarding;
+    reader->discard.done = on_discarded;
+    discard_start(&reader->discard, &connection->service->discards, connection->fd,
+                  reader->payload_left_bytes);
+    connection->holders++;
     reader->was_refused = true;
-    return reader->discarding;
+    return true;
 }
 
 bool reader_receive(struct connection *connection) {
@@ -327,7 +343,7 @@ bool reader_receive(struct connection *connection) {
         pool_make_way(connection->service->pool, reader->buffer.capacity);
     if (!direct && !read_buffer_room(&reader->buffer, &room, &error))
         return start_skipping(reader, &error);
-    if (!direct && reader->was_refused && reader->current == NULL) {
+    if (!direct && reader->was_refused && !is_in_payload(reader)) {
         room.iov_len = least(room.iov_len, HEADER_BYTES);
         reader->was_refused = false;
     }
@@ -347,8 +363,13 @@ bool reader_receive(struct connection *connection) {
 }
 
 void reader_close(struct connection *connection) {
-    connection->reader.finished = true;
-    connection->reader.current = connection->reader.blocker = NULL;
+    struct reader *reader = &connection->reader;
+    reader->finished = true;
+    reader->current = reader->blocker = NULL;
+    bool was_discarding = reader->discard.active;
+    discard_cancel(&reader->discard);
+    if (was_discarding && !reader->discard.active)
+        connection_drop_holder(connection); /* never the last: its handles are still open */
 }
 
 void reader_release(struct reader *reader) {

@@ -2,6 +2,7 @@
 #ifndef DAEMON_FRONT_SOCKET_READER_H
 #define DAEMON_FRONT_SOCKET_READER_H
 
+#include "daemon/front/discard/discard.h"
 #include "daemon/front/socket/line_memo.h"
 #include "daemon/front/socket/read_buffer.h"
 
@@ -10,12 +11,12 @@ struct connection;
 struct reader {
     struct read_buffer buffer;
     struct line_memo memo;
-    struct exchange *current;    /* its frame is not wholly read, so it is not answered yet */
-    uint64_t payload_left_bytes; /* of that frame */
+    struct exchange *current;    /* its frame is not wholly read, so its reply cannot leave yet */
+    uint64_t payload_left_bytes; /* of that frame, or with no `current` of one that was answered early */
     struct exchange *blocker;    /* the next frame waits until this is answered */
     struct long_line *parsing;   /* a worker is reading the buffer */
     struct lost_line *skipping;  /* the line that is coming found no memory */
-    bool discarding;             /* a worker is reading the socket, which so cannot be closed yet */
+    struct discard discard;      /* while active it has the socket, which so cannot be closed yet */
     bool was_refused;            /* and no frame has been read since */
     bool short_of_memory;        /* the next frame waits until a reply has left */
     bool yielded;                /* its turn ended, perhaps with whole frames still in the buffer */

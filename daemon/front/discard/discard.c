@@ -1,0 +1,127 @@
+#include "daemon/front/discard/discard.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include "daemon/backend/cpu/pool.h"
+#include "daemon/front/discard/sink.h"
+#include "daemon/front/service.h"
+#include "proto/clock.h"
+
+enum {
+    WORKERS_MAX = 2, /* leaves the rest of libuv's four to long JSON */
+    TURN_NS = 5000000,
+    BURST_NS = 20000000, /* a refusal now and then is not held back at all */
+    LOOP_NS = 50000,     /* what a turn costs the loop, roughly */
+    RECHECK_MS = 2,      /* whether accepted work still needs the cores */
+    GRACE_MS = 2,        /* in which a client that has seen its refusal may hang up, and spare us the rest */
+    REFILL_MS = 1,       /* waited for a client to fill the socket again, once it has filled it at all */
+    FILLED_BYTES = 64 << 10,
+};
+
+static uint64_t thread_time_ns(void) {
+    struct timespec time = {0};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return (uint64_t)time.tv_sec * 1000000000U + (uint64_t)time.tv_nsec;
+}
+
+static bool more_comes(const struct discard *job) {
+    return job->dropped_bytes >= FILLED_BYTES &&
+           poll(&(struct pollfd){.fd = job->fd, .events = POLLIN}, 1, REFILL_MS) > 0;
+}
+
+static void drop_on_worker(uv_work_t *work) {
+    struct discard *job = CONTAINER_OF(work, struct discard, work);
+    struct sink sink = {0};
+    uint64_t began_ns = thread_time_ns(), end_ns = clock_now_ns() + TURN_NS;
+    do {
+        ssize_t got = sink_drop(&sink, job->fd, job->wanted_bytes - job->dropped_bytes);
+        if (got > 0)
+            job->dropped_bytes += (uint64_t)got;
+        else if (got == 0 || (errno != EAGAIN && errno != EINTR))
+            job->at_end = true;
+        else if (!more_comes(job))
+            break;
+    } while (!job->at_end && job->dropped_bytes < job->wanted_bytes && clock_now_ns() < end_ns);
+    sink_close(&sink);
+    job->spent_ns = thread_time_ns() - began_ns;
+}
+
+/* When this is false, finishing a skip is the way to more work: its client's next request will be let in. */
+static bool has_accepted_work(const struct service *service, uint64_t now_ns) {
+    return (service->pool != NULL && pool_is_busy(service->pool)) ||
+           (service->status == HEALTH_READY && engine_vitals(service->engine, now_ns).slice_age_ns > 0);
+}
+
+static void on_dropped(uv_work_t *work, int status);
+static void on_pause_over(uv_timer_t *pause);
+
+static void run_due(struct discard_queue *queue) {
+    uv_loop_t *loop = queue->service->loop;
+    while (queue->waiting.first != NULL && queue->running < WORKERS_MAX) {
+        struct discard *job = CONTAINER_OF(queue->waiting.first, struct discard, in_queue);
+        job->waited_ms = uv_now(loop) - job->queued_ms;
+        uint64_t now_ns = clock_now_ns();
+        bool charged = has_accepted_work(queue->service, now_ns);
+        if (charged && (job->waited_ms < GRACE_MS || !allowance_is_left(&queue->allowance, now_ns))) {
+            if (!uv_is_active((uv_handle_t *)&queue->pause))
+                uv_timer_start(&queue->pause, on_pause_over, RECHECK_MS, 0);
+            return;
+        }
+        list_remove(&queue->waiting, &job->in_queue);
+        job->running = true;
+        job->charged = charged;
+        queue->running++;
+        uv_queue_work(loop, &job->work, drop_on_worker, on_dropped);
+    }
+}
+
+static void on_pause_over(uv_timer_t *pause) {
+    run_due(CONTAINER_OF(pause, struct discard_queue, pause));
+}
+
+static void on_dropped(uv_work_t *work, int status) {
+    (void)status;
+    struct discard *job = CONTAINER_OF(work, struct discard, work);
+    struct discard_queue *queue = job->queue;
+    if (job->charged)
+        allowance_spend(&queue->allowance, job->spent_ns + LOOP_NS, clock_now_ns());
+    queue->running--;
+    job->active = false;
+    job->done(job);
+    run_due(queue);
+}
+
+void discard_start(struct discard *job, struct discard_queue *queue, int fd, uint64_t bytes) {
+    *job = (struct discard){.done = job->done,
+                            .active = true,
+                            .queue = queue,
+                            .fd = fd,
+                            .wanted_bytes = bytes,
+                            .queued_ms = uv_now(queue->service->loop)};
+    list_append(&queue->waiting, &job->in_queue);
+    run_due(queue);
+}
+
+void discard_cancel(struct discard *job) {
+    if (!job->active)
+        return;
+    if (job->running) {
+        shutdown(job->fd, SHUT_RDWR);
+        return;
+    }
+    list_remove(&job->queue->waiting, &job->in_queue);
+    job->active = false;
+}
+
+void discard_queue_open(struct discard_queue *queue, struct service *service) {
+    uint64_t percent = service->options->limits.skip_percent * cpu_pool_cores();
+    *queue =
+        (struct discard_queue){.service = service, .allowance = {.percent = percent, .burst_ns = BURST_NS}};
+    uv_timer_init(service->loop, &queue->pause);
+}
+
+void discard_queue_close(struct discard_queue *queue) {
+    uv_close((uv_handle_t *)&queue->pause, NULL);
+}

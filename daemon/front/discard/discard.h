@@ -1,0 +1,53 @@
+/* Reads and drops refused payloads on libuv's workers, for the socket and for HTTP. In an overload most bytes
+ * that arrive are of this kind. So while accepted work is under way, dropping them gets only
+ * limits.skip_percent of the cores, which also holds back senders that try again at once. Payloads take
+ * turns, first come first served, so each goes on. Called, and calls back, on the loop thread. */
+#ifndef DAEMON_FRONT_DISCARD_DISCARD_H
+#define DAEMON_FRONT_DISCARD_DISCARD_H
+
+#include <uv.h>
+
+#include "daemon/core/list.h"
+#include "daemon/front/discard/allowance.h"
+
+enum { DISCARD_LEAST_BYTES = 128 << 10 }; /* fewer cost the loop less to drop than to hand over */
+
+struct service;
+
+/* The service owns it. */
+struct discard_queue {
+    struct service *service;
+    struct list waiting;
+    size_t running;
+    struct allowance allowance;
+    uv_timer_t pause;
+};
+
+/* One turn at one socket. Its holder owns it, and keeps it in place while it is `active`. */
+struct discard {
+    void (*done)(struct discard *); /* set by the holder */
+    bool active;
+
+    /* For `done`. */
+    uint64_t dropped_bytes; /* may be fewer than asked for: a slow client holds a worker only briefly */
+    uint64_t waited_ms;     /* for its turn, which is no fault of the client's */
+    bool at_end;
+
+    struct discard_queue *queue;
+    struct list_node in_queue;
+    uv_work_t work;
+    int fd;
+    bool running, charged;
+    uint64_t wanted_bytes, queued_ms, spent_ns;
+};
+
+void discard_queue_open(struct discard_queue *queue, struct service *service);
+/* Once no discard is active. */
+void discard_queue_close(struct discard_queue *queue);
+
+/* Until `done`, nobody else may read or close `fd`, which does not block. */
+void discard_start(struct discard *job, struct discard_queue *queue, int fd, uint64_t bytes);
+/* Withdraws it if it still waits. If it stays `active`, its socket has been shut down and `done` follows. */
+void discard_cancel(struct discard *job);
+
+#endif
