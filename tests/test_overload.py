@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import pytest
 
 from harness import frame, gemm_frame, random_rows, wait_until
 from harness.kserve import connect, error_of, infer_bytes, receive, result_of
+from harness.machine import PATIENCE_S
 from harness.witness import holdings, resident_bytes, wait_for_holdings, witness
 
 MIB = 1 << 20
@@ -55,11 +57,12 @@ def request_of(way, a, matrix="w"):
 
 
 @pytest.mark.plain_build
-def test_at_ten_times_capacity_memory_stays_within_the_limit(daemon):
+@pytest.mark.parametrize("mix", [["payload", "payload", "http", "json"], ["http"] * 4], ids=["mixed", "http"])
+def test_at_ten_times_capacity_memory_stays_within_the_limit(daemon, mix):
     expected = daemon.gemm(A, matrix="w").tobytes()
     sizes = {"payload": 8 * MIB, "http": 8 * MIB, "json": 64 << 10}
     requests = {way: request_of(way, rows_of(size)) for way, size in sizes.items()}
-    ways = ["payload", "payload", "http", "json"] * 13
+    ways = mix * 13
 
     def flood(way):
         with contextlib.closing(Caller(daemon, way)) as caller:
@@ -82,6 +85,29 @@ def test_at_ten_times_capacity_memory_stays_within_the_limit(daemon):
         assert [each.exception() for each in floods] == [None] * len(ways)
     assert refused == {False, True}
     assert peak_bytes <= MEMORY_BYTES
+
+
+@pytest.mark.plain_build
+def test_the_buffers_of_unread_http_replies_are_within_the_limit(start_daemon):
+    """Each result is 256 KiB, so what HTTP needs to send it is as much again."""
+    options = {"limits.memory_bytes": 64 * MIB, "http.infer": True}
+    daemon = start_daemon({"wide": "random:512x64"}, options=options, http=True)
+    request = infer_bytes("wide", np.zeros((256, 64), "f2"))
+    with contextlib.closing(Caller(daemon, "http")) as caller:
+        caller.send(request)
+        assert caller.answer() is not None
+    base_bytes = resident_bytes(daemon) - daemon.call("stats")["memory_bytes"]
+    with contextlib.ExitStack() as stack:
+        webs = [stack.enter_context(socket.socket()) for _ in range(160)]
+        for web in webs:  # so small a window keeps the reply in the daemon
+            web.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            web.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+            web.settimeout(PATIENCE_S)
+            web.connect(("127.0.0.1", daemon.http_port))
+            web.sendall(request)
+            web.recv(1, socket.MSG_PEEK)
+        assert resident_bytes(daemon) - base_bytes <= 64 * MIB
+        assert {web.recv(12) for web in webs} == {b"HTTP/1.1 200", b"HTTP/1.1 503"}
 
 
 @pytest.mark.parametrize("way", ["payload", "http"])

@@ -11,7 +11,6 @@
 
 enum {
     SWEEP_MS = 500,
-    CONNECTION_BYTES = 64 << 10,   /* libmicrohttpd's buffer, which bounds a request's headers */
     SKIPPED_BODY_BYTES = 64 << 20, /* for a route that sets no limit of its own */
 };
 
@@ -170,7 +169,7 @@ static bool start_library(struct http *http, struct error *error) {
                          0, NULL, NULL, on_request, NULL, MHD_OPTION_NOTIFY_CONNECTION, on_connection,
                          &http->site, MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL,
                          MHD_OPTION_CONNECTION_LIMIT, 2U * HTTP_CONNECTIONS_MAX,
-                         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_BYTES, MHD_OPTION_END);
+                         MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)VISIT_BUFFER_BYTES, MHD_OPTION_END);
     if (http->library == NULL)
         return error_set(error, STATUS_BAD_REQUEST, "libmicrohttpd %s did not start", MHD_get_version());
     int fd = MHD_get_daemon_info(http->library, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd;

@@ -10,6 +10,7 @@
 enum {
     PROGRESS_BYTES = 64 << 10,
     BLOCK_BYTES = 256 << 10,
+    BLOCKS_IN_BUDGET = 256,     /* under a small limit blocks are smaller, down to PROGRESS_BYTES */
     UNCHARGED_BYTES = 16 << 10, /* so small a reply is bounded by the number of connections */
 };
 
@@ -78,13 +79,19 @@ static ssize_t read_reply(void *context, uint64_t offset, char *block, size_t ca
     return (ssize_t)count;
 }
 
+size_t visit_block_bytes(const struct site *site, uint64_t bytes) {
+    uint64_t share_bytes = site->service->budget.memory_bytes / BLOCKS_IN_BUDGET;
+    return least(bytes, share_bytes < PROGRESS_BYTES ? PROGRESS_BYTES : least(share_bytes, BLOCK_BYTES));
+}
+
 /* A short reply leaves with its headers in one write, so that a balancer sees all of it or none, and can
  * retry it if the daemon dies. The rest go block by block, which shows progress. */
 static struct MHD_Response *create_response(struct visit *visit) {
     struct reply_body *body = &visit->turn.body;
     size_t bytes = body_bytes(body);
     if (bytes > PROGRESS_BYTES)
-        return MHD_create_response_from_callback(bytes, least(bytes, BLOCK_BYTES), read_reply, visit, NULL);
+        return MHD_create_response_from_callback(bytes, visit_block_bytes(visit->site, bytes), read_reply,
+                                                 visit, NULL);
     if (bytes > body->text_bytes) {
         char *whole = realloc(body->text, bytes);
         if (whole == NULL)

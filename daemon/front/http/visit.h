@@ -10,6 +10,8 @@
 #include "daemon/front/memory/tensor.h"
 #include "daemon/front/service.h"
 
+enum { VISIT_BUFFER_BYTES = 64 << 10 }; /* libmicrohttpd's for a connection; bounds a request's headers */
+
 /* What all of a server's visits share. */
 struct site {
     struct service *service;
@@ -83,6 +85,8 @@ void visit_reply_text(struct visit *visit, unsigned code, const char *type, char
 void visit_reply_json(struct visit *visit, unsigned code, json_t *json);
 /* With `code` 0, it is the one that fits the error. */
 void visit_reply_error(struct visit *visit, unsigned code, const struct error *error);
+/* The most that visit_reply allocates to send a body of `bytes`. */
+size_t visit_block_bytes(const struct site *site, uint64_t bytes);
 /* After the reply. */
 void visit_add_header(struct visit *visit, const char *name, const char *value);
 

@@ -71,7 +71,9 @@ static bool reserve_results(struct inference *infer) {
     struct kserve_result result = inference_result(infer);
     return tensor_reserve(&infer->c, infer->c.bytes, &infer->error) &&
            tensor_reserve(&infer->indices, infer->indices.bytes, &infer->error) &&
-           inference_charge(infer, &infer->response_charged_bytes, kserve_response_capacity(&result));
+           inference_charge(infer, &infer->response_charged_bytes, kserve_response_capacity(&result)) &&
+           inference_charge(infer, &infer->visit_charged_bytes,
+                            infer->visit_charged_bytes + inference_block_bytes(infer));
 }
 
 void compute_begin(struct inference *infer) {

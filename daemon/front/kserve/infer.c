@@ -8,7 +8,7 @@
 #include "daemon/front/json/document.h"
 #include "daemon/front/kserve/compute.h"
 
-enum { ONE_READ_BYTES = 64 << 10 };
+enum { ONE_READ_BYTES = 64 << 10, UNCHARGED_PRODUCTS = 8 };
 
 static bool append_to_a(struct inference *infer, const void *bytes, size_t count) {
     if (count > infer->a.bytes - infer->a_received)
@@ -44,10 +44,10 @@ static bool validate(struct inference *infer) {
     tensor_init(&infer->c, service->pool, request->rows, request->c_row_bytes);
     tensor_init(&infer->indices, service->pool, request->rows, request->indices_row_bytes);
     struct kserve_result result = inference_result(infer);
-    uint64_t bytes =
-        infer->a.bytes + infer->c.bytes + infer->indices.bytes + kserve_response_capacity(&result);
+    uint64_t bytes = infer->a.bytes + infer->c.bytes + infer->indices.bytes +
+                     kserve_response_capacity(&result) + inference_block_bytes(infer);
     bool more_to_come = infer->body.values == NULL && infer->a.bytes > ONE_READ_BYTES;
-    return budget_could_hold(&service->budget, bytes, &infer->error) &&
+    return budget_could_hold(&service->budget, bytes + VISIT_BUFFER_BYTES, &infer->error) &&
            (!more_to_come || tensor_expect(&infer->a, bytes, &infer->error));
 }
 
@@ -115,8 +115,20 @@ static bool is_reading(const struct inference *infer) {
     return !infer->away && infer->visit->turn.code == 0;
 }
 
+/* The connection's buffer counts while the request lasts, but a few short ones need no memory for it. */
+static bool charge_buffer(struct inference *infer, size_t count) {
+    bool is_free = infer->site->products <= UNCHARGED_PRODUCTS &&
+                   infer->visit->turn.received_bytes + count < ONE_READ_BYTES;
+    return is_free || infer->visit_charged_bytes > 0 ||
+           inference_charge(infer, &infer->visit_charged_bytes, VISIT_BUFFER_BYTES);
+}
+
 static size_t take_body(struct body_reader *reader, const char *bytes, size_t count) {
     struct inference *infer = CONTAINER_OF(reader, struct inference, reader);
+    if (!charge_buffer(infer, count)) {
+        inference_refuse(infer);
+        return count;
+    }
     size_t of_json = 0;
     if (infer->submission.request.matrix == NULL) {
         size_t missing = infer->json_limit - infer->json_bytes;

@@ -31,6 +31,11 @@ bool inference_charge(struct inference *infer, size_t *charged_bytes, uint64_t b
     return true;
 }
 
+size_t inference_block_bytes(const struct inference *infer) {
+    struct kserve_result result = inference_result(infer);
+    return visit_block_bytes(infer->site, kserve_response_capacity(&result) + infer->c.bytes);
+}
+
 static void free_charged(struct inference *infer, char **buffer, size_t *charged_bytes) {
     free(*buffer);
     budget_give(&infer->site->service->budget, BUDGET_BUFFERS, *charged_bytes);
@@ -49,6 +54,8 @@ void inference_release(struct inference *infer) {
     tensor_release(&infer->c);
     tensor_release(&infer->indices);
     free_charged(infer, &infer->response.text, &infer->response_charged_bytes);
+    budget_give(&infer->site->service->budget, BUDGET_BUFFERS, infer->visit_charged_bytes);
+    infer->visit_charged_bytes = 0;
     if (infer->submission.request.matrix != NULL)
         matrix_release(infer->submission.request.matrix);
     infer->submission.request.matrix = NULL;

@@ -29,6 +29,7 @@ struct inference {
     size_t a_received;
     struct kserve_response response;
     size_t response_charged_bytes;
+    size_t visit_charged_bytes; /* for what HTTP holds on its behalf */
 
     uv_work_t work;
 };
@@ -39,6 +40,8 @@ void inference_destroy(struct inference *infer);
 
 /* Raises the charge for one of its buffers to `bytes`. A small one is free, since their number is limited. */
 MUST_CHECK bool inference_charge(struct inference *infer, size_t *charged_bytes, uint64_t bytes);
+/* What HTTP needs to send the valid request's result. */
+size_t inference_block_bytes(const struct inference *infer);
 void inference_release_json(struct inference *infer);
 /* Gives back every buffer, and the matrix. */
 void inference_release(struct inference *infer);
