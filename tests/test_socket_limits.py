@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from harness import assert_same_bits, frame, gemm_frame, random_rows, wait_until
-from harness.witness import holdings, wait_for_holdings, witness
+from harness.witness import exhausted, holdings, wait_for_holdings, witness
 
 MIB = 1 << 20
 MATRICES = {"w": "random:64x512", "tall": "random:4096x8", "slot": {"random": "64x512", "writable": True}}
@@ -179,17 +179,6 @@ def tight_daemon(start_shared_daemon):
     before = holdings(tight_daemon)
     yield tight_daemon
     wait_for_holdings(tight_daemon, before)
-
-
-@contextlib.contextmanager
-def exhausted(daemon):
-    """All but the pool's first slab goes to regions."""
-    with daemon.connect() as hog:
-        for size in (8 * MIB, MIB, 64 << 10, 4096):
-            while hog.request({"op": "alloc", "size": size})["ok"]:
-                pass
-        yield
-    wait_until(lambda: daemon.call("stats")["region_bytes"] == 0, "the regions to go")
 
 
 def test_what_can_never_fit_is_too_large_and_the_rest_fits(tight_daemon):

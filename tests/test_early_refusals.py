@@ -1,0 +1,169 @@
+"""`overloaded` arrives while its payload is still unsent, and the connection then goes on."""
+
+import contextlib
+import os
+import signal
+import socket
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from harness import assert_same_bits, frame, gemm_frame, random_rows, wait_until
+from harness.kserve import connect, error_of, infer_body, infer_bytes, read_metrics, receive, result_of
+from harness.witness import exhausted, holdings, wait_for_holdings
+
+pytest_plugins = ["harness.mock_device"]
+
+MIB = 1 << 20
+A = random_rows(1, 512)
+LARGE = np.tile(A, (8 * MIB // A.nbytes, 1))
+ENOUGH = 2 * MIB  # to be refused
+OPTIONS = {"limits.memory_bytes": 16 * MIB, "limits.region_bytes": 16 * MIB, "http.infer": True}
+
+
+@pytest.fixture(scope="module")
+def shared_daemon(start_shared_daemon):
+    return start_shared_daemon({"w": "random:64x512"}, options=OPTIONS, http=True)
+
+
+@pytest.fixture
+def daemon(shared_daemon):
+    """Has room only for short requests, and afterwards must give everything back."""
+    before = holdings(shared_daemon)
+    with exhausted(shared_daemon):
+        yield shared_daemon
+    wait_for_holdings(shared_daemon, before)
+
+
+def test_the_refusal_comes_first_in_its_order_and_once(daemon):
+    request = gemm_frame(LARGE, id=2)
+    with daemon.connect() as wire:
+        wire.send_raw(gemm_frame(A, id=1) + request[:ENOUGH])
+        first, refusal = wire.receive(), wire.receive()
+        assert (first["id"], refusal["id"], refusal.code) == (1, 2, "overloaded")
+        wire.send_raw(request[ENOUGH:] + frame({"op": "health", "id": 3}))
+        assert wire.receive().check()["id"] == 3
+
+
+@pytest.mark.parametrize("missing_bytes", [1, 4 * MIB])
+def test_a_refused_frame_that_is_cut_short_ends_the_connection_without_a_second_answer(daemon, missing_bytes):
+    with daemon.connect() as wire:
+        wire.send_raw(gemm_frame(LARGE, id=1)[:-missing_bytes])
+        assert wire.receive().code == "overloaded"
+        wire.half_close()
+        last = wire.receive()
+        assert (last.code, "id" in last, wire.at_end()) == ("bad_frame", False, True)
+        assert f" {missing_bytes} bytes" in last.message
+
+
+def refused_over_http(daemon, request):
+    web = connect(daemon.http_port)
+    web.sendall(request[:ENOUGH])
+    response = receive(web)
+    assert error_of(response) == (503, "overloaded")
+    return web, response
+
+
+def test_over_http_the_connection_goes_on(daemon):
+    request = infer_bytes("w", LARGE)
+    web, response = refused_over_http(daemon, request)
+    with web:
+        assert not response.will_close
+        web.sendall(request[ENOUGH:] + request)
+        assert receive(web).status == 503
+        web.sendall(infer_bytes("w", A))
+        assert_same_bits(result_of(receive(web)), daemon.gemm(A))
+
+
+def in_chunks(a):
+    body, headers = infer_body(a)
+    head = infer_bytes("w", a, {**headers, "Transfer-Encoding": "chunked"})[: -len(body)]
+    head = head.replace(b"\r\nContent-Length: %d" % len(body), b"")
+    return head + b"%x\r\n" % len(body) + body + b"\r\n0\r\n\r\n"
+
+
+@pytest.mark.parametrize("kind", ["close", "HTTP/1.0", "chunks"])
+def test_an_http_connection_that_is_to_end_takes_the_whole_body_first(daemon, kind):
+    request = {
+        "close": infer_bytes("w", LARGE, {"Connection": "close"}),
+        "HTTP/1.0": infer_bytes("w", LARGE).replace(b"HTTP/1.1", b"HTTP/1.0", 1),
+        "chunks": in_chunks(LARGE),
+    }[kind]
+    web, response = refused_over_http(daemon, request)
+    with web:
+        assert response.will_close
+        web.sendall(request[ENOUGH:])
+        assert web.recv(1) == b""
+
+
+def test_refused_clients_may_leave_at_any_point(daemon):
+    over_http, on_socket = infer_bytes("w", LARGE), gemm_frame(LARGE)
+    for i, cut in enumerate(range(ENOUGH, len(on_socket), 250_000)):
+        with refused_over_http(daemon, over_http)[0] as web, daemon.connect() as wire:
+            web.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", i % 2, 0))
+            web.sendall(over_http[ENOUGH:cut])
+            wire.send_raw(on_socket[:cut])
+    wait_until(lambda: read_metrics(daemon)['matmuld_connections{transport="http"}'] == 1)
+
+
+@pytest.mark.cpu_only
+def test_a_refused_client_that_stalls_is_closed(start_daemon):
+    daemon = start_daemon({"w": "random:64x512"}, options={**OPTIONS, "limits.stall_ms": 1000}, http=True)
+    with exhausted(daemon), daemon.connect() as wire:
+        wire.send_raw(gemm_frame(LARGE, id=1)[:ENOUGH])
+        with refused_over_http(daemon, infer_bytes("w", LARGE))[0] as web:
+            assert web.recv(1) == b""
+        refusal, last = wire.receive(), wire.receive()
+        assert (refusal.code, last.code, "id" in last, wire.at_end()) == (
+            "overloaded",
+            "timeout",
+            False,
+            True,
+        )
+
+
+@pytest.mark.cpu_only
+def test_a_stop_does_not_wait_for_refused_payloads(start_daemon):
+    daemon = start_daemon({"w": "random:64x512"}, options={**OPTIONS, "limits.drain_ms": 600_000}, http=True)
+    hog = daemon.connect()
+    hog.call("alloc", size=13 * MIB)
+    wire = daemon.connect()
+    wire.send_raw(gemm_frame(LARGE)[:ENOUGH])
+    assert wire.receive().code == "overloaded"
+    with refused_over_http(daemon, infer_bytes("w", LARGE))[0]:
+        daemon.signal(signal.SIGTERM)
+        assert daemon.wait() == 0
+
+
+@pytest.mark.cpu_only
+@pytest.mark.usefixtures("backend")
+def test_waiting_for_a_turn_to_be_skipped_is_no_stall(device):
+    """Endless senders use up the share, so a client with a small buffer moves little in limits.stall_ms."""
+    options = {"limits.skip_percent": 1, "limits.stall_ms": 700, "health.hang_ms": 600_000}
+    core = min(os.sched_getaffinity(0))
+    daemon = device.start({"w": "random:64x512"}, options=options, prefix=["taskset", "-c", core])
+    finished = threading.Event()
+
+    def send_endlessly(wire):
+        request = gemm_frame(LARGE, matrix="missing")
+        while not finished.is_set():
+            wire.send_raw(request)
+            assert wire.receive().code == "unknown_matrix"
+
+    with ThreadPoolExecutor(6) as threads, contextlib.ExitStack() as stack:
+        stack.callback(finished.set)
+        device.cause("endless_kernel")
+        busy, meek = daemon.connect(), daemon.connect()
+        busy.send_gemm(A)
+        device.wait_met("endless_kernel")
+        stack.callback(device.mend, "endless_kernel")
+        senders = [threads.submit(send_endlessly, daemon.connect()) for _ in range(6)]
+        wait_until(lambda: daemon.call("stats")["errors"] >= 20, "the burst to be spent")
+        meek.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)
+        meek.send_gemm(LARGE[:170], matrix="missing")
+        assert meek.receive().code == "unknown_matrix"
+    assert [sender.exception() for sender in senders] == [None] * 6
+    assert busy.receive()["ok"]
