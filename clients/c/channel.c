@@ -9,7 +9,7 @@
 
 #include "proto/arithmetic.h"
 
-enum { INPUT_BYTES = 32 << 10, LINE_BYTES_MAX = 64 << 20 };
+enum { INPUT_BYTES = 32 << 10, LINE_BYTES_MAX = 64 << 20, FILLER_BYTES = 256 << 10 };
 
 mmd_status channel_open(struct channel *channel, int fd) {
     channel->fd = fd;
@@ -37,6 +37,7 @@ static void set_failure(struct exchange *exchange, mmd_status status, const char
 
 static void fail_unanswered(struct channel *channel) {
     channel->sending = NULL;
+    channel->filler_bytes = 0;
     while (channel->first != NULL) {
         if (!channel->first->answered)
             set_failure(channel->first, MMD_DISCONNECTED, channel->end_reason);
@@ -65,13 +66,43 @@ void channel_close(struct channel *channel) {
     free(channel->input);
 }
 
-/* The daemon may refuse a request before it has all of it; the rest must still be sent. */
+/* The daemon may refuse a request before it has all of it; the rest, or as many bytes, must still be sent. */
 static void finish_if_whole(struct channel *channel) {
-    if (channel->first != NULL && channel->first->answered && channel->first != channel->sending)
-        finish_first(channel);
+    struct exchange *first = channel->first;
+    if (first == NULL || !first->answered)
+        return;
+    if (first == channel->sending) {
+        if (!channel->early_refusals || first->status != MMD_OVERLOADED ||
+            first->sent_bytes < first->request.bytes)
+            return;
+        channel->filler_bytes = first->request.bytes + first->payload_bytes - first->sent_bytes;
+        channel->sending = first->next;
+    }
+    finish_first(channel);
 }
 
-/* False once the socket takes no more. */
+/* Returns how many bytes the socket took. */
+static size_t transmit(struct channel *channel, struct iovec *parts, size_t count) {
+    ssize_t sent = sendmsg(channel->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count},
+                           MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent >= 0)
+        return (size_t)sent;
+    if (errno == EPIPE || errno == ECONNRESET)
+        channel->unwritable = true; /* replies may still wait to be read */
+    else if (errno != EAGAIN && errno != EINTR)
+        channel_end(channel, strerror(errno));
+    return 0;
+}
+
+/* This and the next are false once the socket takes no more. */
+static bool send_filler(struct channel *channel) {
+    static char zeros[FILLER_BYTES]; /* never written; as a constant it would take room in the file */
+    struct iovec part = {zeros, least(sizeof zeros, channel->filler_bytes)};
+    size_t sent = transmit(channel, &part, 1);
+    channel->filler_bytes -= sent;
+    return sent == part.iov_len;
+}
+
 static bool send_some(struct channel *channel) {
     struct exchange *exchange = channel->sending;
     size_t line_bytes = exchange->request.bytes, sent_bytes = exchange->sent_bytes;
@@ -81,16 +112,10 @@ static bool send_some(struct channel *channel) {
         parts[1] =
             (struct iovec){(char *)exchange->payload + payload_sent, exchange->payload_bytes - payload_sent};
 
-    ssize_t sent = sendmsg(channel->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2},
-                           MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (sent < 0) {
-        if (errno == EPIPE || errno == ECONNRESET)
-            channel->unwritable = true; /* replies may still wait to be read */
-        else if (errno != EAGAIN && errno != EINTR)
-            channel_end(channel, strerror(errno));
+    size_t sent = transmit(channel, parts, COUNT_OF(parts));
+    if (sent == 0)
         return false;
-    }
-    exchange->sent_bytes += (size_t)sent;
+    exchange->sent_bytes += sent;
     if (exchange->sent_bytes < line_bytes + exchange->payload_bytes)
         return false;
     channel->sending = exchange->next;
@@ -99,7 +124,8 @@ static bool send_some(struct channel *channel) {
 }
 
 static void send_all(struct channel *channel) {
-    while (channel_wants_to_write(channel) && send_some(channel)) {
+    while (channel_wants_to_write(channel) &&
+           (channel->filler_bytes != 0 ? send_filler(channel) : send_some(channel))) {
     }
 }
 
@@ -215,7 +241,7 @@ static void read_line(struct channel *channel, struct scan reply) {
     if (status != MMD_OK)
         scan_text(scan_member(scan_member(reply, "error"), "message"), channel->end_reason,
                   sizeof channel->end_reason);
-    if (exchange == NULL || exchange->answered) {
+    if (exchange == NULL || exchange->answered || channel->filler_bytes != 0) {
         channel_end(channel, "the daemon ended the connection");
         return;
     }

@@ -32,11 +32,13 @@ struct exchange {
 
 struct channel {
     int fd;
+    bool early_refusals; /* as MMD_EARLY_REFUSALS */
     bool ended, unwritable;
     char end_reason[ERROR_MESSAGE_BYTES];
 
     struct exchange *first, *last; /* the open ones */
     struct exchange *sending;      /* the first of them that is not wholly sent */
+    size_t filler_bytes;           /* goes before it, to complete the frame of a request that has ended */
 
     char *input;
     size_t input_capacity, input_start, input_end;
@@ -59,7 +61,7 @@ void channel_pump(struct channel *channel);
 void channel_end(struct channel *channel, const char *reason);
 
 static inline bool channel_wants_to_write(const struct channel *channel) {
-    return channel->sending != NULL && !channel->unwritable;
+    return (channel->sending != NULL || channel->filler_bytes != 0) && !channel->unwritable;
 }
 
 /* The oldest descriptor received, now the caller's; -1 if there is none. */

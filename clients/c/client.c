@@ -19,7 +19,7 @@ static mmd_status check_options(const mmd_options *options) {
     mmd_status status = failure_check_struct(options, sizeof *options, true, "mmd_options");
     if (status != MMD_OK)
         return status;
-    if ((options->flags & ~(uint32_t)MMD_INTERRUPTIBLE) != 0)
+    if ((options->flags & ~(uint32_t)(MMD_INTERRUPTIBLE | MMD_EARLY_REFUSALS)) != 0)
         return FAIL(MMD_INVALID, "mmd_options has unknown flags %#x", options->flags);
     if (options->transport > MMD_TRANSPORT_RING)
         return FAIL(MMD_INVALID, "transport must be an mmd_transport, got %u", options->transport);
@@ -98,6 +98,7 @@ static mmd_status set_up(mmd_client *client, const mmd_options *options, int fd)
     client->poll_fd = -1;
     client->transport = (mmd_transport)options->transport;
     client->interruptible = (options->flags & MMD_INTERRUPTIBLE) != 0;
+    client->channel.early_refusals = (options->flags & MMD_EARLY_REFUSALS) != 0;
     client->spin_ns = spin_ns_of(options->spin_us);
     mmd_set_timeout(client, options->timeout_us);
     client->depth = options->depth != 0 ? options->depth : RING_ENTRIES_DEFAULT;

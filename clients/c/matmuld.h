@@ -83,6 +83,9 @@ enum {
     MMD_SPIN_NEVER = -2,
 
     MMD_INTERRUPTIBLE = 1, /* mmd_options.flags: a signal handler that runs while a call sleeps ends it */
+    /* mmd_options.flags: a payload that is refused as MMD_OVERLOADED ends then, not when all of it is sent.
+     * Later calls send filler for the rest; with none for limits.stall_ms, the daemon ends the connection. */
+    MMD_EARLY_REFUSALS = 2,
     MMD_MATCH_VERSION = 1, /* mmd_request.flags: refuse unless the matrix has `version` */
 
     MMD_DEPTH_MAX = 4096,

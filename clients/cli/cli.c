@@ -30,6 +30,7 @@ bool cli_connect(struct cli *cli, mmd_options options) {
     mmd_close(cli->client);
     cli->client = NULL;
     options.size = sizeof options;
+    options.flags |= MMD_EARLY_REFUSALS;
     options.socket = cli->socket;
     options.timeout_us = cli->timeout_s > 0 ? cli_wait_us(cli) : 0;
     return cli_check(cli, mmd_connect(&options, &cli->client));

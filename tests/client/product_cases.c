@@ -242,6 +242,31 @@ static void only_the_automatic_transport_falls_back(void **state) {
     mmd_close(client);
 }
 
+/* The daemon has room only for short requests. An early refusal gives the rows back, so they are freed. */
+static void a_refused_payload_leaves_the_pipeline_in_step(void **state) {
+    (void)state;
+    enum { M = 60000, REQUESTS = 6 };
+    static uint16_t a[W_K], c[REQUESTS][W_N], unused[M * W_N];
+    fill_rows(a, W_K, 1);
+    for (uint32_t flags = 0; flags <= MMD_EARLY_REFUSALS; flags += MMD_EARLY_REFUSALS) {
+        mmd_client *client = connect_with((mmd_options){.flags = flags});
+        mmd_request requests[REQUESTS];
+        void *large[REQUESTS] = {0};
+        for (unsigned i = 0; i < REQUESTS; i++) {
+            large[i] = i % 3 != 2 ? calloc(M, sizeof a) : NULL;
+            requests[i] = large[i] != NULL ? request_for(large[i], unused, M) : request_for(a, c[i], 1);
+            assert_ok(mmd_submit(client, &requests[i]));
+        }
+        for (unsigned i = 0; i < REQUESTS; i++) {
+            assert_status(mmd_wait(client, NULL, PATIENCE_US), large[i] != NULL ? MMD_OVERLOADED : MMD_OK);
+            if (large[i] == NULL)
+                assert_same_as_payload(&requests[i]);
+            free(large[i]);
+        }
+        mmd_close(client);
+    }
+}
+
 const struct CMUnitTest product_cases[] = {
     cmocka_unit_test(every_option_reaches_the_daemon),
     cmocka_unit_test(a_grown_matrix_does_not_overrun_c),
@@ -250,5 +275,6 @@ const struct CMUnitTest product_cases[] = {
     cmocka_unit_test(mistakes_are_named_and_the_client_goes_on),
     cmocka_unit_test(questions_are_answered),
     cmocka_unit_test(only_the_automatic_transport_falls_back),
+    cmocka_unit_test(a_refused_payload_leaves_the_pipeline_in_step),
     {0},
 };

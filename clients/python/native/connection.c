@@ -52,7 +52,7 @@ static PyObject *fail(mmd_status status) {
 static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
     static unsigned long serial;
     (void)keywords;
-    mmd_options options = {.size = sizeof options, .flags = MMD_INTERRUPTIBLE};
+    mmd_options options = {.size = sizeof options, .flags = MMD_INTERRUPTIBLE | MMD_EARLY_REFUSALS};
     long long spin_us = 0;
     long long timeout_us = 0;
     if (!PyArg_ParseTuple(arguments, "yILL", &options.socket, &options.transport, &spin_us, &timeout_us))
