@@ -1,11 +1,14 @@
 """`overloaded` arrives while its payload is still unsent, and the connection then goes on."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import socket
 import struct
+import termios
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -141,7 +144,7 @@ def test_a_stop_does_not_wait_for_refused_payloads(start_daemon):
 @pytest.mark.cpu_only
 @pytest.mark.usefixtures("backend")
 def test_waiting_for_a_turn_to_be_skipped_is_no_stall(device):
-    """Endless senders use up the share, so a client with a small buffer moves little in limits.stall_ms."""
+    """Endless senders use up the share, so each turn of another client comes after limits.stall_ms."""
     options = {"limits.skip_percent": 1, "limits.stall_ms": 700, "health.hang_ms": 600_000}
     core = min(os.sched_getaffinity(0))
     daemon = device.start({"w": "random:64x512"}, options=options, prefix=["taskset", "-c", core])
@@ -162,8 +165,12 @@ def test_waiting_for_a_turn_to_be_skipped_is_no_stall(device):
         stack.callback(device.mend, "endless_kernel")
         senders = [threads.submit(send_endlessly, daemon.connect()) for _ in range(6)]
         wait_until(lambda: daemon.call("stats")["errors"] >= 20, "the burst to be spent")
-        meek.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)
-        meek.send_gemm(LARGE[:170], matrix="missing")
-        assert meek.receive().code == "unknown_matrix"
+        request = gemm_frame(LARGE, matrix="missing")
+        for start in range(0, 3000, 1000):
+            meek.send_raw(request[start : start + 1000])
+            wait_until(lambda: fcntl.ioctl(meek.socket, termios.TIOCOUTQ, bytes(4)) == bytes(4), "a turn")
+            time.sleep(0.1)  # for the clock to be looked at
+    meek.send_raw(request[3000:])
+    assert meek.receive().code == "unknown_matrix"
     assert [sender.exception() for sender in senders] == [None] * 6
     assert busy.receive()["ok"]

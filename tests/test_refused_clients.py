@@ -22,7 +22,7 @@ OPTIONS = {"limits.memory_bytes": 16 * MIB, "limits.region_bytes": 16 * MIB}
 
 @pytest.fixture(scope="module")
 def daemon(start_shared_daemon):
-    daemon = start_shared_daemon({"w": "random:40x24"}, options={**OPTIONS, "limits.stall_ms": 2000})
+    daemon = start_shared_daemon({"w": "random:40x24"}, options={**OPTIONS, "limits.stall_ms": 600_000})
     with exhausted(daemon):
         yield daemon
 
@@ -89,9 +89,15 @@ def test_the_library_goes_on_with_and_without_early_refusals(daemon):
 
 @pytest.mark.plain_build
 @pytest.mark.parametrize("stalls", [False, True])
-def test_python_raises_at_once_and_goes_on(daemon, valve, stalls):
+def test_python_raises_at_once_and_goes_on(start_daemon, stalls):
     matmuld = import_package()
-    with matmuld.connect(valve.path, transport="payload", timeout=PATIENCE_S / 2, reconnect=0) as client:
+    options = {**OPTIONS, "limits.stall_ms": 1000 if stalls else 600_000}
+    daemon = start_daemon({"w": "random:40x24"}, options=options)
+    with (
+        exhausted(daemon),
+        contextlib.closing(Valve(daemon)) as valve,
+        matmuld.connect(valve.path, transport="payload", timeout=PATIENCE_S / 2, reconnect=0) as client,
+    ):
         with pytest.raises(matmuld.Error) as refusal:
             client.gemm(LARGE)
         assert (refusal.value.code, refusal.value.retry) == ("overloaded", True)

@@ -6,6 +6,7 @@
 
 #include <cmocka.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -42,8 +43,8 @@ static void drop_a_payload(int spare_fds) {
     shutdown(fds[1], SHUT_WR);
     assert_int_equal(sink_drop(&sink, fds[0], 1), 0);
     sink_close(&sink);
-    assert_int_equal(dup(fds[0]), first_free);
-    close(first_free);
+    for (int fd = first_free; fd < first_free + spare_fds; fd++)
+        assert_int_equal(fcntl(fd, F_GETFD), -1);
     close(fds[0]);
     close(fds[1]);
 }
