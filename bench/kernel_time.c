@@ -73,27 +73,28 @@ static cudaError_t run_peer(void *context, int call, cudaStream_t stream) {
 static bool time_work(struct bench *bench, trial_work *work, float *best_us) {
     bool is_long = (uint64_t)MAX(bench->rows, 256) * bench->b_bytes > 1ULL << 35;
     float time_us = 0;
-    if (!trial_time(&bench->trial, work, bench, is_long ? 4 : 48, 5, &time_us, &bench->error))
+    if (!trial_time(&bench->trial, work, bench, is_long ? 4 : 48, 3, &time_us, &bench->error))
         return false;
     *best_us = fminf(*best_us, time_us);
     return true;
 }
 
-static bool choose_peer(struct bench *bench) {
-    float best_us = INFINITY;
-    int best = 0;
+/* One round of cuBLASLt's algorithms, less those that an earlier round has shown to be a tenth behind. */
+static bool time_peers(struct bench *bench, float times_us[LIBRARY_ALGORITHMS_MAX], float *best_us) {
     for (bench->algorithm = 0; bench->algorithm < bench->peer->count; bench->algorithm++) {
-        float before_us = best_us;
-        if (!time_work(bench, run_peer, &best_us))
+        float *time_us = &times_us[bench->algorithm];
+        if (*time_us == 0)
+            *time_us = INFINITY;
+        else if (*time_us > 1.1F * *best_us)
+            continue;
+        if (!time_work(bench, run_peer, time_us))
             return false;
-        if (best_us < before_us)
-            best = bench->algorithm;
+        *best_us = fminf(*best_us, *time_us);
     }
-    bench->algorithm = best;
     return true;
 }
 
-/* The contenders take turns, because a hot card slows down. Each is given its best round. */
+/* The contenders take turns, and each is given its best round. */
 static bool measure(struct bench *bench, const char *separator) {
     const struct panel *panel = &bench->trial.panel;
     bench->peer =
@@ -107,9 +108,10 @@ static bool measure(struct bench *bench, const char *separator) {
                          bench->rows);
     float plan_us = INFINITY;
     float peer_us = INFINITY;
-    bool timed = choose_peer(bench);
+    float peers_us[LIBRARY_ALGORITHMS_MAX] = {0};
+    bool timed = true;
     for (int round = 0; round < ROUNDS && timed; round++)
-        timed = time_work(bench, run_plan, &plan_us) && time_work(bench, run_peer, &peer_us);
+        timed = time_work(bench, run_plan, &plan_us) && time_peers(bench, peers_us, &peer_us);
     library_call_free(bench->peer);
 
     char name[METHOD_NAME_BYTES];
@@ -140,6 +142,7 @@ static bool measure_shape(struct bench *bench, uint32_t n, uint32_t k, const uin
                 trial_open(&bench->trial, &bench->gpu, &bench->kernels, panel,
                            round_up(tallest, 8) + PADDING_ROWS, error) &&
                 gpu_allocate(&bench->gpu, copies_bytes, 0, &bench->copies, error);
+    bench->trial.rests = true;
     for (size_t at = 0; at < copies_bytes && fine; at += bench->b_bytes)
         fine = gpu_check(cudaMemcpyAsync(gpu_pointer(bench->copies + at), gpu_pointer(bench->trial.b),
                                          bench->b_bytes, cudaMemcpyDefault, bench->gpu.loader_stream),

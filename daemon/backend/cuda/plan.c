@@ -185,13 +185,13 @@ static bool run_trials(struct planner *planner, struct planning *planning, struc
 
 static bool fill_plan(struct planner *planner, struct plan *plan, struct error *error) {
     uint64_t began_ns = clock_now_ns();
-    struct planning planning = {.plan = plan,
-                                .deadline_ns = planner->unsliced_rows > BACKEND_PASS_ROWS
-                                                   ? UINT64_MAX
-                                                   : began_ns + PLAN_TIME_MS * 1000000ULL};
+    bool is_hurried = planner->unsliced_rows <= BACKEND_PASS_ROWS;
+    struct planning planning = {
+        .plan = plan, .deadline_ns = is_hurried ? began_ns + PLAN_TIME_MS * 1000000ULL : UINT64_MAX};
     bool made = trial_open(&planning.trial, planner->gpu, planner->kernels, plan->panel,
-                           plan->steps[plan->step_count - 1].rows, error) &&
-                run_trials(planner, &planning, error);
+                           plan->steps[plan->step_count - 1].rows, error);
+    planning.trial.rests = !is_hurried;
+    made = made && run_trials(planner, &planning, error);
     trial_close(&planning.trial);
     settle(plan);
     gpu_note(planner->gpu, "plan %ux%u took %.0f ms", plan->panel.columns, plan->panel.pitch,

@@ -90,7 +90,7 @@ size_t tiling_cuts(enum family family, uint32_t rows, uint32_t columns, uint32_t
     qsort(best, widths, sizeof *best, quickest_first);
     size_t count = 0;
     for (; count < TILING_CUTS_MAX && best[count].time != UINT64_MAX &&
-           best[count].time <= best->time + best->time / 3;
+           best[count].time <= best->time + best->time / 5;
          count++)
         cuts[count] = best[count].cut;
     return count;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <sys/param.h>
+#include <unistd.h>
 
 enum { VALUES_TO_COMPARE = 65536, REPEATS_MAX = 31, SWEEP_THREADS = 256 };
 
@@ -169,8 +170,11 @@ bool trial_time(struct trial *trial, trial_work *work, void *context, int calls,
     repeats = MIN(repeats, REPEATS_MAX);
     cudaGraphExec_t runnable = NULL;
     cudaError_t result = record(trial->gpu->loader_stream, work, context, calls, &runnable);
-    for (int i = 0; i < repeats && result == cudaSuccess; i++)
+    for (int i = 0; i < repeats && result == cudaSuccess; i++) {
         result = replay(trial, runnable, &times_ms[i]);
+        if (trial->rests)
+            (void)usleep((useconds_t)(times_ms[i] * 4000));
+    }
     if (runnable != NULL)
         (void)cudaGraphExecDestroy(runnable);
     qsort(times_ms, (size_t)repeats, sizeof *times_ms, ascending);

@@ -18,6 +18,9 @@ struct trial {
     uint64_t memory, a, b, reference, results, workspace, unlike;
     size_t memory_bytes;
     cudaEvent_t began, ended;
+    /* Rest after each timed run, for twice as long as the card worked. Without that it soon reaches its power
+     * limit, where its clock swings by 15% from one run to the next. */
+    bool rests;
 };
 
 /* `rows`, a multiple of 8, is the most that a method will be given. Close the trial even if this fails. */
