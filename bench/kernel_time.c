@@ -1,7 +1,7 @@
 /* Kernel time: what the plan runs for one unsliced batch that is already on the device, beside the fastest of
  * all the algorithms that cuBLASLt offers for that exact height, split-K ones included. Calls do not overlap.
- * The daemon slices tall batches, so its plans end at 1,024 rows; here the same planner goes on to the
- * tallest.
+ * The daemon slices tall batches, so its plans end at 1,024 rows; here the same planner makes the steps that
+ * a taller one would need, at the same spacing.
  *
  *   kernel_time --shapes NxK,... --heights M,... [--cold] [--verbose]
  *
@@ -19,8 +19,8 @@ enum {
     LIST_MAX = 128,
     PEER_WORKSPACE_BYTES = 64 << 20,
     COLD_BYTES = 192 << 20,
-    ROUNDS = 3,
-    PADDING_ROWS = 2048
+    ROUNDS = 9,
+    PADDING_ROWS = 1024
 };
 
 struct bench {
@@ -69,32 +69,48 @@ static cudaError_t run_peer(void *context, int call, cudaStream_t stream) {
                        bench->peer_workspace, stream);
 }
 
-/* Lowers `best_us` if this run is faster. */
-static bool time_work(struct bench *bench, trial_work *work, float *best_us) {
-    bool is_long = (uint64_t)MAX(bench->rows, 256) * bench->b_bytes > 1ULL << 35;
+/* One contender's times, in ascending order. */
+struct times {
+    float us[ROUNDS];
+    int count;
+};
+
+static float median_us(const struct times *times) {
+    return times->us[(times->count - 1) / 2];
+}
+
+static bool time_once(struct bench *bench, trial_work *work, struct times *times) {
     float time_us = 0;
-    if (!trial_time(&bench->trial, work, bench, is_long ? 4 : 48, 3, &time_us, &bench->error))
+    if (!trial_time(&bench->trial, work, bench, trial_long_run(&bench->trial, bench->rows), 1, &time_us,
+                    &bench->error))
         return false;
-    *best_us = fminf(*best_us, time_us);
+    int place = times->count++;
+    for (; place > 0 && times->us[place - 1] > time_us; place--)
+        times->us[place] = times->us[place - 1];
+    times->us[place] = time_us;
     return true;
 }
 
-/* One round of cuBLASLt's algorithms, less those that an earlier round has shown to be a tenth behind. */
-static bool time_peers(struct bench *bench, float times_us[LIBRARY_ALGORITHMS_MAX], float *best_us) {
-    for (bench->algorithm = 0; bench->algorithm < bench->peer->count; bench->algorithm++) {
-        float *time_us = &times_us[bench->algorithm];
-        if (*time_us == 0)
-            *time_us = INFINITY;
-        else if (*time_us > 1.1F * *best_us)
-            continue;
-        if (!time_work(bench, run_peer, time_us))
+/* The contenders take turns. An algorithm drops out once its best of two or more is a tenth behind. */
+static bool race(struct bench *bench, float *plan_us, float *peer_us) {
+    struct times ours = {0};
+    struct times peers[LIBRARY_ALGORITHMS_MAX] = {0};
+    for (int round = 0; round < ROUNDS; round++) {
+        if (!time_once(bench, run_plan, &ours))
             return false;
-        *best_us = fminf(*best_us, *time_us);
+        float leader_us = INFINITY;
+        for (bench->algorithm = 0; bench->algorithm < bench->peer->count; bench->algorithm++) {
+            struct times *peer = &peers[bench->algorithm];
+            if ((round < 2 || peer->us[0] <= 1.1F * *peer_us) && !time_once(bench, run_peer, peer))
+                return false;
+            leader_us = fminf(leader_us, median_us(peer));
+        }
+        *peer_us = leader_us;
     }
+    *plan_us = median_us(&ours);
     return true;
 }
 
-/* The contenders take turns, and each is given its best round. */
 static bool measure(struct bench *bench, const char *separator) {
     const struct panel *panel = &bench->trial.panel;
     bench->peer =
@@ -108,10 +124,7 @@ static bool measure(struct bench *bench, const char *separator) {
                          bench->rows);
     float plan_us = INFINITY;
     float peer_us = INFINITY;
-    float peers_us[LIBRARY_ALGORITHMS_MAX] = {0};
-    bool timed = true;
-    for (int round = 0; round < ROUNDS && timed; round++)
-        timed = time_work(bench, run_plan, &plan_us) && time_peers(bench, peers_us, &peer_us);
+    bool timed = race(bench, &plan_us, &peer_us);
     library_call_free(bench->peer);
 
     char name[METHOD_NAME_BYTES];
@@ -133,12 +146,12 @@ static bool measure_shape(struct bench *bench, uint32_t n, uint32_t k, const uin
     uint32_t tallest = 0;
     for (size_t i = 0; i < count; i++)
         tallest = MAX(tallest, heights[i]);
-    bench->planner.unsliced_rows = tallest;
     bench->b_bytes = 2ULL * n * k;
     bench->copy_count = bench->cold ? (int)MIN(COLD_BYTES / bench->b_bytes + 1, 48) : 1;
     size_t copies_bytes = (size_t)bench->copy_count * bench->b_bytes;
 
-    bool fine = planner_get(&bench->planner, panel, &bench->plan, error) &&
+    struct plan *daemons = NULL;
+    bool fine = planner_get(&bench->planner, panel, &daemons, error) &&
                 trial_open(&bench->trial, &bench->gpu, &bench->kernels, panel,
                            round_up(tallest, 8) + PADDING_ROWS, error) &&
                 gpu_allocate(&bench->gpu, copies_bytes, 0, &bench->copies, error);
@@ -149,12 +162,17 @@ static bool measure_shape(struct bench *bench, uint32_t n, uint32_t k, const uin
                          "copying B", error);
     for (size_t i = 0; i < count && fine; i++, separator = ",\n") {
         bench->rows = heights[i];
-        fine = measure(bench, separator);
+        bench->plan = daemons;
+        if (bench->rows > BACKEND_PASS_ROWS)
+            fine = planner_get_unsliced(&bench->planner, panel, bench->rows, &bench->plan, error);
+        fine = fine && measure(bench, separator);
+        if (bench->plan != daemons)
+            planner_put(&bench->planner, bench->plan);
     }
     if (fine) {
         gpu_free(&bench->gpu, bench->copies, copies_bytes);
         trial_close(&bench->trial);
-        planner_put(&bench->planner, bench->plan);
+        planner_put(&bench->planner, daemons);
     }
     return fine;
 }

@@ -14,6 +14,7 @@ enum {
     TRIAL_VALUES_MAX = 32 << 20, /* in A, and in the results */
     TINY_VALUES = 1 << 18,       /* a smaller panel takes about as long as a launch, whoever multiplies it, */
     TINY_STRIDE = 6,             /* so only a few heights are tried, and only with our own kernels */
+    UNSLICED_STEPS = 3,
 };
 
 /* cuBLASLt is chosen, and a batch padded to a greater height, only for a clear gain: the time of some of its
@@ -58,11 +59,8 @@ struct panel panel_of(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype 
     return panel;
 }
 
-/* From 192 rows on, steps are as far apart as the heights at which the best tiles change. */
 static uint32_t height_after(uint32_t rows) {
-    if (rows < 192)
-        return rows + (rows < 32 ? 8 : rows < 64 ? 16 : 32);
-    return rows + (rows < 4096 ? 64 : rows < 8192 ? 128 : 256);
+    return rows + (rows < 32 ? 8 : rows < 64 ? 16 : rows < 192 ? 32 : 64);
 }
 
 static cudaError_t run_candidate(void *context, int call, cudaStream_t stream) {
@@ -70,6 +68,16 @@ static cudaError_t run_candidate(void *context, int call, cudaStream_t stream) {
     const struct planning *planning = context;
     struct product product = trial_product(&planning->trial, planning->rows);
     return method_launch(planning->trial.gpu, planning->method, &product, stream);
+}
+
+static bool time_candidate(struct planning *planning, float *time_us, struct error *error) {
+    struct trial *trial = &planning->trial;
+    if (trial->rests)
+        return trial_time(trial, run_candidate, planning, trial_long_run(trial, planning->rows), 7, time_us,
+                          error);
+    bool is_brief =
+        (uint64_t)MAX(planning->rows, 256) * trial->panel.columns * trial->panel.pitch <= 1ULL << 33;
+    return trial_time(trial, run_candidate, planning, is_brief ? 8 : 2, 2, time_us, error);
 }
 
 /* Replaces `best` if the method has the reference's bits and is faster. One that cannot run is passed over.
@@ -83,10 +91,8 @@ static bool consider(struct planning *planning, const struct method *method, uin
     planning->method = method;
     planning->rows = rows;
     const struct panel *panel = &planning->plan->panel;
-    bool is_brief = (uint64_t)MAX(rows, 256) * panel->columns * panel->pitch <= 1ULL << 33;
     if (!trial_check(&planning->trial, method, rows, &same, error) ||
-        (same &&
-         !trial_time(&planning->trial, run_candidate, planning, is_brief ? 8 : 2, 2, &time_us, error))) {
+        (same && !time_candidate(planning, &time_us, error))) {
         gpu_note(planning->trial.gpu, "%s", error->message);
         return error->status != STATUS_DEVICE_FAILED;
     }
@@ -185,7 +191,7 @@ static bool run_trials(struct planner *planner, struct planning *planning, struc
 
 static bool fill_plan(struct planner *planner, struct plan *plan, struct error *error) {
     uint64_t began_ns = clock_now_ns();
-    bool is_hurried = planner->unsliced_rows <= BACKEND_PASS_ROWS;
+    bool is_hurried = plan->steps->rows <= BACKEND_PASS_ROWS;
     struct planning planning = {
         .plan = plan, .deadline_ns = is_hurried ? began_ns + PLAN_TIME_MS * 1000000ULL : UINT64_MAX};
     bool made = trial_open(&planning.trial, planner->gpu, planner->kernels, plan->panel,
@@ -204,34 +210,30 @@ static bool fill_plan(struct planner *planner, struct plan *plan, struct error *
 }
 
 /* A plan in which nothing has been timed. */
-static struct plan *blank_plan(const struct planner *planner, struct panel panel) {
-    uint32_t tallest = planner->unsliced_rows > BACKEND_PASS_ROWS
-                           ? planner->unsliced_rows
-                           : MIN(TRIAL_VALUES_MAX / MAX(panel.columns, panel.pitch), BACKEND_PASS_ROWS);
+static struct plan *blank_plan(struct panel panel, uint32_t lowest, uint32_t tallest) {
     size_t count = 1;
-    for (uint32_t rows = height_after(0); rows < tallest; rows = height_after(rows))
+    for (uint32_t rows = lowest; rows < tallest; rows = height_after(rows))
         count++;
     struct plan *plan = malloc(sizeof *plan + count * sizeof *plan->steps);
     if (plan == NULL)
         return NULL;
     *plan = (struct plan){.panel = panel, .references = 1, .step_count = count};
-    for (size_t i = 0; i < count; i++)
-        plan->steps[i] = (struct step){.rows = height_after(i == 0 ? 0 : plan->steps[i - 1].rows),
-                                       .own.time_us = INFINITY,
-                                       .fastest.time_us = INFINITY};
+    for (uint32_t i = 0, rows = lowest; i < count; i++, rows = height_after(rows))
+        plan->steps[i] = (struct step){.rows = rows, .own.time_us = INFINITY, .fastest.time_us = INFINITY};
     return plan;
 }
 
-bool planner_get(struct planner *planner, struct panel panel, struct plan **plan, struct error *error) {
+static bool find_or_make(struct planner *planner, struct panel panel, uint32_t lowest, uint32_t tallest,
+                         struct plan **plan, struct error *error) {
     for (struct plan *known = planner->plans; known != NULL; known = known->next) {
         if (known->panel.columns == panel.columns && known->panel.pitch == panel.pitch &&
-            known->panel.dtype == panel.dtype) {
+            known->panel.dtype == panel.dtype && known->steps->rows == lowest) {
             known->references++;
             *plan = known;
             return true;
         }
     }
-    struct plan *fresh = blank_plan(planner, panel);
+    struct plan *fresh = blank_plan(panel, lowest, tallest);
     if (fresh == NULL)
         return error_set(error, STATUS_OVERLOADED, "out of memory for a plan");
     fresh->next = planner->plans;
@@ -242,6 +244,22 @@ bool planner_get(struct planner *planner, struct panel panel, struct plan **plan
     }
     *plan = fresh;
     return true;
+}
+
+bool planner_get(struct planner *planner, struct panel panel, struct plan **plan, struct error *error) {
+    uint32_t tallest = MIN(TRIAL_VALUES_MAX / MAX(panel.columns, panel.pitch), BACKEND_PASS_ROWS);
+    return find_or_make(planner, panel, height_after(0), tallest, plan, error);
+}
+
+bool planner_get_unsliced(struct planner *planner, struct panel panel, uint32_t rows, struct plan **plan,
+                          struct error *error) {
+    uint32_t lowest = height_after(0);
+    while (lowest < rows)
+        lowest = height_after(lowest);
+    uint32_t tallest = lowest;
+    for (int i = 1; i < UNSLICED_STEPS; i++)
+        tallest = height_after(tallest);
+    return find_or_make(planner, panel, lowest, tallest, plan, error);
 }
 
 void planner_put(struct planner *planner, struct plan *plan) {

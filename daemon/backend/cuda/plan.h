@@ -13,8 +13,6 @@ struct planner {
     const struct kernels *kernels;
     cublasLtHandle_t library;
     struct plan *plans;
-    /* For timing batches taller than any pass: plans then reach this height, however long that takes. */
-    uint32_t unsliced_rows;
 };
 
 /* The panel that a matrix of this shape is planned by: all of it, unless it is tall. */
@@ -22,6 +20,9 @@ struct panel panel_of(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype 
 
 MUST_CHECK bool planner_get(struct planner *planner, struct panel panel, struct plan **plan,
                             struct error *error);
+/* For timing a batch that is taller than any pass: only the few steps from its height on, unhurried. */
+MUST_CHECK bool planner_get_unsliced(struct planner *planner, struct panel panel, uint32_t rows,
+                                     struct plan **plan, struct error *error);
 void planner_put(struct planner *planner, struct plan *plan);
 void planner_close(struct planner *planner);
 

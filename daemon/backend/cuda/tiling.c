@@ -18,7 +18,7 @@ static uint32_t block_rows_max(struct cut cut) {
 static uint32_t warpgroup_atoms(uint32_t rows, uint32_t columns) {
     if (rows <= WARPGROUP_4_ROWS_MAX && rows + columns <= 80)
         return 4;
-    return rows < WARPGROUP_1_ROWS_MIN || (rows <= WARPGROUP_2_ROWS_MAX && rows + columns <= 144) ? 2 : 1;
+    return rows < WARPGROUP_1_ROWS_MIN || (rows <= WARPGROUP_2_ROWS_MAX && rows + columns <= 160) ? 2 : 1;
 }
 
 struct tiling tiling_of(struct cut cut, uint32_t rows, uint32_t columns, uint32_t sms, bool is_linked) {

@@ -181,3 +181,8 @@ bool trial_time(struct trial *trial, trial_work *work, void *context, int calls,
     *time_us = times_ms[(repeats - 1) / 2] * 1000 / (float)calls;
     return gpu_check(result, "timing a kernel", error);
 }
+
+int trial_long_run(const struct trial *trial, uint32_t rows) {
+    uint64_t multiplies = (uint64_t)MAX(rows, 256) * trial->panel.columns * trial->panel.pitch;
+    return (int)MIN(MAX((1ULL << 38) / multiplies, 4), 48);
+}

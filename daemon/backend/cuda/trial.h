@@ -41,4 +41,7 @@ typedef cudaError_t trial_work(void *context, int call, cudaStream_t stream);
 MUST_CHECK bool trial_time(struct trial *trial, trial_work *work, void *context, int calls, int repeats,
                            float *time_us, struct error *error);
 
+/* The calls in a run that is long enough for the clock to settle: a millisecond or so. */
+int trial_long_run(const struct trial *trial, uint32_t rows);
+
 #endif
