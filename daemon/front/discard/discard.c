@@ -13,7 +13,7 @@ enum {
     WORKERS_MAX = 2, /* leaves the rest of libuv's four to long JSON */
     TURN_NS = 5000000,
     BURST_NS = 20000000, /* a refusal now and then is not held back at all */
-    LOOP_NS = 50000,     /* what a turn costs the loop, roughly */
+    LOOP_NS = 100000,    /* what a turn and its refusal cost the loop, roughly */
     RECHECK_MS = 2,      /* whether accepted work still needs the cores */
     GRACE_MS = 2,        /* in which a client that has seen its refusal may hang up, and spare us the rest */
     REFILL_MS = 1,       /* waited for a client to fill the socket again, once it has filled it at all */
@@ -85,8 +85,9 @@ static void on_dropped(uv_work_t *work, int status) {
     (void)status;
     struct discard *job = CONTAINER_OF(work, struct discard, work);
     struct discard_queue *queue = job->queue;
+    /* The loop is one thread however many cores there are, so its part counts as if it took them all. */
     if (job->charged)
-        allowance_spend(&queue->allowance, job->spent_ns + LOOP_NS, clock_now_ns());
+        allowance_spend(&queue->allowance, job->spent_ns + LOOP_NS * queue->cores, clock_now_ns());
     queue->running--;
     job->active = false;
     job->done(job);
@@ -116,9 +117,10 @@ void discard_cancel(struct discard *job) {
 }
 
 void discard_queue_open(struct discard_queue *queue, struct service *service) {
-    uint64_t percent = service->options->limits.skip_percent * cpu_pool_cores();
-    *queue =
-        (struct discard_queue){.service = service, .allowance = {.percent = percent, .burst_ns = BURST_NS}};
+    uint64_t cores = cpu_pool_cores();
+    struct allowance allowance = {.percent = service->options->limits.skip_percent * cores,
+                                  .burst_ns = BURST_NS};
+    *queue = (struct discard_queue){.service = service, .cores = cores, .allowance = allowance};
     uv_timer_init(service->loop, &queue->pause);
 }
 

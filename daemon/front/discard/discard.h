@@ -19,6 +19,7 @@ struct discard_queue {
     struct service *service;
     struct list waiting;
     size_t running;
+    uint64_t cores;
     struct allowance allowance;
     uv_timer_t pause;
 };

@@ -213,6 +213,7 @@ struct connection *connection_open(struct roster *roster, int fd, bool guest) {
     connection->guest = guest;
     connection->fd = fd;
     connection->reader.buffer.budget = &service->budget;
+    connection->reader.header_first = service->pool != NULL && pool_is_busy(service->pool);
     connection->turn.deliver = on_turn;
     setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){SEND_BUFFER_BYTES}, sizeof(int));
     watch_clock(connection);

@@ -15,7 +15,7 @@
 
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
-    HEADER_BYTES = 1024,     /* read first after a discard, as the next payload may well be refused too */
+    HEADER_BYTES = 1024,     /* read with `header_first` */
     TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
     UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
 };
@@ -328,7 +328,7 @@ static bool start_discarding(struct connection *connection) {
     discard_start(&reader->discard, &connection->service->discards, connection->fd,
                   reader->payload_left_bytes);
     connection->holders++;
-    reader->was_refused = true;
+    reader->header_first = true;
     return true;
 }
 
@@ -343,9 +343,9 @@ bool reader_receive(struct connection *connection) {
         pool_make_way(connection->service->pool, reader->buffer.capacity);
     if (!direct && !read_buffer_room(&reader->buffer, &room, &error))
         return start_skipping(reader, &error);
-    if (!direct && reader->was_refused && !is_in_payload(reader)) {
+    if (!direct && reader->header_first && !is_in_payload(reader)) {
         room.iov_len = least(room.iov_len, HEADER_BYTES);
-        reader->was_refused = false;
+        reader->header_first = false;
     }
 
     /* With no room for control messages, the kernel closes any descriptor that the client sent. */
