@@ -63,6 +63,9 @@ class Ring:
     def set_word(self, offset, value):
         self._words[offset // 4] = value
 
+    def entry_offset(self, number):
+        return 512 + ENTRY.size * (number % self.entries)
+
     def submit(self, source, out, rows, columns, *, target=None, wake=True, **fields):
         """`source` and `out` are (region, offset); `target` is (matrix, label, version), each or all None."""
         slot = self.submitted % self.entries
@@ -77,9 +80,10 @@ class Ring:
             TARGET.pack_into(
                 self.memory, self.targets_at + 256 * slot, flags, int(version or "0", 16), *texts
             )
-        self.memory[512 + 64 * slot + 4 : 512 + 64 * slot + 64] = ENTRY.pack(0, *values.values())[4:]
+        at = self.entry_offset(self.submitted)
+        self.memory[at + 4 : at + ENTRY.size] = ENTRY.pack(0, *values.values())[4:]
         self.submitted += 1
-        self.set_word(512 + 64 * slot, self.submitted)
+        self.set_word(at, self.submitted)
         if wake:
             self.wake()
 

@@ -8,11 +8,13 @@ import os
 
 from harness import MATMULCTL, run
 from harness.machine import PATIENCE_S
+from harness.ring import Ring
 from soak.answers import OPTIONS, WrongReply
-from soak.ring import Ring
 
 TURNS = 200
 KSERVE_DATATYPES = {"f16": "FP16", "bf16": "BF16", "f32": "FP32"}
+RING_DTYPES = {None: 0, "f16": 1, "bf16": 2, "f32": 3}
+RING_REDUCTIONS = {None: 0, "logsumexp": 6}
 
 
 def turns(client):
@@ -99,18 +101,33 @@ def regions(client):
                     )
 
 
+def ask_on_ring(queue, question, region, in_at, out_at, out_size):
+    fields = question.fields
+    queue.submit(
+        (region, in_at),
+        (region, out_at),
+        *question.shape,
+        target=(question.matrix, None, None),
+        dtype=RING_DTYPES[question.dtype],
+        out_dtype=RING_DTYPES[fields.get("out_dtype")],
+        reduce=RING_REDUCTIONS[fields.get("reduce")],
+        top_k=fields.get("top_k", 0),
+        out_size=out_size,
+    )
+
+
 def ring(client):
     with client.daemon.connect() as wire, Ring(wire, 16) as queue:
         region, memory = wire.alloc(client.answers.in_bytes + client.answers.out_bytes)
         for _ in turns(client):
             asked = list(lay_out(client, memory))
             for question, in_at, out_at in asked:
-                queue.submit(question, region, in_at, out_at, len(memory) - out_at)
+                ask_on_ring(queue, question, region, in_at, out_at, len(memory) - out_at)
             for question, _, out_at in asked:
-                status, version, message = queue.collect()
-                if status != 0:
-                    raise WrongReply(f"a ring's entry failed with status {status}: {message}")
-                accept(client, question, version, memoryview(memory)[out_at:], exact_length=False)
+                done = queue.collect()
+                if done.code is not None:
+                    raise WrongReply(f"a ring's entry failed with {done.code}: {done.text}")
+                accept(client, question, done.version, memoryview(memory)[out_at:], exact_length=False)
 
 
 def infer(connection, question):

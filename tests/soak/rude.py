@@ -9,9 +9,9 @@ import time
 import numpy as np
 
 from harness import frame, gemm_frame
+from harness.ring import ENTRY, Ring
 from soak.answers import VARIANTS, WrongReply
-from soak.polite import accept, succeeded
-from soak.ring import ENTRY_BYTES, Ring
+from soak.polite import accept, ask_on_ring, succeeded
 
 STALL_MS = 10000
 HELD_MAX = 12
@@ -112,13 +112,14 @@ def fills_a_ring_with_noise(client, wire):
     region, memory = wire.alloc(1 << 16)
     with Ring(wire, 16) as ring, memory:
         for _ in range(48):
-            ring.submit(
-                client.answers.question(client.random, 4, ("odd", "layer")), region, 0, 1 << 15, 1 << 15
+            ask_on_ring(
+                ring, client.answers.question(client.random, 4, ("odd", "layer")), region, 0, 1 << 15, 1 << 15
             )
-            at = ring.entry_offset(ring.submitted - 1) + client.random.integers(4, ENTRY_BYTES)
+            at = ring.entry_offset(ring.submitted - 1) + client.random.integers(4, ENTRY.size)
             ring.memory[at] = client.random.integers(256)
         ring.memory[:] = client.random.bytes(len(ring.memory))
-        ring.publish()
+        ring.set_word(ring.entry_offset(ring.submitted), ring.submitted + 1)
+        ring.wakeups.send(b"\0")  # whatever the noise has made of the daemon's flag
 
 
 def abandons_http(client, _):
