@@ -28,7 +28,7 @@ def daemon(start_shared_daemon):
 
 
 class Valve:
-    """Stands before the daemon, and lets only the first 2 MiB of each connection through until it is opened."""
+    """Stands before the daemon, and lets only 2 MiB of each connection through until it is opened."""
 
     def __init__(self, daemon):
         self.path = daemon.folder / "valve"

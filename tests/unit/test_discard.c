@@ -18,7 +18,8 @@ enum { PAYLOAD_BYTES = 150001, MS = 1000000 };
 
 /* With `spare_fds` below 3 there is no room for the pipe. */
 static void drop_a_payload(int spare_fds) {
-    static char bytes[PAYLOAD_BYTES + 1] = {[PAYLOAD_BYTES] = '{'};
+    static char bytes[PAYLOAD_BYTES + 1];
+    bytes[PAYLOAD_BYTES] = '{';
     int fds[2];
     assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds), 0);
     assert_int_equal(send(fds[1], bytes, sizeof bytes, 0), sizeof bytes);
