@@ -91,24 +91,35 @@ static bool time_once(struct bench *bench, trial_work *work, struct times *times
     return true;
 }
 
-/* The contenders take turns. An algorithm drops out once its best of two or more is a tenth behind. */
+/* The contenders take turns. An algorithm drops out once its best of two or more is a tenth behind. Leaves
+ * the winner in `algorithm`. */
 static bool race(struct bench *bench, float *plan_us, float *peer_us) {
     struct times ours = {0};
     struct times peers[LIBRARY_ALGORITHMS_MAX] = {0};
+    int leader = 0;
     for (int round = 0; round < ROUNDS; round++) {
         if (!time_once(bench, run_plan, &ours))
             return false;
-        float leader_us = INFINITY;
+        leader = 0;
         for (bench->algorithm = 0; bench->algorithm < bench->peer->count; bench->algorithm++) {
             struct times *peer = &peers[bench->algorithm];
             if ((round < 2 || peer->us[0] <= 1.1F * *peer_us) && !time_once(bench, run_peer, peer))
                 return false;
-            leader_us = fminf(leader_us, median_us(peer));
+            if (median_us(peer) < median_us(&peers[leader]))
+                leader = bench->algorithm;
         }
-        *peer_us = leader_us;
+        *peer_us = median_us(&peers[leader]);
     }
+    bench->algorithm = leader;
     *plan_us = median_us(&ours);
     return true;
+}
+
+static bool check_winner(struct bench *bench, bool *same_bits) {
+    struct method winner = {.library = bench->peer, .algorithm = bench->algorithm};
+    return library_splits_k(bench->peer, bench->algorithm) ||
+           bench->peer->algorithms[bench->algorithm].workspaceSize > LIBRARY_WORKSPACE_BYTES ||
+           trial_check(&bench->trial, &winner, bench->rows, same_bits, &bench->error);
 }
 
 static bool measure(struct bench *bench, const char *separator) {
@@ -124,15 +135,16 @@ static bool measure(struct bench *bench, const char *separator) {
                          bench->rows);
     float plan_us = INFINITY;
     float peer_us = INFINITY;
-    bool timed = race(bench, &plan_us, &peer_us);
+    bool same_bits = false;
+    bool timed = race(bench, &plan_us, &peer_us) && check_winner(bench, &same_bits);
     library_call_free(bench->peer);
 
     char name[METHOD_NAME_BYTES];
     if (timed)
         printf("%s{\"n\":%u,\"k\":%u,\"m\":%u,\"cold\":%s,\"ours_us\":%.2f,\"cublaslt_us\":%.2f,"
-               "\"kernel\":\"%s\"}",
+               "\"cublaslt_has_our_bits\":%s,\"kernel\":\"%s\"}",
                separator, panel->columns, panel->pitch, bench->rows, bench->cold ? "true" : "false", plan_us,
-               peer_us, method_name(method_for(bench), name));
+               peer_us, same_bits ? "true" : "false", method_name(method_for(bench), name));
     return timed;
 }
 

@@ -19,6 +19,7 @@ OTHER_SHAPES = [
 ]
 OTHER_HEIGHTS = [1, 16, 64, 1024]
 FEW_ROWS = 64
+PASS_ROWS = 1024  # the most that the daemon multiplies in one launch
 OPENBLAS_FACTORS = {1: 1.0, 256: 0.6}
 
 
@@ -54,6 +55,8 @@ def reference_shape(session: Session, cold: bool) -> Iterator[Figure]:
     session.series[name] = list(figures.values())
     if not cold:
         yield worst(f"{name}, worst", [figures[f"M={m}"] for m in heights], at_most_times(1.2))
+    launched = [figures[f"M={m}"] for m in heights + drawn if m <= PASS_ROWS]
+    yield worst(f"{name}, to M={PASS_ROWS}", launched, at_most_times(1.03))
     yield worst(f"{name}, with 5 random", figures.values(), at_most_times(1.03))
     few = [figures[f"M={m}"] for m in heights if m <= FEW_ROWS]
     yield geometric_mean(f"{name}, mean to M={FEW_ROWS}", few, at_most_times(0.95))

@@ -33,9 +33,9 @@ SECTIONS = [
     Section("idle", "core", serving.idle, 15, "CPU and GPU use with no traffic"),
     Section("alternating", "core", rings.alternating, 30, "mixed traffic, against no resident kernel"),
     Section("server", "core", serving.server, 60, "payloads against an asyncio and PyTorch server"),
-    Section("kernels-warm", "kernels", kernels.warm, 40, "kernel time against cuBLASLt, B in the cache"),
-    Section("kernels-cold", "kernels", kernels.cold, 40, "the same with B not in the cache"),
-    Section("kernels-shapes", "kernels", kernels.shapes, 60, "the same for seven other shapes"),
+    Section("kernels-warm", "kernels", kernels.warm, 60, "kernel time against cuBLASLt, B in the cache"),
+    Section("kernels-cold", "kernels", kernels.cold, 60, "the same with B not in the cache"),
+    Section("kernels-shapes", "kernels", kernels.shapes, 90, "the same for seven other shapes"),
     Section("swap", "service", serving.swap, 30, "a 2 kHz client while its matrix is replaced each second"),
     Section("health", "service", health.health, 30, "/health while starting and under load"),
     Section(

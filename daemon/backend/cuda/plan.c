@@ -73,7 +73,7 @@ static cudaError_t run_candidate(void *context, int call, cudaStream_t stream) {
 static bool time_candidate(struct planning *planning, float *time_us, struct error *error) {
     struct trial *trial = &planning->trial;
     if (trial->rests)
-        return trial_time(trial, run_candidate, planning, trial_long_run(trial, planning->rows), 7, time_us,
+        return trial_time(trial, run_candidate, planning, trial_long_run(trial, planning->rows), 3, time_us,
                           error);
     bool is_brief =
         (uint64_t)MAX(planning->rows, 256) * trial->panel.columns * trial->panel.pitch <= 1ULL << 33;
