@@ -93,6 +93,16 @@ class Daemon:
         """Resident memory that limits.memory_bytes does not cover."""
         return self.resident_bytes() - int(self.call("stats")["memory_bytes"])
 
+    def reset_peak_bytes(self) -> None:
+        """Where the kernel cannot, the peak stays that of the daemon's whole life."""
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
+
+    def peak_bytes(self) -> int:
+        """The kernel's high-water mark of resident_bytes, which misses nothing and disturbs nothing."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) << 10
+
     @contextlib.contextmanager
     def watch_memory(self) -> Iterator[list[int]]:
         """Gathers samples of resident_bytes for as long as the block runs."""

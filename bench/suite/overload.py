@@ -92,8 +92,8 @@ class Flood:
         return run
 
     def judge(self, load: str, peak_per_s: float, rest_bytes: int, rate: float = 0) -> Iterator[Figure]:
-        with self.daemon.watch_memory() as seen:
-            run = self.run(CLIENTS, 2, rate)
+        self.daemon.reset_peak_bytes()
+        run = self.run(CLIENTS, 2, rate)
         name = f"{self.transport} M={self.session.scale.overload_height}, {load}"
         yield Figure(f"{name}: offered", run["offered_per_s"], "req/s", peak_per_s)
         yield Figure(f"{name}: completed", run["completed_per_s"], "req/s", peak_per_s, SHARE_OF_PEAK)
@@ -103,7 +103,10 @@ class Flood:
         for key, kind in kinds.items():
             for percent in (50, 99) if run[key]["requests"] else ():
                 yield Figure(f"{name}: {kind} p{percent}", run[key][f"p{percent}_us"] / 1e3, "ms")
-        grown_mib, limit_mib = (max(seen) - rest_bytes) / MIB, memory_bytes_of(self.session) / MIB
+        grown_mib, limit_mib = (
+            (self.daemon.peak_bytes() - rest_bytes) / MIB,
+            memory_bytes_of(self.session) / MIB,
+        )
         yield Figure(f"{name}: resident growth", grown_mib, "MiB", limit_mib, at_most_times(1))
 
     def figures(self) -> Iterator[Figure]:
