@@ -107,7 +107,8 @@ DEVICE group_summary group_reduce(uint32_t output, float (&x)[GROUP_COLUMNS], in
     return {key_of(best, output), group_tree(x, [](float a, float b) { return a + b; })};
 }
 
-/* Top-k needs a group's scores only if its best one beats the row's threshold, which soon becomes rare. */
+/* Top-k needs a group's summary and scores only if its best one beats the row's threshold, which soon becomes
+ * rare. */
 DEVICE void summarise(const finish_params &p, RowTarget target, uint32_t row, uint32_t column,
                       const float *group) {
     int count = static_cast<int>(p.columns - column);
@@ -131,8 +132,8 @@ DEVICE void summarise(const finish_params &p, RowTarget target, uint32_t row, ui
         return;
     }
     uint32_t key = key_of(group_tree(x, [](float a, float b) { return fmaxf(a, b); }), OUTPUT_TOP_K);
-    *summary = {key, 0};
     if (key > target.threshold) {
+        *summary = {key, 0};
 #pragma unroll
         for (int i = 0; i < GROUP_COLUMNS / 4; i++)
             at<float4>(p.selection.scores)[index / 4 + i] = quads[i];
@@ -169,14 +170,4 @@ DEVICE void finish_rows(const finish_params &p, const RowTarget *targets, float 
             summarise(p, targets[row], first_row + row, first_column + column,
                       tile + row * TILE_PITCH<COLUMNS> + column);
     }
-}
-
-/* In place of finish_rows, for 8 top-k rows of which no value beats its threshold. */
-DEVICE void summarise_as_beaten(const finish_params &p, uint32_t first_row, uint32_t first_column,
-                                uint32_t width) {
-    uint32_t row = first_row + lane_id() / 4, column = lane_id() % 4 * GROUP_COLUMNS;
-    if (row < p.rows.count && column < width && first_column + column < p.columns)
-        at<group_summary>(
-            p.selection.summaries)[(row * p.selection.pitch + first_column + column) / GROUP_COLUMNS] = {0,
-                                                                                                         0};
 }

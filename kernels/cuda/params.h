@@ -46,9 +46,10 @@ struct row_map {
     uint32_t count;
 };
 
-/* What `finish` leaves for `select_rows`, for one slice. */
+/* What `finish` leaves for `select_rows`, for one slice. Between slices every summary's key is 0: `finish`
+ * skips the groups that cannot reach a row's top k, and `select_rows` clears those that it reads. */
 struct selection {
-    uint64_t scores;     /* float[rows][pitch]; written only for groups that may reach a row's top k */
+    uint64_t scores;     /* float[rows][pitch]; written only for top-k */
     uint64_t summaries;  /* struct group_summary[rows][pitch / GROUP_COLUMNS]; 0 when every row is dense */
     uint64_t thresholds; /* uint32_t[rows]: the key of each row's k-th best so far, or 0 */
     uint32_t pitch;

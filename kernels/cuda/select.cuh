@@ -8,7 +8,7 @@
 constexpr uint32_t FOLD_LANES = 256, INDEX_MASK = 0x3fffffff;
 
 struct SliceOfRow {
-    const group_summary *summaries;
+    group_summary *summaries;
     const float *scores;
     uint32_t groups;
     uint64_t state;
@@ -78,9 +78,13 @@ DEVICE void select_top_k(const select_params &p, const row_entry &entry, const S
         list.count = count, list.group_count = 0;
 
     uint32_t least = least_useful_key(slice, *threshold, k);
-    for (uint32_t group = thread; group < slice.groups; group += SELECT_THREADS)
-        if (slice.summaries[group].key >= least)
+    for (uint32_t group = thread; group < slice.groups; group += SELECT_THREADS) {
+        uint32_t key = slice.summaries[group].key;
+        if (key != 0)
+            slice.summaries[group].key = 0;
+        if (key >= least)
             list.groups[atomicAdd(&list.group_count, 1)] = group;
+    }
     __syncthreads();
 
     uint64_t bar = static_cast<uint64_t>(least) << 32;
@@ -142,6 +146,8 @@ DEVICE void select_reduce(const select_params &p, const row_entry &entry, const 
 #pragma unroll 4
     for (uint32_t group = first_group; group < slice.groups; group += FOLD_LANES)
         own = fold(own, {slice.summaries[group].sum, slice.summaries[group].key}, entry.output);
+    for (uint32_t group = first_group; group < slice.groups; group += FOLD_LANES)
+        slice.summaries[group].key = 0;
     if (!p.is_last) {
         at<Fold>(slice.state)[lane] = own;
         return;

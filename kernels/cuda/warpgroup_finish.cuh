@@ -113,13 +113,10 @@ DEVICE void tile_finish(const finish_params &p, BlockRows<ROWS> &rows, const Til
     uint32_t wanted = sifts ? bands_wanted(rows, tile, c) : UINT32_MAX, warp = warp_id() % 4;
     float *band = rows.bands[tile.group];
 #pragma unroll 1
-    for (uint32_t first = 0; first < tile.rows; first += BAND) {
+    for (uint32_t first = 0; first < tile.rows && wanted != 0; first += BAND) {
         uint32_t own = first + 8 * warp;
-        if ((wanted >> first / BAND & 1) == 0) {
-            if (own < tile.rows)
-                summarise_as_beaten(p, tile.row + own, tile.column, tile.width);
+        if ((wanted >> first / BAND & 1) == 0)
             continue;
-        }
         group_sync(tile);
 #pragma unroll
         for (int each = 0; each < ROWS; each += BAND) {
