@@ -1,7 +1,7 @@
 /* Kernel time: what the plan runs for one unsliced batch that is already on the device, beside the fastest of
  * all the algorithms that cuBLASLt offers for that exact height, split-K ones included. Calls do not overlap.
- * The daemon slices tall batches, so its plans end at 1,024 rows; here the same planner makes the steps that
- * a taller one would need, at the same spacing.
+ * A daemon's plan ends at its tallest pass; for a batch beyond that, the same planner makes the steps that it
+ * would need, at the same spacing.
  *
  *   kernel_time --shapes NxK,... --heights M,... [--cold] [--verbose]
  *
@@ -33,10 +33,10 @@ struct bench {
     struct error error;
 
     struct trial trial;
-    struct plan *plan;
+    const struct method *method;
     uint64_t copies; /* of B */
     size_t b_bytes;
-    int copy_count;
+    int copy_count; /* in use at this height */
     uint32_t rows;
     struct library_call *peer;
     int algorithm;
@@ -48,18 +48,10 @@ static struct product product_for(const struct bench *bench, int call) {
     return product;
 }
 
-/* As in the daemon, a small result is written to its place by one of our kernels, even if cuBLASLt is
- * quicker. */
-static const struct method *method_for(const struct bench *bench) {
-    return sizing_is_direct(bench->rows, 2ULL * bench->trial.panel.columns)
-               ? plan_own(bench->plan, bench->rows)
-               : plan_fastest(bench->plan, bench->rows);
-}
-
 static cudaError_t run_plan(void *context, int call, cudaStream_t stream) {
     const struct bench *bench = context;
     struct product product = product_for(bench, call);
-    return method_launch(&bench->gpu, method_for(bench), &product, stream);
+    return method_launch(&bench->gpu, bench->method, &product, stream);
 }
 
 static cudaError_t run_peer(void *context, int call, cudaStream_t stream) {
@@ -80,9 +72,9 @@ static float median_us(const struct times *times) {
 }
 
 static bool time_once(struct bench *bench, trial_work *work, struct times *times) {
+    int calls = MAX(trial_long_run(&bench->trial, bench->rows), bench->copy_count);
     float time_us = 0;
-    if (!trial_time(&bench->trial, work, bench, trial_long_run(&bench->trial, bench->rows), 1, &time_us,
-                    &bench->error))
+    if (!trial_time(&bench->trial, work, bench, calls, 1, &time_us, &bench->error))
         return false;
     int place = times->count++;
     for (; place > 0 && times->us[place - 1] > time_us; place--)
@@ -91,35 +83,42 @@ static bool time_once(struct bench *bench, trial_work *work, struct times *times
     return true;
 }
 
-/* The contenders take turns. An algorithm drops out once its best of two or more is a tenth behind. Leaves
- * the winner in `algorithm`. */
-static bool race(struct bench *bench, float *plan_us, float *peer_us) {
-    struct times ours = {0};
-    struct times peers[LIBRARY_ALGORITHMS_MAX] = {0};
-    int leader = 0;
+struct outcome {
+    struct times ours, peers[LIBRARY_ALGORITHMS_MAX];
+    int winner;         /* by its median */
+    float peer_best_us; /* the best round of any */
+};
+
+/* The contenders take turns. After half of the rounds, algorithms whose best is a tenth behind drop out. */
+static bool race(struct bench *bench, struct outcome *outcome) {
+    *outcome = (struct outcome){.peer_best_us = INFINITY};
     for (int round = 0; round < ROUNDS; round++) {
-        if (!time_once(bench, run_plan, &ours))
+        if (!time_once(bench, run_plan, &outcome->ours))
             return false;
-        leader = 0;
         for (bench->algorithm = 0; bench->algorithm < bench->peer->count; bench->algorithm++) {
-            struct times *peer = &peers[bench->algorithm];
-            if ((round < 2 || peer->us[0] <= 1.1F * *peer_us) && !time_once(bench, run_peer, peer))
+            struct times *peer = &outcome->peers[bench->algorithm];
+            bool is_in = round < ROUNDS / 2 || peer->us[0] <= 1.1F * outcome->peer_best_us;
+            if (is_in && !time_once(bench, run_peer, peer))
                 return false;
-            if (median_us(peer) < median_us(&peers[leader]))
-                leader = bench->algorithm;
+            outcome->peer_best_us = fminf(outcome->peer_best_us, peer->us[0]);
         }
-        *peer_us = median_us(&peers[leader]);
     }
-    bench->algorithm = leader;
-    *plan_us = median_us(&ours);
+    for (int i = 0; i < bench->peer->count; i++)
+        if (median_us(&outcome->peers[i]) < median_us(&outcome->peers[outcome->winner]))
+            outcome->winner = i;
     return true;
 }
 
-static bool check_winner(struct bench *bench, bool *same_bits) {
-    struct method winner = {.library = bench->peer, .algorithm = bench->algorithm};
-    return library_splits_k(bench->peer, bench->algorithm) ||
-           bench->peer->algorithms[bench->algorithm].workspaceSize > LIBRARY_WORKSPACE_BYTES ||
-           trial_check(&bench->trial, &winner, bench->rows, same_bits, &bench->error);
+static bool check_ours(struct bench *bench) {
+    const struct library_call *library = bench->method->library;
+    bool same = false;
+    return trial_check(&bench->trial, bench->method, library != NULL ? library->shape.rows : bench->rows,
+                       &same, &bench->error) &&
+           (same || error_set(&bench->error, STATUS_DEVICE_FAILED, "wrong bits at %u rows", bench->rows));
+}
+
+static const char *truth(bool value) {
+    return value ? "true" : "false";
 }
 
 static bool measure(struct bench *bench, const char *separator) {
@@ -133,19 +132,51 @@ static bool measure(struct bench *bench, const char *separator) {
     if (bench->peer == NULL)
         return error_set(&bench->error, STATUS_BAD_REQUEST, "cuBLASLt offers nothing for %u rows",
                          bench->rows);
-    float plan_us = INFINITY;
-    float peer_us = INFINITY;
+    struct outcome outcome;
     bool same_bits = false;
-    bool timed = race(bench, &plan_us, &peer_us) && check_winner(bench, &same_bits);
+    bool timed =
+        check_ours(bench) && race(bench, &outcome) &&
+        trial_check(&bench->trial, &(struct method){.library = bench->peer, .algorithm = outcome.winner},
+                    bench->rows, &same_bits, &bench->error);
     library_call_free(bench->peer);
 
     char name[METHOD_NAME_BYTES];
     if (timed)
         printf("%s{\"n\":%u,\"k\":%u,\"m\":%u,\"cold\":%s,\"ours_us\":%.2f,\"cublaslt_us\":%.2f,"
-               "\"cublaslt_has_our_bits\":%s,\"kernel\":\"%s\"}",
-               separator, panel->columns, panel->pitch, bench->rows, bench->cold ? "true" : "false", plan_us,
-               peer_us, same_bits ? "true" : "false", method_name(method_for(bench), name));
+               "\"ours_best_us\":%.2f,\"cublaslt_best_us\":%.2f,\"cublaslt_has_our_bits\":%s,"
+               "\"is_one_pass\":%s,\"kernel\":\"%s\"}",
+               separator, panel->columns, panel->pitch, bench->rows, truth(bench->cold),
+               median_us(&outcome.ours), median_us(&outcome.peers[outcome.winner]), outcome.ours.us[0],
+               outcome.peer_best_us, truth(same_bits), truth(bench->rows <= sizing_rows_max(*panel)),
+               method_name(bench->method, name));
     return timed;
+}
+
+/* Enough copies of B to turn the cache over several times. An A that overflows the cache does part of that.
+ */
+static int copies_for(const struct bench *bench, uint32_t rows) {
+    size_t a_bytes = 2ULL * rows * bench->trial.panel.pitch;
+    return bench->cold ? (int)(COLD_BYTES / (bench->b_bytes + (a_bytes > COLD_BYTES / 4 ? a_bytes : 0)) + 1)
+                       : 1;
+}
+
+/* As in the daemon, a small result is written to its place by one of our kernels, even if cuBLASLt is
+ * quicker. */
+static bool measure_height(struct bench *bench, const struct plan *plan, uint32_t rows,
+                           const char *separator) {
+    struct panel panel = bench->trial.panel;
+    struct plan *unsliced = NULL;
+    if (rows > sizing_rows_max(panel) &&
+        !planner_get_unsliced(&bench->planner, panel, rows, &unsliced, &bench->error))
+        return false;
+    plan = unsliced != NULL ? unsliced : plan;
+    bench->rows = rows;
+    bench->copy_count = copies_for(bench, rows);
+    bench->method =
+        sizing_is_direct(rows, 2ULL * panel.columns) ? plan_own(plan, rows) : plan_fastest(plan, rows);
+    bool measured = measure(bench, separator);
+    planner_put(&bench->planner, unsliced);
+    return measured;
 }
 
 static bool measure_shape(struct bench *bench, uint32_t n, uint32_t k, const uint32_t *heights,
@@ -159,32 +190,26 @@ static bool measure_shape(struct bench *bench, uint32_t n, uint32_t k, const uin
     for (size_t i = 0; i < count; i++)
         tallest = MAX(tallest, heights[i]);
     bench->b_bytes = 2ULL * n * k;
-    bench->copy_count = bench->cold ? (int)MIN(COLD_BYTES / bench->b_bytes + 1, 48) : 1;
-    size_t copies_bytes = (size_t)bench->copy_count * bench->b_bytes;
 
-    struct plan *daemons = NULL;
-    bool fine = planner_get(&bench->planner, panel, &daemons, error) &&
-                trial_open(&bench->trial, &bench->gpu, &bench->kernels, panel,
-                           round_up(tallest, 8) + PADDING_ROWS, error) &&
-                gpu_allocate(&bench->gpu, copies_bytes, 0, &bench->copies, error);
+    struct plan *plan = NULL;
+    if (!planner_get(&bench->planner, panel, &plan, error) ||
+        !trial_open(&bench->trial, &bench->gpu, &bench->kernels, panel, round_up(tallest, 8) + PADDING_ROWS,
+                    error))
+        return false;
     bench->trial.rests = true;
+    bench->trial.workspace = bench->peer_workspace;
+    size_t copies_bytes = (size_t)copies_for(bench, 1) * bench->b_bytes;
+    bool fine = gpu_allocate(&bench->gpu, copies_bytes, 0, &bench->copies, error);
     for (size_t at = 0; at < copies_bytes && fine; at += bench->b_bytes)
         fine = gpu_check(cudaMemcpyAsync(gpu_pointer(bench->copies + at), gpu_pointer(bench->trial.b),
                                          bench->b_bytes, cudaMemcpyDefault, bench->gpu.loader_stream),
                          "copying B", error);
-    for (size_t i = 0; i < count && fine; i++, separator = ",\n") {
-        bench->rows = heights[i];
-        bench->plan = daemons;
-        if (bench->rows > BACKEND_PASS_ROWS)
-            fine = planner_get_unsliced(&bench->planner, panel, bench->rows, &bench->plan, error);
-        fine = fine && measure(bench, separator);
-        if (bench->plan != daemons)
-            planner_put(&bench->planner, bench->plan);
-    }
+    for (size_t i = 0; i < count && fine; i++, separator = ",\n")
+        fine = measure_height(bench, plan, heights[i], separator);
     if (fine) {
         gpu_free(&bench->gpu, bench->copies, copies_bytes);
         trial_close(&bench->trial);
-        planner_put(&bench->planner, daemons);
+        planner_put(&bench->planner, plan);
     }
     return fine;
 }

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from suite.figures import Figure, at_most_times, faster_by, geometric_mean, worst
 from suite.programs import Skipped, built, listed
 from suite.scale import Shape, shape_text
-from suite.session import Session
+from suite.session import Run, Session
 
 OTHER_SHAPES = [
     (128, 2048),
@@ -19,13 +19,10 @@ OTHER_SHAPES = [
 ]
 OTHER_HEIGHTS = [1, 16, 64, 1024]
 FEW_ROWS = 64
-PASS_ROWS = 1024  # the most that the daemon multiplies in one launch
 OPENBLAS_FACTORS = {1: 1.0, 256: 0.6}
 
 
-def kernel_times(
-    session: Session, shapes: Sequence[Shape], heights: list[int], cold: bool
-) -> dict[str, Figure]:
+def kernel_times(session: Session, shapes: Sequence[Shape], heights: list[int], cold: bool) -> dict[str, Run]:
     if not session.on_gpu:
         raise Skipped("needs a GPU")
     command = [
@@ -37,10 +34,11 @@ def kernel_times(
     ]
     runs = session.run([*command, *(["--cold"] if cold else [])])
     names = [f"{shape_text(shape)} " * (len(shapes) > 1) + f"M={m}" for shape in shapes for m in heights]
-    return {
-        name: Figure(name, run["ours_us"], "us", run["cublaslt_us"])
-        for name, run in zip(names, runs, strict=True)
-    }
+    return dict(zip(names, runs, strict=True))
+
+
+def medians(runs: dict[str, Run]) -> dict[str, Figure]:
+    return {name: Figure(name, run["ours_us"], "us", run["cublaslt_us"]) for name, run in runs.items()}
 
 
 def reference_shape(session: Session, cold: bool) -> Iterator[Figure]:
@@ -51,13 +49,18 @@ def reference_shape(session: Session, cold: bool) -> Iterator[Figure]:
     while len(drawn) < 5:
         if (m := round(heights[-1] ** random.random())) not in heights + drawn:
             drawn.append(m)
-    figures = kernel_times(session, [session.scale.reference], heights + drawn, cold)
+    runs = kernel_times(session, [session.scale.reference], heights + drawn, cold)
+    figures = medians(runs)
     session.series[name] = list(figures.values())
     if not cold:
         yield worst(f"{name}, worst", [figures[f"M={m}"] for m in heights], at_most_times(1.2))
-    launched = [figures[f"M={m}"] for m in heights + drawn if m <= PASS_ROWS]
-    yield worst(f"{name}, to M={PASS_ROWS}", launched, at_most_times(1.03))
+    passes = [figures[height] for height, run in runs.items() if run["is_one_pass"]]
+    yield worst(f"{name}, of one pass", passes, at_most_times(1.03))
     yield worst(f"{name}, with 5 random", figures.values(), at_most_times(1.03))
+    bests = [
+        Figure(height, run["ours_best_us"], "us", run["cublaslt_best_us"]) for height, run in runs.items()
+    ]
+    yield worst(f"{name}, by best rounds", bests, at_most_times(1.03))
     few = [figures[f"M={m}"] for m in heights if m <= FEW_ROWS]
     yield geometric_mean(f"{name}, mean to M={FEW_ROWS}", few, at_most_times(0.95))
 
@@ -73,7 +76,7 @@ def cold(session: Session) -> Iterator[Figure]:
 def shapes(session: Session) -> Iterator[Figure]:
     for name, is_cold in [("other shapes, warm", False), ("other shapes, cold", True)]:
         figures = session.series[name] = list(
-            kernel_times(session, OTHER_SHAPES, OTHER_HEIGHTS, is_cold).values()
+            medians(kernel_times(session, OTHER_SHAPES, OTHER_HEIGHTS, is_cold)).values()
         )
         yield geometric_mean(f"{name}, mean", figures, at_most_times(1.05))
 

@@ -43,7 +43,7 @@ static bool publish(struct loader *loader, const struct draft *draft, const char
 static bool preview_missing(struct loader *loader, const struct config *config, const struct draft *draft,
                             struct load *load) {
     for (size_t i = 0; i < draft->count && draft->count - load->kept > 1; i++) {
-        if (!draft->matrices[i] && !resident_preview(&loader->workshop, &config->matrices[i], &load->error))
+        if (!draft->matrices[i] && !loaded_preview(&loader->workshop, &config->matrices[i], &load->error))
             return error_prefix(&load->error, "matrix \"%s\": ", config->matrices[i].name);
     }
     return true;
@@ -59,7 +59,7 @@ static bool load_missing(struct loader *loader, const struct config *config, str
         worker_show_matrix(&loader->workshop.worker, entry->name, load->loaded + 1,
                            draft->count - load->kept);
         struct matrix *matrix = NULL;
-        if (!resident_from_entry(&loader->workshop, entry, &matrix, &load->error))
+        if (!loaded_from_entry(&loader->workshop, entry, &matrix, &load->error))
             return error_prefix(&load->error, "matrix \"%s\": ", entry->name);
         draft->matrices[i] = matrix;
         load->loaded++;
@@ -75,7 +75,7 @@ static void log_departures(const struct catalog *old, const struct config *confi
         if (!entry) {
             log_line(LEVEL_INFO, "matrix \"%s\": removed", matrix->name);
             load->removed++;
-        } else if (resident_of(matrix)->from_put && draft->matrices[entry - config->matrices] != matrix) {
+        } else if (loaded_of(matrix)->from_put && draft->matrices[entry - config->matrices] != matrix) {
             log_line(LEVEL_WARNING, "matrix \"%s\": its files or its entry changed, which ends the last put",
                      matrix->name);
         }
@@ -89,7 +89,7 @@ static bool serve_config(struct loader *loader, const struct config *config, con
         return false;
     for (size_t i = 0; i < draft.count; i++) {
         struct matrix *serving = catalog_find(old, config->matrices[i].name);
-        if (serving && resident_is_current(resident_of(serving), &config->matrices[i])) {
+        if (serving && loaded_is_current(loaded_of(serving), &config->matrices[i])) {
             draft_keep(&draft, i, serving);
             load->kept++;
         }
@@ -154,7 +154,7 @@ static bool put(struct loader *loader, const struct catalog *old, struct load *l
         return false;
     worker_show_matrix(&loader->workshop.worker, replaced->name, 1, 1);
     struct matrix *matrix = NULL;
-    if (!resident_from_put(resident_of(replaced), &load->put, &matrix, &load->error))
+    if (!loaded_from_put(loaded_of(replaced), &load->put, &matrix, &load->error))
         return error_prefix(&load->error, "matrix \"%s\": ", replaced->name);
     load->version = matrix->version;
     load->loaded = 1;

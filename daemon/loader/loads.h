@@ -3,7 +3,7 @@
 #ifndef DAEMON_LOADER_LOADS_H
 #define DAEMON_LOADER_LOADS_H
 
-#include "daemon/loader/resident.h"
+#include "daemon/loader/loaded.h"
 
 struct loader {
     struct workshop workshop;

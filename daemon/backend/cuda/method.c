@@ -5,7 +5,7 @@
 
 _Static_assert(sizeof(struct tensor_map) == sizeof(CUtensorMap), "kernels take the driver's tensor maps");
 
-/* Up to this many rows a block that walks a tall matrix leaves registers for the previous slice's
+/* Up to this many rows, one warpgroup that walks a tall matrix leaves registers for the previous slice's
  * `select_rows` to run beside it, so it leaves shared memory too. */
 enum { SHARING_ROWS = 64, SHARING_BYTES = 168 << 10 };
 enum { STAGES_MIN = 3 };
@@ -30,7 +30,7 @@ static uint32_t spare_bytes(const struct tiling *tiling) {
 
 static uint32_t stages_for(const struct kernel *kernel, const struct tiling *tiling, bool is_sharing) {
     uint32_t bytes = kernel->shared_bytes - spare_bytes(tiling);
-    if (is_sharing && tiling->block_rows <= SHARING_ROWS)
+    if (is_sharing && tiling->block_rows <= SHARING_ROWS && tiling->block_columns <= 64)
         bytes = MIN(bytes, SHARING_BYTES);
     return MIN(bytes / tiling->stage_bytes, STAGES_MAX);
 }

@@ -14,7 +14,7 @@ bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, bool may_spin, st
     for (size_t i = 0; i < BACKEND_PASSES && opened; i++)
         opened = pass_open(&pipeline->passes[i], gpu, error);
     for (size_t i = 0; i < BACKEND_IN_FLIGHT && opened; i++)
-        opened = lane_open(&pipeline->flights[i].lane, gpu, error);
+        opened = runway_open(&pipeline->flights[i].runway, gpu, error);
     return opened;
 }
 
@@ -23,7 +23,7 @@ void pipeline_close(struct pipeline *pipeline) {
     for (size_t i = 0; i < BACKEND_PASSES; i++)
         pass_close(&pipeline->passes[i]);
     for (size_t i = 0; i < BACKEND_IN_FLIGHT; i++)
-        lane_close(&pipeline->flights[i].lane);
+        runway_close(&pipeline->flights[i].runway);
 }
 
 uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matrix *matrix,
@@ -46,7 +46,7 @@ uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matr
 
 static void launch(struct pipeline *pipeline, struct flight *flight, bool alone) {
     pipeline->failure =
-        lane_launch(&flight->lane, &pipeline->passes[flight->slice.pass], &flight->slice, alone);
+        runway_launch(&flight->runway, &pipeline->passes[flight->slice.pass], &flight->slice, alone);
 }
 
 void pipeline_submit(struct pipeline *pipeline, const struct slice *slice) {
@@ -69,7 +69,7 @@ void pipeline_submit(struct pipeline *pipeline, const struct slice *slice) {
 
 static void check_overdue(struct pipeline *pipeline, struct flight *flight) {
     cudaError_t result =
-        flight->is_resident ? resident_check(&pipeline->resident) : cudaStreamQuery(flight->lane.stream);
+        flight->is_resident ? resident_check(&pipeline->resident) : cudaStreamQuery(flight->runway.stream);
     if (result == cudaSuccess && flight->is_resident) {
         flight->is_resident = false;
         launch(pipeline, flight, false);
@@ -79,7 +79,7 @@ static void check_overdue(struct pipeline *pipeline, struct flight *flight) {
 }
 
 static bool has_landed(struct pipeline *pipeline, struct flight *flight, uint64_t now_ns) {
-    if (flight->is_resident ? resident_answered(&pipeline->resident) : lane_is_done(&flight->lane))
+    if (flight->is_resident ? resident_answered(&pipeline->resident) : runway_is_done(&flight->runway))
         return true;
     if (now_ns >= flight->check_ns) {
         if (flight->check_ns != 0)

@@ -3,11 +3,11 @@
 #ifndef DAEMON_BACKEND_CUDA_PIPELINE_H
 #define DAEMON_BACKEND_CUDA_PIPELINE_H
 
-#include "daemon/backend/cuda/lane.h"
 #include "daemon/backend/cuda/resident.h"
+#include "daemon/backend/cuda/runway.h"
 
 struct flight {
-    struct lane lane;
+    struct runway runway;
     struct slice slice;
     bool is_resident;
     uint64_t check_ns; /* when to ask the driver why it is not complete; 0 until first polled */

@@ -11,9 +11,8 @@ enum {
     PLAN_TIME_MS = 900,          /* no trial starts after this, which keeps a plan under a second */
     PANEL_BYTES_MAX = 256 << 20, /* a matrix beyond either of these is tall */
     PANEL_COLUMNS_MAX = 1 << 16,
-    TRIAL_VALUES_MAX = 32 << 20, /* in A, and in the results */
-    TINY_VALUES = 1 << 18,       /* a smaller panel takes about as long as a launch, whoever multiplies it, */
-    TINY_STRIDE = 6,             /* so only a few heights are tried, and only with our own kernels */
+    TINY_VALUES = 1 << 18, /* a smaller panel takes about as long as a launch, whoever multiplies it, */
+    TINY_STRIDE = 6,       /* so only a few heights are tried, and only with our own kernels */
     UNSLICED_STEPS = 3,
 };
 
@@ -35,6 +34,7 @@ struct step {
 
 struct plan {
     struct panel panel;
+    bool is_unsliced; /* made for a benchmark, and so with no deadline */
     unsigned references;
     struct plan *next;
     size_t step_count;
@@ -122,11 +122,22 @@ static bool try_own(struct planning *planning, struct step *step, struct error *
     return true;
 }
 
+static bool suits_library(const struct plan *plan, const struct step *step) {
+    return plan->is_unsliced || sizing_stages_whole(plan->panel, step->rows);
+}
+
+static bool has_library_steps(const struct plan *plan) {
+    for (size_t i = 0; i < plan->step_count; i++)
+        if (suits_library(plan, &plan->steps[i]))
+            return true;
+    return false;
+}
+
 /* Our own is timed again beside cuBLASLt, because the card's clock falls as it gets hot. */
 static bool try_library(struct planning *planning, cublasLtHandle_t library, struct step *step,
                         struct error *error) {
     const struct panel *panel = &planning->plan->panel;
-    if (clock_now_ns() > planning->deadline_ns || sizing_is_direct(step->rows, 2ULL * panel->columns))
+    if (clock_now_ns() > planning->deadline_ns || !suits_library(planning->plan, step))
         return true;
     step->call =
         library_call_create(library, (struct library_shape){.rows = step->rows,
@@ -175,7 +186,7 @@ static bool run_trials(struct planner *planner, struct planning *planning, struc
         if (!try_own(planning, &plan->steps[i], error))
             return false;
 
-    if (is_tiny)
+    if (is_tiny || !has_library_steps(plan))
         return true;
     if (planner->library == NULL && cublasLtCreate(&planner->library) != CUBLAS_STATUS_SUCCESS) {
         planner->library = NULL;
@@ -191,12 +202,11 @@ static bool run_trials(struct planner *planner, struct planning *planning, struc
 
 static bool fill_plan(struct planner *planner, struct plan *plan, struct error *error) {
     uint64_t began_ns = clock_now_ns();
-    bool is_hurried = plan->steps->rows <= BACKEND_PASS_ROWS;
     struct planning planning = {
-        .plan = plan, .deadline_ns = is_hurried ? began_ns + PLAN_TIME_MS * 1000000ULL : UINT64_MAX};
+        .plan = plan, .deadline_ns = plan->is_unsliced ? UINT64_MAX : began_ns + PLAN_TIME_MS * 1000000ULL};
     bool made = trial_open(&planning.trial, planner->gpu, planner->kernels, plan->panel,
                            plan->steps[plan->step_count - 1].rows, error);
-    planning.trial.rests = !is_hurried;
+    planning.trial.rests = plan->is_unsliced;
     made = made && run_trials(planner, &planning, error);
     trial_close(&planning.trial);
     settle(plan);
@@ -210,45 +220,42 @@ static bool fill_plan(struct planner *planner, struct plan *plan, struct error *
 }
 
 /* A plan in which nothing has been timed. */
-static struct plan *blank_plan(struct panel panel, uint32_t lowest, uint32_t tallest) {
+static struct plan *blank_plan(struct panel panel, uint32_t lowest, uint32_t tallest, bool is_unsliced) {
     size_t count = 1;
     for (uint32_t rows = lowest; rows < tallest; rows = height_after(rows))
         count++;
     struct plan *plan = malloc(sizeof *plan + count * sizeof *plan->steps);
     if (plan == NULL)
         return NULL;
-    *plan = (struct plan){.panel = panel, .references = 1, .step_count = count};
+    *plan = (struct plan){.panel = panel, .is_unsliced = is_unsliced, .references = 1, .step_count = count};
     for (uint32_t i = 0, rows = lowest; i < count; i++, rows = height_after(rows))
         plan->steps[i] = (struct step){.rows = rows, .own.time_us = INFINITY, .fastest.time_us = INFINITY};
     return plan;
 }
 
-static bool find_or_make(struct planner *planner, struct panel panel, uint32_t lowest, uint32_t tallest,
-                         struct plan **plan, struct error *error) {
+static bool adopt(struct planner *planner, struct plan *blank, struct plan **plan, struct error *error) {
+    if (blank == NULL)
+        return error_set(error, STATUS_OVERLOADED, "out of memory for a plan");
+    blank->next = planner->plans;
+    planner->plans = blank;
+    if (!fill_plan(planner, blank, error)) {
+        planner_put(planner, blank);
+        return false;
+    }
+    *plan = blank;
+    return true;
+}
+
+bool planner_get(struct planner *planner, struct panel panel, struct plan **plan, struct error *error) {
     for (struct plan *known = planner->plans; known != NULL; known = known->next) {
         if (known->panel.columns == panel.columns && known->panel.pitch == panel.pitch &&
-            known->panel.dtype == panel.dtype && known->steps->rows == lowest) {
+            known->panel.dtype == panel.dtype && !known->is_unsliced) {
             known->references++;
             *plan = known;
             return true;
         }
     }
-    struct plan *fresh = blank_plan(panel, lowest, tallest);
-    if (fresh == NULL)
-        return error_set(error, STATUS_OVERLOADED, "out of memory for a plan");
-    fresh->next = planner->plans;
-    planner->plans = fresh;
-    if (!fill_plan(planner, fresh, error)) {
-        planner_put(planner, fresh);
-        return false;
-    }
-    *plan = fresh;
-    return true;
-}
-
-bool planner_get(struct planner *planner, struct panel panel, struct plan **plan, struct error *error) {
-    uint32_t tallest = MIN(TRIAL_VALUES_MAX / MAX(panel.columns, panel.pitch), BACKEND_PASS_ROWS);
-    return find_or_make(planner, panel, height_after(0), tallest, plan, error);
+    return adopt(planner, blank_plan(panel, height_after(0), sizing_rows_max(panel), false), plan, error);
 }
 
 bool planner_get_unsliced(struct planner *planner, struct panel panel, uint32_t rows, struct plan **plan,
@@ -259,7 +266,7 @@ bool planner_get_unsliced(struct planner *planner, struct panel panel, uint32_t 
     uint32_t tallest = lowest;
     for (int i = 1; i < UNSLICED_STEPS; i++)
         tallest = height_after(tallest);
-    return find_or_make(planner, panel, lowest, tallest, plan, error);
+    return adopt(planner, blank_plan(panel, lowest, tallest, true), plan, error);
 }
 
 void planner_put(struct planner *planner, struct plan *plan) {

@@ -8,9 +8,7 @@ static const uint64_t multiplies = 18000000000;
 
 enum { DIRECT_BYTES = 512 << 10, UNSPLIT_BYTES = 1 << 20, SCOUTED_ROWS = 64 };
 
-static uint64_t columns_in_time(const struct backend_matrix *matrix, uint32_t rows, uint32_t dense_rows,
-                                uint32_t link_bytes) {
-    uint64_t pitch = matrix->panel.pitch;
+static uint64_t columns_in_time(uint64_t pitch, uint32_t rows, uint32_t dense_rows, uint32_t link_bytes) {
     uint64_t columns = MIN(WEIGHT_BYTES / (2 * pitch), multiplies / (pitch * rows));
     if (dense_rows > 0)
         columns = MIN(columns, link_bytes / (2 * dense_rows));
@@ -18,8 +16,24 @@ static uint64_t columns_in_time(const struct backend_matrix *matrix, uint32_t ro
     return MAX(columns - columns % COLUMN_ALIGNMENT, COLUMN_ALIGNMENT);
 }
 
-static bool is_one_slice(const struct backend_matrix *matrix, uint32_t rows, uint32_t link_bytes) {
-    return columns_in_time(matrix, rows, rows, link_bytes) >= matrix->n;
+static bool is_one_slice(struct panel panel, uint32_t rows, uint32_t link_bytes) {
+    return columns_in_time(panel.pitch, rows, rows, link_bytes) >= panel.columns;
+}
+
+static uint32_t rows_in_time(struct panel panel, uint32_t link_bytes) {
+    uint32_t most = MIN(link_bytes / (2 * panel.pitch), BACKEND_PASS_ROWS);
+    while (most > SIZING_SLICED_ROWS && !is_one_slice(panel, most, link_bytes))
+        most = MAX(most / 2, SIZING_SLICED_ROWS);
+    return most;
+}
+
+uint32_t sizing_rows_max(struct panel panel) {
+    return MAX(rows_in_time(panel, LINK_BYTES), rows_in_time(panel, SIZING_A_BYTES));
+}
+
+bool sizing_stages_whole(struct panel panel, uint32_t rows) {
+    return rows <= sizing_rows_max(panel) && !sizing_is_direct(rows, 2ULL * panel.columns) &&
+           (rows > SIZING_SLICED_ROWS || is_one_slice(panel, rows, LINK_BYTES));
 }
 
 /* Every copy leaves the link idle for about 3 µs, which costs a solitary stream less if its copies are long.
@@ -29,15 +43,13 @@ uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows,
     uint32_t link_bytes = traffic == TRAFFIC_SOLITARY && waiting_rows * row_bytes > 2 * SIZING_A_BYTES
                               ? SIZING_A_BYTES
                               : LINK_BYTES;
-    uint32_t most = MIN(link_bytes / row_bytes, BACKEND_PASS_ROWS);
-    while (most > SIZING_SLICED_ROWS && !is_one_slice(matrix, most, link_bytes))
-        most = MAX(most / 2, SIZING_SLICED_ROWS);
+    struct panel whole = {.columns = matrix->n, .pitch = matrix->panel.pitch};
+    uint32_t most = rows_in_time(whole, link_bytes);
 
     /* Where reading B is the cost, a pass takes all that it can. Where the link is, the last passes shrink by
      * halves, because nothing overlaps the way back of the very last. */
     uint32_t rows = (uint32_t)MIN(waiting_rows, 2 * most);
-    if (traffic != TRAFFIC_SWARM && rows * row_bytes > UNSPLIT_BYTES &&
-        is_one_slice(matrix, most, link_bytes))
+    if (traffic != TRAFFIC_SWARM && rows * row_bytes > UNSPLIT_BYTES && is_one_slice(whole, most, link_bytes))
         rows = MIN(rows, round_up(rows / 2, 32));
     return MIN(rows, most);
 }
@@ -58,7 +70,8 @@ bool sizing_is_scout(const struct slice *slice) {
 
 uint32_t sizing_columns(const struct gpu *gpu, const struct slice *slice) {
     uint32_t left = slice->matrix->n - slice->first_column;
-    uint32_t columns = (uint32_t)columns_in_time(slice->matrix, slice->rows, slice->dense_rows, LINK_BYTES);
+    uint32_t columns =
+        (uint32_t)columns_in_time(slice->matrix->panel.pitch, slice->rows, slice->dense_rows, LINK_BYTES);
     if (left <= columns || slice->rows > SIZING_SLICED_ROWS)
         return left;
     uint32_t wave = 128 * (uint32_t)gpu->properties.multiProcessorCount;

@@ -1,4 +1,4 @@
-#include "daemon/loader/resident.h"
+#include "daemon/loader/loaded.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -14,17 +14,17 @@
 enum { ATTEMPTS = 3 };
 
 static void destroy(struct loader_job *job) {
-    struct resident *resident = CONTAINER_OF(job, struct resident, destruction);
-    struct backend *backend = resident->workshop->backend;
-    if (resident->matrix.resident)
-        backend->ops->matrix_destroy(backend, resident->matrix.resident);
-    recipe_release(resident->recipe);
-    free(resident);
+    struct loaded *loaded = CONTAINER_OF(job, struct loaded, destruction);
+    struct backend *backend = loaded->workshop->backend;
+    if (loaded->matrix.resident)
+        backend->ops->matrix_destroy(backend, loaded->matrix.resident);
+    recipe_release(loaded->recipe);
+    free(loaded);
 }
 
 static void hand_back(struct matrix *matrix) {
-    struct resident *resident = resident_of(matrix);
-    worker_add_job(&resident->workshop->worker, &resident->destruction);
+    struct loaded *loaded = loaded_of(matrix);
+    worker_add_job(&loaded->workshop->worker, &loaded->destruction);
 }
 
 static void describe(struct matrix *matrix, const struct matrix_entry *entry, const struct source *source,
@@ -42,9 +42,9 @@ static void describe(struct matrix *matrix, const struct matrix_entry *entry, co
     matrix->release = hand_back;
 }
 
-static bool create_on_device(struct resident *resident, struct error *error) {
-    struct matrix *matrix = &resident->matrix;
-    const struct recipe *recipe = resident->recipe;
+static bool create_on_device(struct loaded *loaded, struct error *error) {
+    struct matrix *matrix = &loaded->matrix;
+    const struct recipe *recipe = loaded->recipe;
     struct backend_matrix_spec spec = {.n = matrix->n,
                                        .k = matrix->k,
                                        .dtype = matrix->dtype,
@@ -54,7 +54,7 @@ static bool create_on_device(struct resident *resident, struct error *error) {
                                        .epilogue = recipe->epilogue,
                                        .linked_kernels = recipe->linked_kernels,
                                        .linked_kernels_bytes = recipe->linked_kernels_bytes};
-    struct backend *backend = resident->workshop->backend;
+    struct backend *backend = loaded->workshop->backend;
     struct backend_matrix *created = NULL;
     if (!backend->ops->matrix_create(backend, &spec, &created, error))
         return false;
@@ -62,10 +62,10 @@ static bool create_on_device(struct resident *resident, struct error *error) {
     return true;
 }
 
-static bool stream(struct resident *resident, struct converter *converter, XXH3_state_t *hash,
+static bool stream(struct loaded *loaded, struct converter *converter, XXH3_state_t *hash,
                    struct check *check, struct error *error) {
-    struct matrix *matrix = &resident->matrix;
-    struct workshop *workshop = resident->workshop;
+    struct matrix *matrix = &loaded->matrix;
+    struct workshop *workshop = loaded->workshop;
     uint64_t row_bytes = matrix->k * dtype_bytes(matrix->dtype);
     for (uint32_t first = 0, rows = 0; first < matrix->n; first += rows) {
         rows = matrix->n - first < converter->step_rows ? matrix->n - first : converter->step_rows;
@@ -81,19 +81,18 @@ static bool stream(struct resident *resident, struct converter *converter, XXH3_
 }
 
 /* The version covers the weights as the device holds them, so the file's format and layout play no part. */
-static bool upload(struct resident *resident, struct source *source, struct check *check,
-                   struct error *error) {
-    struct matrix *matrix = &resident->matrix;
+static bool upload(struct loaded *loaded, struct source *source, struct check *check, struct error *error) {
+    struct matrix *matrix = &loaded->matrix;
     XXH3_state_t *hash = XXH3_createState();
     if (!hash)
         return error_set(error, STATUS_OVERLOADED, "out of memory");
-    const uint64_t preamble[] = {matrix->n, matrix->k, matrix->dtype, resident->recipe->hash};
+    const uint64_t preamble[] = {matrix->n, matrix->k, matrix->dtype, loaded->recipe->hash};
     (void)XXH3_64bits_reset(hash);
     (void)XXH3_64bits_update(hash, preamble, sizeof preamble);
 
     struct converter converter;
     bool ok = converter_open(source, matrix->normalize, &converter, error) &&
-              stream(resident, &converter, hash, check, error);
+              stream(loaded, &converter, hash, check, error);
     converter_close(&converter);
     matrix->version = XXH3_64bits_digest(hash);
     (void)XXH3_freeState(hash);
@@ -102,20 +101,20 @@ static bool upload(struct resident *resident, struct source *source, struct chec
 
 static bool build(struct workshop *workshop, struct recipe *recipe, struct source *source, const char *label,
                   struct matrix **built, struct error *error) {
-    struct resident *resident = calloc(1, sizeof *resident);
-    if (!resident)
+    struct loaded *loaded = calloc(1, sizeof *loaded);
+    if (!loaded)
         return error_set(error, STATUS_OVERLOADED, "out of memory");
-    resident->workshop = workshop;
-    resident->destruction.run = destroy;
-    resident->recipe = recipe;
+    loaded->workshop = workshop;
+    loaded->destruction.run = destroy;
+    loaded->recipe = recipe;
     recipe->references++;
-    struct matrix *matrix = &resident->matrix;
+    struct matrix *matrix = &loaded->matrix;
     describe(matrix, &recipe->entry, source, label);
 
     struct check check;
     check_begin(&check, matrix);
-    if (worker_step(&workshop->worker, error) && create_on_device(resident, error) &&
-        upload(resident, source, &check, error) && worker_step(&workshop->worker, error) &&
+    if (worker_step(&workshop->worker, error) && create_on_device(loaded, error) &&
+        upload(loaded, source, &check, error) && worker_step(&workshop->worker, error) &&
         workshop->backend->ops->matrix_plan(workshop->backend, matrix->resident, error) &&
         worker_step(&workshop->worker, error) && check_run(&check, workshop->engine, matrix, recipe, error)) {
         *built = matrix;
@@ -161,7 +160,7 @@ static bool attempt(struct workshop *workshop, struct recipe *recipe, struct mat
     return ok;
 }
 
-bool resident_preview(struct workshop *workshop, const struct matrix_entry *entry, struct error *error) {
+bool loaded_preview(struct workshop *workshop, const struct matrix_entry *entry, struct error *error) {
     struct stamps stamps = {0};
     struct source source;
     bool ok = source_open_entry(entry, &stamps, &workshop->worker, &source, error);
@@ -171,8 +170,8 @@ bool resident_preview(struct workshop *workshop, const struct matrix_entry *entr
     return (ok || rewritten) && worker_step(&workshop->worker, error);
 }
 
-bool resident_from_entry(struct workshop *workshop, const struct matrix_entry *entry, struct matrix **matrix,
-                         struct error *error) {
+bool loaded_from_entry(struct workshop *workshop, const struct matrix_entry *entry, struct matrix **matrix,
+                       struct error *error) {
     bool ok = false;
     bool again = true;
     for (int i = 0; i < ATTEMPTS && again; i++) {
@@ -185,8 +184,8 @@ bool resident_from_entry(struct workshop *workshop, const struct matrix_entry *e
     return ok;
 }
 
-bool resident_from_put(struct resident *replaced, const struct load_put *put, struct matrix **matrix,
-                       struct error *error) {
+bool loaded_from_put(struct loaded *replaced, const struct load_put *put, struct matrix **matrix,
+                     struct error *error) {
     uint64_t start_ns = clock_now_ns();
     struct recipe *recipe = replaced->recipe;
     struct source source;
@@ -197,12 +196,11 @@ bool resident_from_put(struct resident *replaced, const struct load_put *put, st
                          recipe->vector_length, source.n);
     if (!build(replaced->workshop, recipe, &source, put->label, matrix, error))
         return false;
-    resident_of(*matrix)->from_put = true;
+    loaded_of(*matrix)->from_put = true;
     log_built(*matrix, source.origin, start_ns);
     return true;
 }
 
-bool resident_is_current(const struct resident *resident, const struct matrix_entry *entry) {
-    return matrix_entry_equal(&resident->recipe->entry, entry) &&
-           stamps_are_current(&resident->recipe->stamps);
+bool loaded_is_current(const struct loaded *loaded, const struct matrix_entry *entry) {
+    return matrix_entry_equal(&loaded->recipe->entry, entry) && stamps_are_current(&loaded->recipe->stamps);
 }

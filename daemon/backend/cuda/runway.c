@@ -1,4 +1,4 @@
-#include "daemon/backend/cuda/lane.h"
+#include "daemon/backend/cuda/runway.h"
 
 #include "daemon/backend/cuda/buffers.h"
 
@@ -9,21 +9,21 @@ enum {
     RAGGED_ROW_BYTES = 8 << 10,
 };
 
-bool lane_open(struct lane *lane, struct gpu *gpu, struct error *error) {
-    lane->gpu = gpu;
+bool runway_open(struct runway *runway, struct gpu *gpu, struct error *error) {
+    runway->gpu = gpu;
     return gpu_check(
-               cudaStreamCreateWithPriority(&lane->stream, cudaStreamNonBlocking, gpu->top_priority + 1),
+               cudaStreamCreateWithPriority(&runway->stream, cudaStreamNonBlocking, gpu->top_priority + 1),
                "creating a stream", error) &&
-           gpu_allocate_host(sizeof *lane->flag, (void **)&lane->flag, error) &&
-           gpu_allocate(gpu, MEMORY_BYTES, 0, &lane->memory, error);
+           gpu_allocate_host(sizeof *runway->flag, (void **)&runway->flag, error) &&
+           gpu_allocate(gpu, MEMORY_BYTES, 0, &runway->memory, error);
 }
 
-void lane_close(struct lane *lane) {
-    if (lane->stream != NULL)
-        (void)cudaStreamDestroy(lane->stream);
-    if (lane->flag != NULL)
-        (void)cudaFreeHost(lane->flag);
-    gpu_free(lane->gpu, lane->memory, MEMORY_BYTES);
+void runway_close(struct runway *runway) {
+    if (runway->stream != NULL)
+        (void)cudaStreamDestroy(runway->stream);
+    if (runway->flag != NULL)
+        (void)cudaFreeHost(runway->flag);
+    gpu_free(runway->gpu, runway->memory, MEMORY_BYTES);
 }
 
 /* A kernel that writes across the link holds its SMs meanwhile, which is worth it for little output or for
@@ -38,22 +38,22 @@ static bool is_staged(const struct pass *pass, const struct slice *slice) {
     return slice->segment_count <= PASS_COPIES_MAX && !sizing_is_direct(slice->rows, row_bytes);
 }
 
-static cudaError_t copy_out(const struct lane *lane, const struct slice *slice,
+static cudaError_t copy_out(const struct runway *runway, const struct slice *slice,
                             const struct row_map *staged) {
     size_t value_bytes = dtype_bytes(slice->segments->options.out_dtype);
     size_t row_bytes = value_bytes * slice->matrix->n;
     size_t width_bytes = value_bytes * slice->columns;
-    uint64_t from = lane->memory;
+    uint64_t from = runway->memory;
     cudaError_t result = cudaSuccess;
     for (uint32_t i = 0; i < slice->segment_count && result == cudaSuccess; i++) {
         const struct segment *segment = &slice->segments[i];
         void *to = gpu_pointer(buffer_address(segment->c) + value_bytes * slice->first_column);
         if (segment->rows == 1 || (width_bytes == row_bytes && staged->c_step_bytes == row_bytes))
             result = cudaMemcpyAsync(to, gpu_pointer(from), segment->rows * width_bytes, cudaMemcpyDefault,
-                                     lane->stream);
+                                     runway->stream);
         else
             result = cudaMemcpy2DAsync(to, row_bytes, gpu_pointer(from), staged->c_step_bytes, width_bytes,
-                                       segment->rows, cudaMemcpyDefault, lane->stream);
+                                       segment->rows, cudaMemcpyDefault, runway->stream);
         from += segment->rows * staged->c_step_bytes;
     }
     return result;
@@ -72,8 +72,8 @@ static const struct method *choose_staged(const struct pass *pass, const struct 
     return plan_own(matrix->plan, slice->rows);
 }
 
-/* A pass's slices multiply side by side on their lanes, but select one after another. */
-static cudaError_t select_rows(const struct lane *lane, struct pass *pass, const struct slice *slice,
+/* A pass's slices multiply side by side on their runways, but select one after another. */
+static cudaError_t select_rows(const struct runway *runway, struct pass *pass, const struct slice *slice,
                                struct selection selection) {
     struct select_params params = {.rows = pass->rows,
                                    .selection = selection,
@@ -82,17 +82,17 @@ static cudaError_t select_rows(const struct lane *lane, struct pass *pass, const
                                    .columns = slice->columns,
                                    .is_last = slice_is_last(slice)};
     struct launch launch = {
-        .blocks_x = slice->rows, .threads = SELECT_THREADS, .priority = lane->gpu->top_priority};
+        .blocks_x = slice->rows, .threads = SELECT_THREADS, .priority = runway->gpu->top_priority};
     cudaError_t result =
-        slice->first_column > 0 ? cudaStreamWaitEvent(lane->stream, pass->selected, 0) : cudaSuccess;
+        slice->first_column > 0 ? cudaStreamWaitEvent(runway->stream, pass->selected, 0) : cudaSuccess;
     if (result == cudaSuccess)
-        result = kernel_launch(&slice->matrix->kernels.table[KERNEL_SELECT], launch, &params, lane->stream);
+        result = kernel_launch(&slice->matrix->kernels.table[KERNEL_SELECT], launch, &params, runway->stream);
     if (result == cudaSuccess && !params.is_last)
-        result = cudaEventRecord(pass->selected, lane->stream);
+        result = cudaEventRecord(pass->selected, runway->stream);
     return result;
 }
 
-static cudaError_t multiply(const struct lane *lane, struct pass *pass, const struct slice *slice,
+static cudaError_t multiply(const struct runway *runway, struct pass *pass, const struct slice *slice,
                             bool follows_gather) {
     const struct backend_matrix *matrix = slice->matrix;
     uint32_t pitch = round_up(slice->columns, COLUMN_ALIGNMENT);
@@ -102,28 +102,28 @@ static cudaError_t multiply(const struct lane *lane, struct pass *pass, const st
                               .b = matrix->b + 2ULL * slice->first_column * matrix->panel.pitch,
                               .pitch = matrix->panel.pitch,
                               .finish = weights_finish(matrix, slice->first_column, slice->columns),
-                              .workspace = lane->memory + SCORES_BYTES + SUMMARIES_BYTES,
+                              .workspace = runway->memory + SCORES_BYTES + SUMMARIES_BYTES,
                               .follows_gather = follows_gather};
     product.finish.has_dense_rows = slice->dense_rows > 0;
     if (is_staged(pass, slice)) {
         product.finish.rows =
-            packed_results(lane->memory, slice->rows, slice->first_column, pitch, pass->common_output);
+            packed_results(runway->memory, slice->rows, slice->first_column, pitch, pass->common_output);
         cudaError_t result =
-            method_launch(lane->gpu, choose_staged(pass, slice, pitch), &product, lane->stream);
-        return result != cudaSuccess ? result : copy_out(lane, slice, &product.finish.rows);
+            method_launch(runway->gpu, choose_staged(pass, slice, pitch), &product, runway->stream);
+        return result != cudaSuccess ? result : copy_out(runway, slice, &product.finish.rows);
     }
 
     bool selects = slice->dense_rows < slice->rows;
     product.finish.rows = pass->rows;
     if (selects)
-        product.finish.selection = (struct selection){.scores = lane->memory,
-                                                      .summaries = lane->memory + SCORES_BYTES,
+        product.finish.selection = (struct selection){.scores = runway->memory,
+                                                      .summaries = runway->memory + SCORES_BYTES,
                                                       .thresholds = pass->thresholds,
                                                       .pitch = pitch};
     cudaError_t result =
-        method_launch(lane->gpu, plan_own(matrix->plan, slice->rows), &product, lane->stream);
+        method_launch(runway->gpu, plan_own(matrix->plan, slice->rows), &product, runway->stream);
     return result != cudaSuccess || !selects ? result
-                                             : select_rows(lane, pass, slice, product.finish.selection);
+                                             : select_rows(runway, pass, slice, product.finish.selection);
 }
 
 /* Only the gather brings the table of rows to the device, so several segments need it unless they are staged.
@@ -134,31 +134,31 @@ static bool is_gathered(const struct pass *pass, const struct slice *slice, bool
 }
 
 /* `pass->arrived` is what the pass's later slices wait for: its rows, and a scout's thresholds too. */
-static cudaError_t launch_first(const struct lane *lane, struct pass *pass, const struct slice *slice,
+static cudaError_t launch_first(const struct runway *runway, struct pass *pass, const struct slice *slice,
                                 bool alone) {
     pass_describe(pass, slice);
     bool gathered = is_gathered(pass, slice, alone);
     cudaError_t result =
-        gathered ? pass_gather(pass, slice, lane->stream) : pass_copy(pass, slice, lane->stream);
+        gathered ? pass_gather(pass, slice, runway->stream) : pass_copy(pass, slice, runway->stream);
     if (result == cudaSuccess && !slice_is_last(slice))
-        result = cudaEventRecord(pass->arrived, lane->stream);
+        result = cudaEventRecord(pass->arrived, runway->stream);
     if (result == cudaSuccess)
-        result = multiply(lane, pass, slice, gathered && alone && slice_is_last(slice));
+        result = multiply(runway, pass, slice, gathered && alone && slice_is_last(slice));
     if (result == cudaSuccess && sizing_is_scout(slice))
-        result = cudaEventRecord(pass->arrived, lane->stream);
+        result = cudaEventRecord(pass->arrived, runway->stream);
     return result;
 }
 
-static cudaError_t launch_later(const struct lane *lane, struct pass *pass, const struct slice *slice) {
-    cudaError_t result = cudaStreamWaitEvent(lane->stream, pass->arrived, 0);
-    return result != cudaSuccess ? result : multiply(lane, pass, slice, false);
+static cudaError_t launch_later(const struct runway *runway, struct pass *pass, const struct slice *slice) {
+    cudaError_t result = cudaStreamWaitEvent(runway->stream, pass->arrived, 0);
+    return result != cudaSuccess ? result : multiply(runway, pass, slice, false);
 }
 
-cudaError_t lane_launch(struct lane *lane, struct pass *pass, const struct slice *slice, bool alone) {
-    cudaError_t result =
-        slice->first_column == 0 ? launch_first(lane, pass, slice, alone) : launch_later(lane, pass, slice);
+cudaError_t runway_launch(struct runway *runway, struct pass *pass, const struct slice *slice, bool alone) {
+    cudaError_t result = slice->first_column == 0 ? launch_first(runway, pass, slice, alone)
+                                                  : launch_later(runway, pass, slice);
     if (result != cudaSuccess)
         return result;
-    return (cudaError_t)lane->gpu->driver.cuStreamWriteValue32(
-        lane->stream, (uintptr_t)lane->flag, ++lane->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
+    return (cudaError_t)runway->gpu->driver.cuStreamWriteValue32(
+        runway->stream, (uintptr_t)runway->flag, ++runway->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
 }

@@ -1,7 +1,7 @@
 /* Makes a matrix resident: streams its weights to the backend, names its version, plans it and checks it.
  * Loader thread. The last reference, dropped on any thread, hands the matrix back here to be destroyed. */
-#ifndef DAEMON_LOADER_RESIDENT_H
-#define DAEMON_LOADER_RESIDENT_H
+#ifndef DAEMON_LOADER_LOADED_H
+#define DAEMON_LOADER_LOADED_H
 
 #include "daemon/loader/recipe.h"
 
@@ -12,7 +12,7 @@ struct workshop {
     struct engine *engine;
 };
 
-struct resident {
+struct loaded {
     struct matrix matrix;
     struct recipe *recipe;
     bool from_put;
@@ -20,21 +20,21 @@ struct resident {
     struct loader_job destruction;
 };
 
-static inline struct resident *resident_of(struct matrix *matrix) {
-    return CONTAINER_OF(matrix, struct resident, matrix);
+static inline struct loaded *loaded_of(struct matrix *matrix) {
+    return CONTAINER_OF(matrix, struct loaded, matrix);
 }
 
 /* Reads only the header of the entry's weights, to find a wrong path or tensor before a long load begins. */
-MUST_CHECK bool resident_preview(struct workshop *workshop, const struct matrix_entry *entry,
-                                 struct error *error);
+MUST_CHECK bool loaded_preview(struct workshop *workshop, const struct matrix_entry *entry,
+                               struct error *error);
 
 /* Each gives an unpublished matrix with one reference. */
-MUST_CHECK bool resident_from_entry(struct workshop *workshop, const struct matrix_entry *entry,
-                                    struct matrix **matrix, struct error *error);
-MUST_CHECK bool resident_from_put(struct resident *replaced, const struct load_put *put,
+MUST_CHECK bool loaded_from_entry(struct workshop *workshop, const struct matrix_entry *entry,
                                   struct matrix **matrix, struct error *error);
+MUST_CHECK bool loaded_from_put(struct loaded *replaced, const struct load_put *put, struct matrix **matrix,
+                                struct error *error);
 
 /* Whether loading `entry` again would start from the same entry and the same files. */
-bool resident_is_current(const struct resident *resident, const struct matrix_entry *entry);
+bool loaded_is_current(const struct loaded *loaded, const struct matrix_entry *entry);
 
 #endif
