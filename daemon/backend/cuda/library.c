@@ -1,6 +1,7 @@
 #include "daemon/backend/cuda/library.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* cuBLASLt is column-major, so it computes Cᵀ = B·Aᵀ, with B as its transposed first operand. */
 static bool describe(struct library_call *call) {
@@ -19,6 +20,44 @@ static bool describe(struct library_call *call) {
                CUBLAS_STATUS_SUCCESS;
 }
 
+static void undescribe(const struct library_call *call) {
+    cublasLtMatrixLayout_t layouts[] = {call->a, call->b, call->c};
+    for (size_t i = 0; i < COUNT_OF(layouts); i++)
+        if (layouts[i] != NULL)
+            (void)cublasLtMatrixLayoutDestroy(layouts[i]);
+    if (call->operation != NULL)
+        (void)cublasLtMatmulDescDestroy(call->operation);
+}
+
+static bool ask(cublasLtHandle_t handle, struct library_call *call, cublasLtMatmulPreference_t preference) {
+    return cublasLtMatmulAlgoGetHeuristic(handle, call->operation, call->b, call->a, call->c, call->c,
+                                          preference, LIBRARY_ALGORITHMS_MAX, call->algorithms,
+                                          &call->count) == CUBLAS_STATUS_SUCCESS;
+}
+
+static void add_algorithm(struct library_call *call, const cublasLtMatmulHeuristicResult_t *offer) {
+    for (int i = 0; i < call->count; i++)
+        if (memcmp(&call->algorithms[i].algo, &offer->algo, sizeof offer->algo) == 0)
+            return;
+    cublasLtMatmulHeuristicResult_t checked = {0};
+    if (call->count < LIBRARY_ALGORITHMS_MAX &&
+        cublasLtMatmulAlgoCheck(call->handle, call->operation, call->b, call->a, call->c, call->c,
+                                &offer->algo, &checked) == CUBLAS_STATUS_SUCCESS &&
+        checked.workspaceSize <= call->shape.workspace_bytes)
+        call->algorithms[call->count++] = *offer;
+}
+
+/* Adds what the heuristic offers for one row less. For a round height it leaves out some of the algorithms
+ * that are fastest there, by up to 5%. */
+static void add_neighbours(struct library_call *call, cublasLtMatmulPreference_t preference) {
+    struct library_call shorter = {.shape = call->shape};
+    shorter.shape.rows--;
+    if (shorter.shape.rows > 0 && describe(&shorter) && ask(call->handle, &shorter, preference))
+        for (int i = 0; i < shorter.count; i++)
+            add_algorithm(call, &shorter.algorithms[i]);
+    undescribe(&shorter);
+}
+
 static bool find_algorithms(struct library_call *call) {
     cublasLtMatmulPreference_t preference = NULL;
     uint64_t workspace_bytes = call->shape.workspace_bytes;
@@ -27,9 +66,9 @@ static bool find_algorithms(struct library_call *call) {
     bool found = cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                                                       &workspace_bytes,
                                                       sizeof workspace_bytes) == CUBLAS_STATUS_SUCCESS &&
-                 cublasLtMatmulAlgoGetHeuristic(call->handle, call->operation, call->b, call->a, call->c,
-                                                call->c, preference, LIBRARY_ALGORITHMS_MAX, call->algorithms,
-                                                &call->count) == CUBLAS_STATUS_SUCCESS;
+                 ask(call->handle, call, preference);
+    if (found)
+        add_neighbours(call, preference);
     (void)cublasLtMatmulPreferenceDestroy(preference);
     return found && call->count > 0;
 }
@@ -47,14 +86,8 @@ struct library_call *library_call_create(cublasLtHandle_t handle, struct library
 }
 
 void library_call_free(struct library_call *call) {
-    if (call == NULL)
-        return;
-    cublasLtMatrixLayout_t layouts[] = {call->a, call->b, call->c};
-    for (size_t i = 0; i < COUNT_OF(layouts); i++)
-        if (layouts[i] != NULL)
-            (void)cublasLtMatrixLayoutDestroy(layouts[i]);
-    if (call->operation != NULL)
-        (void)cublasLtMatmulDescDestroy(call->operation);
+    if (call != NULL)
+        undescribe(call);
     free(call);
 }
 

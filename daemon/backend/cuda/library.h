@@ -25,7 +25,7 @@ struct library_call {
     int count;
 };
 
-/* Asks for every algorithm on offer. NULL if there is none. */
+/* Asks for every algorithm on offer, for this height and the one below. NULL if there is none. */
 struct library_call *library_call_create(cublasLtHandle_t handle, struct library_shape shape);
 void library_call_free(struct library_call *call);
 
