@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from harness import MATMULCTL, ROOT, assert_right, need, random_rows, reference, run
+from harness import BUILD, MATMULCTL, MATMULD, ROOT, assert_right, need, random_rows, reference, run
 from harness.docs import doc_block, doc_blocks
 from harness.package import import_package, run_python
 
@@ -73,3 +73,25 @@ def test_the_example_config(start_daemon, tmp_path):
     served = start_daemon(flags=["--config", tmp_path / "matmuld.json"], http=True)
     assert np.allclose(served.gemm(SMALL).diagonal(), 1, atol=0.01)  # the default matrix gives cosines
     assert served.gemm(SMALL, matrix="layer").shape == (40, 24)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("page", "marker"),
+    [("configuration.md", "--check"), ("epilogues.md", "--emit"), ("kserve.md", "--http")],
+)
+def test_the_daemons_command_lines(page, marker, tmp_path):
+    """Those that would go on to serve are given --check."""
+    safetensors.numpy.save_file({"lm_head.weight": SMALL}, tmp_path / "model.safetensors")
+    config = {"matrices": {"mlp": {"random": "40x16", "epilogue": "gelu_tanh(x)"}}}
+    (tmp_path / "matmuld.json").write_text(json.dumps(config))
+    text = doc_block(page, "sh", marker).replace("/etc/matmuld/", "")
+    commands = [shlex.split(line)[1:] for line in text.splitlines() if line.startswith("matmuld ")]
+    assert commands
+    for words in commands:
+        if "ptx" in words and not (BUILD / "lib/matmuld/cuda.so").exists():
+            pytest.skip("PTX needs the CUDA toolkit")
+        more = [] if "--emit" in words else ["--backend", "cpu", "--check"]
+        result = run(MATMULD, *words, *more, cwd=tmp_path)
+        assert result.returncode == 0, f"{words}: {result.stderr}"
+        assert "--emit" not in words or "matmuld_epilogue" in result.stdout
