@@ -241,11 +241,6 @@ static uint64_t room_bytes(const struct pool *pool) {
     return free_bytes - least(pool->scrap_bytes, free_bytes);
 }
 
-void pool_note_backlog(struct pool *pool) {
-    if (pool != NULL && uv_now(pool->sweep.loop) < pool->crowded_until_ms)
-        note_crowding(pool);
-}
-
 bool pool_is_busy(const struct pool *pool) {
     return pool->taken_bytes + pool->expected_bytes >= pool->budget->memory_bytes / 4;
 }

@@ -38,9 +38,6 @@ MUST_CHECK bool pool_expect(struct pool *pool, uint64_t bytes, struct error *err
 /* So many of the expected bytes have been taken, or never will be. */
 void pool_forget(struct pool *pool, uint64_t bytes);
 
-/* Bytes of expected payloads are waiting to be read, so the pressure has not eased. `pool` may be NULL. */
-void pool_note_backlog(struct pool *pool);
-
 /* Whether requests under way hold or expect a good part of the memory. */
 bool pool_is_busy(const struct pool *pool);
 

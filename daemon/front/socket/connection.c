@@ -37,7 +37,6 @@ static void on_tenant_closed(void *connection) {
 static void close_now(struct connection *connection) {
     connection->closed = true;
     reader_close(connection);
-    intake_update(&connection->roster->intake, &connection->seat, false);
     atomic_store(&connection->flow.cancelled, true);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     uv_close((uv_handle_t *)&connection->timer, on_handle_closed);
@@ -122,8 +121,6 @@ static void advance(struct connection *connection) {
     }
     if (was_held && reader_may_advance(connection))
         connection_schedule(connection);
-    intake_update(&connection->roster->intake, &connection->seat,
-                  reader_payload_bytes(&connection->reader) >= INTAKE_LEAST_BYTES);
     if (over)
         linger(connection);
     else
@@ -155,14 +152,8 @@ static bool receive(struct connection *connection) {
 
 static void on_ready(uv_poll_t *poll, int status, int events) {
     struct connection *connection = poll->data;
-    bool broken = status < 0 || (events & WATCH_HANG_UP) != 0;
-    if (!broken && (events & UV_READABLE) != 0) {
-        if (!intake_defers(&connection->roster->intake, &connection->seat))
-            broken = !receive(connection);
-        else if ((events & UV_WRITABLE) == 0)
-            return;
-    }
-    if (broken) {
+    if (status < 0 || (events & WATCH_HANG_UP) != 0 ||
+        ((events & UV_READABLE) != 0 && !receive(connection))) {
         close_now(connection);
         return;
     }
@@ -171,22 +162,13 @@ static void on_ready(uv_poll_t *poll, int status, int events) {
     advance(connection);
 }
 
-static void on_chosen(struct intake_seat *seat, uint64_t waited_ms) {
-    struct connection *connection = CONTAINER_OF(seat, struct connection, seat);
-    stall_excuse(&connection->stall, waited_ms, uv_now(connection->service->loop));
-    if (receive(connection))
-        advance(connection);
-    else
-        close_now(connection);
-}
-
 static void check_stall(struct connection *connection) {
     /* A socket shows as writable only when mostly empty, so a slow reader is noticed by trying. */
     connection->write_blocked = false;
     advance(connection);
     uint64_t stall_ms = connection->service->options->limits.stall_ms;
-    if (connection->closed || connection->reader.discard.active || connection->seat.waiting ||
-        connection->deadline != DEADLINE_STALL || watch_clock(connection) < stall_ms)
+    if (connection->closed || connection->reader.discard.active || connection->deadline != DEADLINE_STALL ||
+        watch_clock(connection) < stall_ms)
         return;
     log_line(LEVEL_WARNING, "closing a client that stalled in a %s for limits.stall_ms (%" PRIu64 ")",
              connection->write_blocked ? "reply" : "frame", stall_ms);
@@ -232,7 +214,6 @@ struct connection *connection_open(struct roster *roster, int fd, bool guest) {
     connection->fd = fd;
     connection->reader.buffer.budget = &service->budget;
     connection->reader.header_first = service->pool != NULL && pool_is_busy(service->pool);
-    connection->seat.read = on_chosen;
     connection->turn.deliver = on_turn;
     setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){SEND_BUFFER_BYTES}, sizeof(int));
     watch_clock(connection);

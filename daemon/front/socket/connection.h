@@ -33,7 +33,6 @@ struct connection {
     struct stall stall;
 
     struct reader reader;
-    struct intake_seat seat;
     struct exchange_queue queue;
     bool write_blocked;
 

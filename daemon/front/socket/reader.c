@@ -59,10 +59,6 @@ bool reader_is_mid_frame(const struct reader *reader) {
     return is_in_payload(reader) || reader->skipping != NULL || read_buffer_bytes(&reader->buffer) > 0;
 }
 
-uint64_t reader_payload_bytes(const struct reader *reader) {
-    return is_payload_wanted(reader) ? reader->current->payload.bytes : 0;
-}
-
 void reader_abort(struct connection *connection, const struct error *error) {
     struct reader *reader = &connection->reader;
     struct exchange *exchange = reader->current != NULL ? reader->current : exchange_create(connection);

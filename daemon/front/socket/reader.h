@@ -33,8 +33,6 @@ void reader_advance(struct connection *connection);
 /* Whether frames could be taken now, if the bytes were there. */
 bool reader_may_advance(const struct connection *connection);
 bool reader_is_mid_frame(const struct reader *reader);
-/* The size of the payload that it is taking in; 0 if there is none, or that is being dropped. */
-uint64_t reader_payload_bytes(const struct reader *reader);
 
 /* Answers the frame being read, or else no frame, with `error`, after which the connection will close. */
 void reader_abort(struct connection *connection, const struct error *error);
