@@ -25,6 +25,7 @@ struct options {
     int64_t device;
     char default_matrix[OPTION_TEXT_BYTES];
     int64_t spin_us;
+    uint64_t copy_threads;
     struct {
         int64_t cpu;
         bool resident;

@@ -10,7 +10,7 @@
 #include "proto/clock.h"
 
 enum {
-    WORKERS_MAX = 2, /* leaves the rest of libuv's four to long JSON */
+    WORKERS_MAX = 2,
     TURN_NS = 5000000,
     BURST_NS = 20000000, /* a refusal now and then is not held back at all */
     LOOP_NS = 100000,    /* what a turn and its refusal cost the loop, roughly */

@@ -34,13 +34,24 @@ static void on_tenant_closed(void *connection) {
     connection_drop_holder(connection);
 }
 
+static bool is_socket_away(const struct connection *connection) {
+    return reader_is_away(&connection->reader) || connection->reply_hauling;
+}
+
+void connection_regain_socket(struct connection *connection) {
+    if (connection->closed && !is_socket_away(connection))
+        close(connection->fd);
+}
+
 static void close_now(struct connection *connection) {
     connection->closed = true;
     reader_close(connection);
     atomic_store(&connection->flow.cancelled, true);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     uv_close((uv_handle_t *)&connection->timer, on_handle_closed);
-    if (!connection->reader.discard.active)
+    if (is_socket_away(connection))
+        shutdown(connection->fd, SHUT_RDWR);
+    else
         close(connection->fd);
     roster_remove(connection);
 
@@ -55,7 +66,7 @@ static void close_now(struct connection *connection) {
 
 static bool wants_input(const struct connection *connection) {
     const struct reader *reader = &connection->reader;
-    return !reader->at_end && reader->parsing == NULL && !reader->discard.active &&
+    return !reader->at_end && reader->parsing == NULL && !reader_is_away(reader) &&
            (reader->finished || reader_may_advance(connection));
 }
 
@@ -167,7 +178,7 @@ static void check_stall(struct connection *connection) {
     connection->write_blocked = false;
     advance(connection);
     uint64_t stall_ms = connection->service->options->limits.stall_ms;
-    if (connection->closed || connection->reader.discard.active || connection->deadline != DEADLINE_STALL ||
+    if (connection->closed || reader_is_away(&connection->reader) || connection->deadline != DEADLINE_STALL ||
         watch_clock(connection) < stall_ms)
         return;
     log_line(LEVEL_WARNING, "closing a client that stalled in a %s for limits.stall_ms (%" PRIu64 ")",

@@ -35,6 +35,8 @@ struct connection {
     struct reader reader;
     struct exchange_queue queue;
     bool write_blocked;
+    bool reply_hauling; /* a worker is writing the socket */
+    bool reads_slowly;  /* the client took little of the last write */
 
     struct flow flow;
     struct tenant *tenant; /* NULL until the first op on shared memory */
@@ -55,6 +57,9 @@ void connection_fail(struct connection *connection, const struct error *error);
 
 /* Answers what it can without waiting, and closes. Work not yet begun is cancelled. */
 void connection_stop(struct connection *connection);
+
+/* For a worker's return: closes the socket if the connection has closed and no other worker has it. */
+void connection_regain_socket(struct connection *connection);
 
 void connection_drop_holder(struct connection *connection);
 

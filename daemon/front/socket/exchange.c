@@ -128,12 +128,16 @@ void exchange_leave_blocking(struct exchange *exchange) {
     exchange_leave(exchange);
 }
 
-bool exchange_return(struct exchange *exchange) {
+void exchange_take_back(struct exchange *exchange) {
     exchange->away = false;
-    if (exchange->queued)
-        return !exchange->answered;
-    destroy(exchange);
-    return false;
+    if (!exchange->queued)
+        destroy(exchange);
+}
+
+bool exchange_return(struct exchange *exchange) {
+    bool wanted = exchange->queued && !exchange->answered;
+    exchange_take_back(exchange);
+    return wanted;
 }
 
 struct text *exchange_succeed(struct exchange *exchange) {

@@ -60,6 +60,8 @@ void exchange_weigh(struct exchange *exchange);
  * been answered meanwhile or its connection has closed, and it may be gone. */
 void exchange_leave(struct exchange *exchange);
 MUST_CHECK bool exchange_return(struct exchange *exchange);
+/* The same for one that was answered before it left. It is gone if its connection has closed. */
+void exchange_take_back(struct exchange *exchange);
 
 /* Accepts an op that must take effect before the connection's next frame is read, and leaves. */
 void exchange_leave_blocking(struct exchange *exchange);

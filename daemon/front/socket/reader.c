@@ -16,6 +16,7 @@
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
     HEADER_BYTES = 1024,     /* read with `header_first` */
+    AHEAD_FACTOR = 4,        /* a haul takes memory for so many times the bytes that have come */
     TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
     UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
 };
@@ -308,9 +309,8 @@ static bool find_direct_room(struct reader *reader, struct iovec *room) {
 static void on_discarded(struct discard *discard) {
     struct connection *connection = CONTAINER_OF(discard, struct connection, reader.discard);
     connection->reader.at_end = discard->at_end;
-    if (connection->closed) {
-        close(connection->fd);
-    } else if (!connection->reader.finished) {
+    connection_regain_socket(connection);
+    if (!connection->reader.finished) {
         stall_excuse(&connection->stall, discard->waited_ms, uv_now(connection->service->loop));
         stall_note_bytes(&connection->stall, discard->dropped_bytes);
         count_payload(connection, discard->dropped_bytes);
@@ -332,9 +332,57 @@ static bool start_discarding(struct connection *connection) {
     return true;
 }
 
+static bool start_hauling(struct connection *connection);
+
+static void on_hauled(struct haul *haul) {
+    struct exchange *exchange = haul->context;
+    struct connection *connection = exchange->connection;
+    connection->reader.hauling = false;
+    connection->reader.brisk = haul->moved_bytes >= HAUL_BRISK_BYTES;
+    connection_regain_socket(connection);
+    if (exchange_return(exchange)) {
+        stall_excuse(&connection->stall, haul->waited_ms, uv_now(connection->service->loop));
+        stall_note_bytes(&connection->stall, haul->moved_bytes);
+        count_payload(connection, haul->moved_bytes);
+    }
+    if (!start_hauling(connection))
+        connection_schedule(connection);
+    connection_drop_holder(connection);
+}
+
+static bool start_hauling(struct connection *connection) {
+    struct reader *reader = &connection->reader;
+    if (!reader->brisk || !is_payload_wanted(reader) || read_buffer_bytes(&reader->buffer) > 0)
+        return false;
+    struct tensor *payload = &reader->current->payload;
+    size_t offset = payload->bytes - reader->payload_left_bytes;
+    size_t bytes = least(least(reader->payload_left_bytes, AHEAD_FACTOR * offset), HAUL_MOST_BYTES);
+    struct error ignored; /* the bytes have not come yet, and there may be memory when they do */
+    if (bytes < HAUL_LEAST_BYTES || !haul_is_due(&connection->roster->hauls, connection) ||
+        !tensor_reserve(payload, offset + bytes, &ignored))
+        return false;
+    struct haul *haul = calloc(1, sizeof *haul);
+    if (haul == NULL)
+        return false;
+    haul->fd = connection->fd;
+    haul->done = on_hauled;
+    haul->context = reader->current;
+    for (size_t end = offset + bytes; offset < end && haul->piece_count < HAUL_PIECES_MAX;) {
+        struct iovec *piece = &haul->pieces[haul->piece_count++];
+        *piece = tensor_span(payload, offset);
+        piece->iov_len = least(piece->iov_len, end - offset);
+        offset += piece->iov_len;
+    }
+    reader->hauling = true;
+    connection->holders++;
+    exchange_leave(reader->current);
+    haul_start(&connection->roster->hauls, haul);
+    return true;
+}
+
 bool reader_receive(struct connection *connection) {
     struct reader *reader = &connection->reader;
-    if (start_discarding(connection))
+    if (start_discarding(connection) || start_hauling(connection))
         return true;
     struct iovec room;
     struct error error;
@@ -353,6 +401,7 @@ bool reader_receive(struct connection *connection) {
     if (got < 0)
         return errno == EAGAIN || errno == EINTR;
     reader->at_end = got == 0;
+    reader->brisk = direct && got >= HAUL_BRISK_BYTES;
     if (!reader->finished)
         stall_note_bytes(&connection->stall, (size_t)got);
     if (direct)

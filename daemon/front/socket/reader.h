@@ -17,12 +17,19 @@ struct reader {
     struct long_line *parsing;   /* a worker is reading the buffer */
     struct lost_line *skipping;  /* the line that is coming found no memory */
     struct discard discard;      /* while active it has the socket, which so cannot be closed yet */
+    bool hauling;                /* a worker is reading the payload */
+    bool brisk;                  /* the last read of it found the socket well filled */
     bool header_first;    /* the next payload may well be refused, so little of it is read with its line */
     bool short_of_memory; /* the next frame waits until a reply has left */
     bool yielded;         /* its turn ended, perhaps with whole frames still in the buffer */
     bool at_end;          /* the client will send no more */
     bool finished;        /* no further frame will be read; whatever comes is dropped */
 };
+
+/* Whether the socket is another thread's to read, now or when its turn comes. */
+static inline bool reader_is_away(const struct reader *reader) {
+    return reader->discard.active || reader->hauling;
+}
 
 /* Makes one read. False if the connection is broken. */
 MUST_CHECK bool reader_receive(struct connection *connection);

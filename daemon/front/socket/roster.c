@@ -25,6 +25,7 @@ void roster_init(struct roster *roster, struct service *service, gid_t admin_gro
                  void (*emptied)(struct roster *)) {
     int descriptors = descriptor_limit();
     *roster = (struct roster){.service = service,
+                              .hauls = {.service = service},
                               .admin_group = admin_group,
                               .fd_limit = descriptors,
                               .spare_fds = descriptors / 4 < SPARE_FDS ? descriptors / 4 : SPARE_FDS,

@@ -1,10 +1,12 @@
 #include "daemon/front/socket/writer.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 
 #include "daemon/front/socket/connection.h"
+#include "proto/arithmetic.h"
 
 enum {
     PIECES_MAX = 128,
@@ -99,16 +101,58 @@ static void refuse_descriptors(struct exchange *exchange) {
     exchange_refuse(exchange, &error);
 }
 
+static void on_hauled(struct haul *haul) {
+    struct exchange *exchange = haul->context;
+    struct connection *connection = exchange->connection;
+    connection->reply_hauling = false;
+    connection->reads_slowly = haul->moved_bytes < HAUL_BRISK_BYTES;
+    connection_regain_socket(connection);
+    exchange_take_back(exchange);
+    if (!connection->closed)
+        count_sent(connection, haul->moved_bytes);
+    connection_schedule(connection);
+    connection_drop_holder(connection);
+}
+
+static bool start_hauling(struct connection *connection) {
+    struct exchange *exchange = connection->queue.first;
+    size_t offset = exchange->sent_bytes, end = least(reply_bytes(exchange), offset + HAUL_MOST_BYTES);
+    if (end - offset < HAUL_LEAST_BYTES || connection->reads_slowly ||
+        !haul_is_due(&connection->roster->hauls, connection))
+        return false;
+    struct haul *haul = calloc(1, sizeof *haul);
+    if (haul == NULL)
+        return false;
+    haul->fd = connection->fd;
+    haul->outward = true;
+    haul->done = on_hauled;
+    haul->context = exchange;
+    while (offset < end && haul->piece_count < HAUL_PIECES_MAX) {
+        struct iovec *piece = &haul->pieces[haul->piece_count++];
+        *piece = piece_at(exchange, offset);
+        piece->iov_len = least(piece->iov_len, end - offset);
+        offset += piece->iov_len;
+    }
+    connection->reply_hauling = true;
+    connection->holders++;
+    exchange_leave(exchange);
+    haul_start(&connection->roster->hauls, haul);
+    return true;
+}
+
 enum writer_outcome writer_flush(struct connection *connection) {
-    for (size_t turn_bytes = 0; is_ready(connection->queue.first);) {
+    for (size_t turn_bytes = 0; !connection->reply_hauling && is_ready(connection->queue.first);) {
         struct exchange *first = connection->queue.first;
         if (first->line.incomplete)
             return WRITER_BROKEN;
         if (turn_bytes >= TURN_BYTES)
             return WRITER_BLOCKED;
+        if (start_hauling(connection))
+            break;
         struct batch batch;
         gather(&batch, first);
         ssize_t sent = send_batch(connection->fd, &batch, first);
+        connection->reads_slowly = sent < (ssize_t)least(batch.bytes, HAUL_BRISK_BYTES);
         if (sent < 0 && errno == ETOOMANYREFS) {
             refuse_descriptors(first);
             continue;

@@ -5,7 +5,7 @@
 struct connection;
 
 enum writer_outcome {
-    WRITER_DONE,    /* nothing more is ready to go */
+    WRITER_DONE, /* nothing more is ready to go, or a worker is sending it and will schedule the connection */
     WRITER_BLOCKED, /* call again when the socket is writable */
     WRITER_BROKEN,
 };
