@@ -24,7 +24,7 @@ const struct option_row option_table[] = {
      .help = "The matrix for requests that name none."},
     {OPTION(spin_us, INTEGER), .initial = "2000", .min = -1, .max = MINUTE_US,
      .help = "How long threads and the resident kernel stay awake after a request; 0 never, -1 always."},
-    {OPTION(copy_threads, INTEGER), .initial = "3", .max = 4,
+    {OPTION(copy_threads, INTEGER), .initial = "4", .max = 4,
      .help = "Threads that copy long payloads and results while several are under way; 0 for none."},
     {OPTION(engine.cpu, INTEGER), .initial = "-1", .min = -1, .max = 1023,
      .help = "The core to pin the engine thread to; -1 for none."},

@@ -9,9 +9,15 @@
 #include "proto/clock.h"
 
 enum {
+    ON_DECK = 2,          /* turns that wait on workers, so that a place is taken again without the loop */
     SHARED_MS = 20,       /* transfers of two connections within this time count as side by side */
     PATIENCE_NS = 300000, /* a worker waits for its client so long, and a nanosecond for each byte moved */
 };
+
+void haul_queue_init(struct haul_queue *queue, struct service *service) {
+    *queue = (struct haul_queue){.service = service};
+    sem_init(&queue->places, 0, (unsigned)service->options->copy_threads);
+}
 
 bool haul_is_due(struct haul_queue *queue, const void *asker) {
     uint64_t now_ms = uv_now(queue->service->loop);
@@ -41,8 +47,7 @@ static void consume(struct msghdr *message, size_t bytes) {
 }
 
 /* With no room for control messages, the kernel closes any descriptor that the client sent. */
-static void move_on_worker(uv_work_t *work) {
-    struct haul *haul = CONTAINER_OF(work, struct haul, work);
+static void move(struct haul *haul) {
     struct msghdr message = {.msg_iov = haul->pieces, .msg_iovlen = haul->piece_count};
     uint64_t began_ns = clock_now_ns();
     while (message.msg_iovlen > 0) {
@@ -57,10 +62,18 @@ static void move_on_worker(uv_work_t *work) {
     }
 }
 
+static void move_on_worker(uv_work_t *work) {
+    struct haul *haul = CONTAINER_OF(work, struct haul, work);
+    while (sem_wait(&haul->queue->places) != 0) {
+    }
+    move(haul);
+    sem_post(&haul->queue->places);
+}
+
 static void on_moved(uv_work_t *work, int status);
 
 static void run_next(struct haul_queue *queue) {
-    if (queue->waiting.first == NULL || queue->running == queue->service->options->copy_threads)
+    if (queue->waiting.first == NULL || queue->running == queue->service->options->copy_threads + ON_DECK)
         return;
     struct haul *haul = CONTAINER_OF(queue->waiting.first, struct haul, in_queue);
     list_remove(&queue->waiting, &haul->in_queue);

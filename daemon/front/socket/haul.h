@@ -5,6 +5,7 @@
 #ifndef DAEMON_FRONT_SOCKET_HAUL_H
 #define DAEMON_FRONT_SOCKET_HAUL_H
 
+#include <semaphore.h>
 #include <sys/uio.h>
 
 #include "daemon/front/service.h"
@@ -16,11 +17,12 @@ enum {
     HAUL_PIECES_MAX = 40,
 };
 
-/* The roster owns it. It starts as `{.service = service}`. */
+/* The roster owns it. */
 struct haul_queue {
     struct service *service;
     struct list waiting;
-    size_t running;
+    size_t running;         /* with libuv's workers */
+    sem_t places;           /* copy_threads of them, which a worker takes while it copies */
     const void *last_asker; /* only ever compared */
     uint64_t last_asked_ms, shared_until_ms;
 };
@@ -44,6 +46,8 @@ struct haul {
     uv_work_t work;
     uint64_t queued_ms;
 };
+
+void haul_queue_init(struct haul_queue *queue, struct service *service);
 
 /* `asker` has a long transfer to go on with. True if a worker should do that. */
 bool haul_is_due(struct haul_queue *queue, const void *asker);
