@@ -10,9 +10,9 @@
 #include <unistd.h>
 
 #include "daemon/backend/cpu/cpu.h"
-#include "daemon/backend/cpu/pool.h"
 #include "daemon/core/batcher.h"
 #include "daemon/core/probe.h"
+#include "daemon/support/core_limit.h"
 #include "kernels/cpu/accumulate.h"
 #include "proto/clock.h"
 #include "proto/random_matrix.h"
@@ -154,7 +154,7 @@ static bool prepare_openblas(const struct backend_config *config, char **argv, s
 int main(int argc, char **argv) {
     static const uint32_t heights[] = {1, 16, MOST_ROWS};
     static struct bench bench;
-    int threads = argc > 1 ? (int)strtol(argv[1], NULL, 10) : (int)cpu_pool_cores();
+    int threads = argc > 1 ? (int)strtol(argv[1], NULL, 10) : (int)core_limit_count();
     if (threads < 1 || threads > 1024 || argc > 3) {
         fputs("usage: cpu_peer [THREADS [auto|avx512|avx2|portable]]\n", stderr);
         return 2;

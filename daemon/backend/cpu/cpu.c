@@ -10,6 +10,7 @@
 #include "daemon/backend/cpu/pool.h"
 #include "daemon/backend/cpu/work.h"
 #include "daemon/epilogue/epilogue.h"
+#include "daemon/support/core_limit.h"
 #include "proto/arithmetic.h"
 
 /* Raise the revision with any change to the bits of a result. */
@@ -190,7 +191,7 @@ static bool equip(struct cpu_backend *cpu, const struct backend_config *config, 
         return error_set(error, STATUS_BAD_REQUEST,
                          "cpu.isa is \"%s\", which this processor cannot run; use \"%s\" or \"auto\"", isa,
                          accumulator_find("auto")->name);
-    uint32_t threads = config->cpu_threads > 0 ? (uint32_t)config->cpu_threads : cpu_pool_cores();
+    uint32_t threads = config->cpu_threads > 0 ? (uint32_t)config->cpu_threads : core_limit_count();
     cpu->work_bytes = sizeof *cpu->work + threads * sizeof(struct cpu_tile);
     cpu->work = map_zeroed(cpu->work_bytes);
     if (cpu->work == NULL)

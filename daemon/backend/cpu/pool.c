@@ -4,7 +4,6 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,24 +31,6 @@ struct cpu_pool {
     uint32_t helper_count;
     struct helper helpers[];
 };
-
-uint32_t cpu_pool_cores(void) {
-    cpu_set_t set;
-    uint64_t cores = sched_getaffinity(0, sizeof set, &set) == 0 ? (uint64_t)CPU_COUNT(&set) : 1;
-    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
-    if (file == NULL)
-        return (uint32_t)cores;
-    char line[64]; /* "QUOTA PERIOD", or "max PERIOD" */
-    if (fgets(line, sizeof line, file) != NULL) {
-        char *rest;
-        uint64_t quota = strtoull(line, &rest, 10);
-        uint64_t period = strtoull(rest, NULL, 10);
-        if (quota > 0 && period > 0 && quota < cores * period)
-            cores = (quota + period - 1) / period;
-    }
-    (void)fclose(file);
-    return (uint32_t)cores;
-}
 
 static bool run_item(struct cpu_pool *pool, uint32_t thread) {
     unsigned left = atomic_load_explicit(&pool->unclaimed, memory_order_relaxed);

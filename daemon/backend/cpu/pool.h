@@ -11,9 +11,6 @@ struct cpu_pool;
 /* `thread` is 0 for the leader, and counts the helpers from 1. */
 typedef void cpu_pool_item_fn(void *context, uint32_t item, uint32_t thread);
 
-/* The cores that this process may keep busy, by its affinity and its cgroup's quota. */
-uint32_t cpu_pool_cores(void);
-
 /* `threads` counts the leader. After a job the helpers stay awake for `spin_us`, or if that is -1 for good.
  */
 MUST_CHECK bool cpu_pool_create(uint32_t threads, int64_t spin_us, struct cpu_pool **pool,

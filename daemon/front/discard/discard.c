@@ -4,9 +4,9 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include "daemon/backend/cpu/pool.h"
 #include "daemon/front/discard/sink.h"
 #include "daemon/front/service.h"
+#include "daemon/support/core_limit.h"
 #include "proto/clock.h"
 
 enum {
@@ -117,7 +117,7 @@ void discard_cancel(struct discard *job) {
 }
 
 void discard_queue_open(struct discard_queue *queue, struct service *service) {
-    uint64_t cores = cpu_pool_cores();
+    uint64_t cores = core_limit_count();
     struct allowance allowance = {.percent = service->options->limits.skip_percent * cores,
                                   .burst_ns = BURST_NS};
     *queue = (struct discard_queue){.service = service, .cores = cores, .allowance = allowance};
