@@ -6,7 +6,7 @@
 
 enum { NAMES_LISTED = 24, SCAN_VALUES = 1024 };
 
-static struct matrix *choose_matrix(const struct gemm_call *call, const struct catalog *catalog) {
+struct matrix *request_choose_matrix(const struct gemm_call *call, const struct catalog *catalog) {
     return call->matrix != NULL ? catalog_find(catalog, call->matrix) : catalog->fallback;
 }
 
@@ -85,7 +85,7 @@ static bool check_size(const char *what, uint64_t rows, uint64_t row_bytes, uint
 
 bool request_validate(const struct gemm_call *call, const struct catalog *catalog, uint64_t tensor_bytes,
                       struct request *request, struct error *error) {
-    struct matrix *matrix = choose_matrix(call, catalog);
+    struct matrix *matrix = request_choose_matrix(call, catalog);
     if (matrix == NULL)
         return refuse_matrix(call->matrix, catalog, error);
     if (!check_identity(call, matrix, error) || !check_input(call, matrix, error) ||
@@ -117,7 +117,7 @@ bool request_validate(const struct gemm_call *call, const struct catalog *catalo
 }
 
 void request_count_refusal(const struct gemm_call *call, const struct catalog *catalog, enum status status) {
-    const struct matrix *matrix = call != NULL ? choose_matrix(call, catalog) : NULL;
+    const struct matrix *matrix = call != NULL ? request_choose_matrix(call, catalog) : NULL;
     stats_count_refusal(matrix != NULL ? matrix->stats : stats_entry(catalog->stats, NULL), status);
 }
 

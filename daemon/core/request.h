@@ -86,6 +86,9 @@ struct request {
 MUST_CHECK bool request_validate(const struct gemm_call *call, const struct catalog *catalog,
                                  uint64_t tensor_bytes, struct request *request, struct error *error);
 
+/* The matrix that `call` asks for, or NULL. Takes no reference. */
+struct matrix *request_choose_matrix(const struct gemm_call *call, const struct catalog *catalog);
+
 /* Counts an error that a transport answers without the engine, request_validate's included, under the matrix
  * that `call` asks for. `call` is NULL for an error that concerns none. Any thread. */
 void request_count_refusal(const struct gemm_call *call, const struct catalog *catalog, enum status status);

@@ -204,9 +204,7 @@ static void describe_call(struct gemm *gemm) {
         return;
 
     /* JSON rows are f32. A dtype that the matrix does not take is left for the validator to refuse. */
-    const struct catalog *catalog = service_catalog(service_of(gemm));
-    const struct matrix *matrix =
-        call->matrix != NULL ? catalog_find(catalog, call->matrix) : catalog->fallback;
+    const struct matrix *matrix = request_choose_matrix(call, service_catalog(service_of(gemm)));
     if (matrix == NULL || call->dtype == DTYPE_NONE || call->dtype == matrix->dtype)
         call->dtype = DTYPE_F32;
     if (matrix != NULL && call->rows == 0 && !frame_has(frame, FIELD_SHAPE))
