@@ -11,6 +11,7 @@
 #include "daemon/front/lifecycle/opener.h"
 #include "daemon/front/lifecycle/reloader.h"
 #include "daemon/front/lifecycle/supervisor.h"
+#include "daemon/front/routes.h"
 #include "daemon/front/shm/rings.h"
 #include "daemon/front/socket/server.h"
 #include "daemon/support/systemd.h"
@@ -175,7 +176,7 @@ static bool start_listening(struct daemon *daemon, struct error *error) {
     int inherited_fd = -1;
     daemon->listening = systemd_take_listener(&inherited_fd, error) &&
                         server_start(service, inherited_fd, &service->server, error);
-    return daemon->listening && (!with_http || http_start(service, &daemon->http, error));
+    return daemon->listening && (!with_http || http_start(service, routes_dispatch, &daemon->http, error));
 }
 
 /* This and the next fail with STATUS_OK if a stop is asked for first. */

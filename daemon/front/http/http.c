@@ -6,7 +6,6 @@
 
 #include "daemon/front/http/acceptor.h"
 #include "daemon/front/http/leftover.h"
-#include "daemon/front/http/routes.h"
 #include "proto/arithmetic.h"
 
 enum {
@@ -16,6 +15,7 @@ enum {
 
 struct http {
     struct site site;
+    dispatch_fn *dispatch;
     struct acceptor acceptor;
     struct MHD_Daemon *library; /* NULL once stopped */
     uv_poll_t poll;             /* the library's epoll descriptor */
@@ -149,7 +149,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
                                       .may_answer_early = strcmp(method, MHD_HTTP_METHOD_POST) == 0,
                                       .body_limit_bytes = SKIPPED_BODY_BYTES};
     visit_note_progress(visit);
-    routes_dispatch(visit, method, path);
+    CONTAINER_OF(visit->site, struct http, site)->dispatch(visit, method, path);
     return visit_begin_body(visit) ? MHD_YES : MHD_NO;
 }
 
@@ -189,11 +189,12 @@ bool http_check(const struct options *options, struct error *error) {
     return endpoint_configure(&endpoint, options, error);
 }
 
-bool http_start(struct service *service, struct http **started, struct error *error) {
+bool http_start(struct service *service, dispatch_fn *dispatch, struct http **started, struct error *error) {
     struct http *http = calloc(1, sizeof *http);
     if (http == NULL)
         return error_set(error, STATUS_OVERLOADED, "no memory for the HTTP server");
     http->site = (struct site){.service = service, .wake = wake, .adopt = adopt};
+    http->dispatch = dispatch;
     http->acceptor = (struct acceptor){.accepted = on_accepted, .starved = make_room, .fd = -1};
     if (!endpoint_configure(&http->site.endpoint, service->options, error) || !start_library(http, error)) {
         free(http);

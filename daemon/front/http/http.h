@@ -3,7 +3,7 @@
 #ifndef DAEMON_FRONT_HTTP_HTTP_H
 #define DAEMON_FRONT_HTTP_HTTP_H
 
-#include "daemon/front/service.h"
+#include "daemon/front/http/visit.h"
 
 enum {
     HTTP_CONNECTIONS_MAX = 1024, /* past this, the one that has been quiet for longest is closed */
@@ -15,7 +15,8 @@ struct http;
 /* Checks the address and the token as http_start does, without listening. */
 MUST_CHECK bool http_check(const struct options *options, struct error *error);
 /* If it sets `*http`, that must be stopped, even after a failure. */
-MUST_CHECK bool http_start(struct service *service, struct http **http, struct error *error);
+MUST_CHECK bool http_start(struct service *service, dispatch_fn *dispatch, struct http **http,
+                           struct error *error);
 
 /* Answers every waiting request with `error` now, whether or not the engine ever completes it. */
 void http_fail(struct http *http, const struct error *error);

@@ -3,7 +3,7 @@
 #ifndef DAEMON_FRONT_HTTP_MONITOR_H
 #define DAEMON_FRONT_HTTP_MONITOR_H
 
-#include "daemon/front/http/routes.h"
+#include "daemon/front/http/visit.h"
 
 route_fn monitor_health, monitor_live, monitor_ready, monitor_metrics;
 

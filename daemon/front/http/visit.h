@@ -67,6 +67,11 @@ struct visit {
     } turn;
 };
 
+/* Replies, or sets the visit's reader. `model` is the name in the path, or NULL where it has none. */
+typedef void route_fn(struct visit *visit, const char *model);
+/* Does the same for any request, by finding its route. */
+typedef void dispatch_fn(struct visit *visit, const char *method, const char *path);
+
 /* NULL if the request has none of that name. */
 const char *visit_header(const struct visit *visit, const char *name);
 /* False unless the header is a count. */

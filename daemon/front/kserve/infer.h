@@ -3,7 +3,7 @@
 #ifndef DAEMON_FRONT_KSERVE_INFER_H
 #define DAEMON_FRONT_KSERVE_INFER_H
 
-#include "daemon/front/http/routes.h"
+#include "daemon/front/http/visit.h"
 
 route_fn infer_begin;
 

@@ -3,7 +3,7 @@
 #ifndef DAEMON_FRONT_KSERVE_MODELS_H
 #define DAEMON_FRONT_KSERVE_MODELS_H
 
-#include "daemon/front/http/routes.h"
+#include "daemon/front/http/visit.h"
 
 /* Triton's clients want an integer, so the matrix's own version travels as a parameter. */
 #define MODEL_VERSION "1"

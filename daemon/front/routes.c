@@ -1,4 +1,4 @@
-#include "daemon/front/http/routes.h"
+#include "daemon/front/routes.h"
 
 #include <string.h>
 
