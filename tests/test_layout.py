@@ -1,5 +1,6 @@
 """The layout's rules: includes are written from the root, and point one way."""
 
+import graphlib
 import re
 
 import pytest
@@ -24,6 +25,8 @@ MAY_INCLUDE = {
 MAY_INCLUDE["daemon/backend"].append("kernels")
 
 PROJECT_FOLDERS = ("bench", "clients", "daemon", "kernels", "proto", "tests")
+# The rest of the daemon sees these only through backend.h.
+BACKENDS = ("daemon/backend/cpu", "daemon/backend/cuda")
 PUBLIC_HEADER = "matmuld.h"
 
 
@@ -41,6 +44,8 @@ def wrong_includes(path, text):
             continue
         if ".." in name or not any(is_within(name, allowed) for allowed in [part, *MAY_INCLUDE[part]]):
             yield f"{path} includes {name}"
+        elif part != "daemon/backend" and any(is_within(name, backend) for backend in BACKENDS):
+            yield f"{path} includes {name}, not backend.h"
 
 
 def test_includes_point_one_way():
@@ -54,6 +59,21 @@ def test_includes_point_one_way():
     assert [w for file in files for w in wrong_includes(str(file.relative_to(ROOT)), file.read_text())] == []
 
 
+def test_the_fronts_folders_include_each_other_in_no_circle():
+    uses = {
+        folder.name: {
+            name
+            for file in folder.iterdir()
+            for name in re.findall(r'#include "daemon/front/(\w+)/', file.read_text())
+            if name != folder.name
+        }
+        for folder in (ROOT / "daemon" / "front").iterdir()
+        if folder.is_dir()
+    }
+    order = list(graphlib.TopologicalSorter(uses).static_order())  # raises CycleError, naming the folders
+    assert order.index("http") < order.index("kserve")
+
+
 @pytest.mark.parametrize(
     ("path", "include"),
     [
@@ -61,6 +81,8 @@ def test_includes_point_one_way():
         ("daemon/core/engine.c", '"kernels/cpu/gemm.h"'),
         ("daemon/support/log.c", "<daemon/core/engine.h>"),
         ("daemon/core/engine.c", '"daemon/core/../front/server.h"'),
+        ("daemon/front/service.c", '"daemon/backend/cpu/pool.h"'),
+        ("daemon/main.c", '"daemon/backend/cuda/gpu.h"'),
         ("kernels/cpu/gemm.c", '"proto/dtype.h"'),
         ("clients/cli/main.c", '"daemon/support/log.h"'),
         ("proto/frame.c", '"frame.h"'),
