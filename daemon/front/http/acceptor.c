@@ -38,6 +38,8 @@ static int accept_one(struct acceptor *acceptor) {
 static void on_readable(uv_poll_t *poll, int status, int events) {
     (void)status, (void)events;
     struct acceptor *acceptor = CONTAINER_OF(poll, struct acceptor, poll);
+    if (uv_hrtime() < acceptor->held_until_ns)
+        return;
     int failure = accept_one(acceptor);
     /* EMFILE comes whether or not a client waits, and only for this first try do we know that one does. */
     if ((failure == EMFILE || failure == ENFILE) && acceptor->spare_count > 0) {

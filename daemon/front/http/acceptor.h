@@ -15,6 +15,9 @@ struct acceptor {
     /* A client waits and the spares are gone too: close a connection if one can go. */
     void (*starved)(struct acceptor *);
 
+    uint64_t
+        held_until_ns; /* by uv_hrtime. The holder sets it only while it keeps the loop turning anyway. */
+
     int fd;
     uv_poll_t poll;
     uv_timer_t pause;

@@ -10,6 +10,7 @@
 
 enum {
     SWEEP_MS = 500,
+    HOLD_MS_MAX = 10,              /* health checks are newcomers too */
     SKIPPED_BODY_BYTES = 64 << 20, /* for a route that sets no limit of its own */
 };
 
@@ -21,6 +22,7 @@ struct http {
     uv_poll_t poll;             /* the library's epoll descriptor */
     uv_idle_t again;            /* while it has work that no event will announce */
     uv_timer_t sweep;
+    uint64_t newcomers_ns; /* when the first connection since the library's last run came, or 0 */
     bool closed;
 };
 
@@ -28,11 +30,24 @@ static struct visit *visit_at(struct list_node *node) {
     return CONTAINER_OF(node, struct visit, in_site);
 }
 
+/* A run moves only 32 KiB of each body, but sees a newcomer's refusal through. So that a crowd of them cannot
+ * starve the bodies under way, those then get as long as the newcomers took. */
+static void share_time(struct http *http, bool is_busy) {
+    uint64_t now_ns = uv_hrtime();
+    if (!is_busy)
+        http->acceptor.held_until_ns = 0;
+    else if (http->newcomers_ns != 0)
+        http->acceptor.held_until_ns = now_ns + least(now_ns - http->newcomers_ns, HOLD_MS_MAX * 1000000ULL);
+    http->newcomers_ns = 0;
+}
+
 static void run_library(struct http *http) {
     (void)MHD_run(http->library);
     MHD_UNSIGNED_LONG_LONG wait_ms = 0;
-    if (MHD_get_timeout(http->library, &wait_ms) == MHD_YES)
+    bool is_busy = MHD_get_timeout(http->library, &wait_ms) == MHD_YES;
+    if (is_busy)
         http->site.wake(&http->site);
+    share_time(http, is_busy);
     acceptor_restock(&http->acceptor);
     if (http->site.service->status == HEALTH_DRAINING)
         uv_stop(http->site.service->loop);
@@ -90,6 +105,8 @@ static void on_accepted(struct acceptor *acceptor, int fd, const struct sockaddr
     struct http *http = CONTAINER_OF(acceptor, struct http, acceptor);
     if (http->site.connections >= HTTP_CONNECTIONS_MAX)
         make_room(acceptor);
+    if (http->newcomers_ns == 0)
+        http->newcomers_ns = uv_hrtime();
     (void)MHD_add_connection(http->library, fd, peer, bytes); /* a failure closes the descriptor */
     wake(&http->site);
     start_sweep(http);
