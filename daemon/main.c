@@ -357,8 +357,8 @@ static int run_daemon(const struct flags *flags, const struct config *config) {
 
 static void prepare_process(void) {
     (void)signal(SIGPIPE, SIG_IGN);
-    /* Six for copying, two to skip, and two that are always left for long JSON. */
-    (void)setenv("UV_THREADPOOL_SIZE", "10", 0);
+    /* Six for copying, two to skip and four for long JSON, so that none waits for a thread. */
+    (void)setenv("UV_THREADPOOL_SIZE", "12", 0);
     /* With standard error closed, the log would go to whichever client got its number. */
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         if (fcntl(fd, F_GETFD) < 0)

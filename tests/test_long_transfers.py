@@ -1,6 +1,8 @@
 """Long payloads and results side by side, which workers copy in place of the loop."""
 
 import contextlib
+import select
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,3 +87,33 @@ def test_stopped_senders_and_readers_hold_no_worker(daemon):
         wires[1].send_raw(request[2 * MIB :] + frame({"op": "health"}))
         assert_same_bits(wires[1].receive().array, wires[0].receive().array)
         assert wires[1].receive()["status"] == "ready"
+
+
+@pytest.mark.plain_build
+def test_payloads_overtake_a_queue_of_long_json(start_daemon):
+    daemon = start_daemon({"w": f"random:1x{K}"})
+    line = frame({"op": "gemm", "a": [[0.5] * K] * 20_000, "reduce": "max", "label": "refused once parsed"})
+    rows = STOCK[picks_for(2, 16 * MIB)]
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as threads:
+        wires = [stack.enter_context(daemon.connect()) for _ in range(64)]
+        for wire in wires:
+            wire.send_raw(line[:-1])
+        for wire in wires:
+            wire.send_raw(line[-1:])
+        list(threads.map(daemon.gemm, [rows] * 2))
+        answered = select.select([wire.socket for wire in wires], [], [], 0)[0]
+        assert len(answered) < len(wires) - 8
+        assert {wire.receive().code for wire in wires} == {"version_mismatch"}
+
+
+def test_stopped_senders_hold_only_what_they_sent(start_daemon):
+    daemon = start_daemon({"w": f"random:1x{K}"}, options={"limits.memory_bytes": 128 * MIB})
+    rows = STOCK[picks_for(3, 16 * MIB)]
+    start = gemm_frame(rows[: len(rows) // 2])[: 1100 << 10]
+    with contextlib.ExitStack() as stack:
+        for _ in range(30):
+            wire = stack.enter_context(daemon.connect())
+            wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
+            wire.send_raw(start)
+            time.sleep(0.004)
+        assert len(daemon.gemm(rows)) == len(rows)

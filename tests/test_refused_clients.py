@@ -5,6 +5,7 @@ import contextlib
 import select
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -124,3 +125,21 @@ def test_asyncio_raises_at_once_and_the_next_product_follows(daemon, valve):
             return await small
 
     assert_same_bits(asyncio.run(multiply()), daemon.gemm(A))
+
+
+@pytest.mark.plain_build
+def test_python_keeps_its_shared_arrays_through_a_refusal_and_a_pause(start_daemon):
+    matmuld = import_package()
+    daemon = start_daemon({"w": "random:40x24"}, options={**OPTIONS, "limits.stall_ms": 500})
+    with matmuld.connect(daemon.socket) as client:
+        a, out = client.empty(LARGE.shape), client.empty((len(LARGE) // 8, 40))
+        a[:] = LARGE
+        client.gemm(a[: len(out)], out=out)
+        out[:] = 0
+        with exhausted(daemon):
+            with pytest.raises(matmuld.Error) as refusal:
+                client.gemm(LARGE)
+            assert refusal.value.code == "overloaded"
+            time.sleep(1)
+            assert "stalled" not in daemon.log
+            assert_same_bits(client.gemm(a[: len(out)], out=out)[-1:], daemon.gemm(A))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from suite.daemon import Daemon, free_port
-from suite.figures import Figure, at_least_times, at_most_times
+from suite.figures import Figure, at_least_times, at_most, at_most_times
 from suite.programs import built
 from suite.session import REFERENCE, Run, Session
 
@@ -19,6 +19,8 @@ FACTOR = 10
 REQUESTS_IN_MEMORY = 10
 CLIENTS = FACTOR * REQUESTS_IN_MEMORY
 SHARE_OF_PEAK = at_least_times(0.9)
+FULL_RATE = at_least_times(0.95 * FACTOR)
+QUICK_MS = at_most(10)
 
 
 @contextlib.contextmanager
@@ -95,14 +97,19 @@ class Flood:
         self.daemon.reset_peak_bytes()
         run = self.run(CLIENTS, 2, rate)
         name = f"{self.transport} M={self.session.scale.overload_height}, {load}"
-        yield Figure(f"{name}: offered", run["offered_per_s"], "req/s", peak_per_s)
+        yield Figure(
+            f"{name}: offered", run["offered_per_s"], "req/s", peak_per_s, FULL_RATE if rate else None
+        )
         yield Figure(f"{name}: completed", run["completed_per_s"], "req/s", peak_per_s, SHARE_OF_PEAK)
         kinds = {"successes": "success", "refusal_arrivals": "refusal arrives"}
         if rate == 0:
             kinds["refused_calls"] = "whole refused call"
         for key, kind in kinds.items():
             for percent in (50, 99) if run[key]["requests"] else ():
-                yield Figure(f"{name}: {kind} p{percent}", run[key][f"p{percent}_us"] / 1e3, "ms")
+                target = QUICK_MS if key == "refusal_arrivals" else None
+                yield Figure(
+                    f"{name}: {kind} p{percent}", run[key][f"p{percent}_us"] / 1e3, "ms", target=target
+                )
         grown_mib, limit_mib = (
             (self.daemon.peak_bytes() - rest_bytes) / MIB,
             memory_bytes_of(self.session) / MIB,

@@ -5,6 +5,7 @@
 #include <uv.h>
 
 #include "daemon/front/discard/discard.h"
+#include "daemon/front/json/errand.h"
 #include "daemon/front/mailbox.h"
 #include "daemon/front/memory/pool.h"
 
@@ -22,6 +23,7 @@ struct service {
     struct registry_view view; /* the loop's own; its catalog is empty until the first load ends */
     struct budget budget;
     struct discard_queue discards;
+    struct errand_queue errands;
     struct mailbox *mailbox;
     struct server *server;
     struct rings *rings;

@@ -44,12 +44,13 @@ def witness(daemon, matrix, k, transports=None):
 @contextlib.contextmanager
 def exhausted(daemon):
     """All but the pool's first slab goes to regions."""
+    before_bytes = daemon.call("stats")["region_bytes"]
     with daemon.connect() as hog:
         for size in (8 << 20, 1 << 20, 64 << 10, 4096):
             while hog.request({"op": "alloc", "size": size})["ok"]:
                 pass
         yield
-    wait_until(lambda: daemon.call("stats")["region_bytes"] == 0, "the regions to go")
+    wait_until(lambda: daemon.call("stats")["region_bytes"] <= before_bytes, "the regions to go")
 
 
 def client_descriptors(daemon):

@@ -108,7 +108,7 @@ class Client:
             raise ValueError(f"a shape has no negative dimensions, got {sizes}")
         element = numpy_dtype(dtype_code(self.describe(matrix).dtype if dtype is None else dtype))
         nbytes = max(1, math.prod(sizes) * element.itemsize)
-        return array_over(self._call(lambda link: link.connection.alloc(nbytes)), sizes, element)
+        return array_over(self._call(lambda link: link.lend(nbytes)), sizes, element)
 
     def put(self, matrix: str, weights: Any, *, label: str | None = None) -> str:
         """Replaces a writable matrix with `weights`, of shape (N, K), in one step. Returns its version."""
@@ -169,6 +169,8 @@ class Client:
                 return job(link)
             except Error as error:
                 if not needs_new_connection(error):
+                    if link is not None:
+                        link.outlast(error)
                     raise
                 if link is not None:
                     lost, link = link, None

@@ -1,5 +1,6 @@
 """A client's connections: one for each call in progress, made anew after a fork or a restart."""
 
+import contextlib
 import os
 import time
 import weakref
@@ -38,7 +39,7 @@ class Settings:
 class Link:
     """A connection, and what has been learnt or made through it."""
 
-    __slots__ = ("connection", "matrices", "staging")
+    __slots__ = ("connection", "has_lent", "matrices", "staging")
 
     def __init__(self, settings: Settings) -> None:
         self.connection = Connection(
@@ -49,6 +50,20 @@ class Link:
         )
         self.matrices: dict[str | None, Matrix] = {}
         self.staging: Any = None  # for CUDA tensors
+        self.has_lent = False
+
+    def lend(self, nbytes: int) -> Buffer:
+        """Memory for the program's own array, which is used in place only while this connection lasts."""
+        buffer = self.connection.alloc(nbytes)
+        self.has_lent = True
+        return buffer
+
+    def outlast(self, error: Error) -> None:
+        """Sends the rest of a payload that was refused half way, if losing the connection over it would
+        cost the program its arrays."""
+        if self.has_lent and error.code == "overloaded":
+            with contextlib.suppress(Error):
+                self.connection.ask("health")
 
     def describe(self, matrix: str | None) -> Matrix:
         self.matrices[matrix] = description = describe(self.connection, matrix)

@@ -40,7 +40,8 @@ struct tiling tiling_of(struct cut cut, uint32_t rows, uint32_t columns, uint32_
     tiling.stage_bytes = tiling.stage_atoms * (tiling.block_rows + cut.block_columns) * ATOM_ROW_BYTES;
     tiling.row_blocks = (uint32_t)divide_up(rows, tiling.block_rows);
     if (cut.family == FAMILY_WARPGROUP)
-        tiling.column_blocks = MIN(tiling.column_blocks, MAX(1, sms / tiling.row_blocks));
+        tiling.column_blocks = MIN(tiling.column_blocks, sms / tiling.row_blocks);
+    tiling.column_blocks = MAX(tiling.column_blocks, 1);
     return tiling;
 }
 

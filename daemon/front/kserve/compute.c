@@ -2,15 +2,14 @@
 
 enum { LOOP_RESPONSE_BYTES = 16 << 10 };
 
-static void write_response(uv_work_t *work) {
-    struct inference *infer = CONTAINER_OF(work, struct inference, work);
+static void write_response(struct errand *errand) {
+    struct inference *infer = CONTAINER_OF(errand, struct inference, errand);
     struct kserve_result result = inference_result(infer);
     kserve_response_write(&result, &infer->response);
 }
 
-static void send_response(uv_work_t *work, int status) {
-    (void)status;
-    struct inference *infer = CONTAINER_OF(work, struct inference, work);
+static void send_response(struct errand *errand) {
+    struct inference *infer = CONTAINER_OF(errand, struct inference, errand);
     if (!inference_return(infer))
         return;
     struct kserve_response response = infer->response;
@@ -46,10 +45,11 @@ static void on_computed(struct letter *letter) {
     tensor_release(&infer->a);
     inference_leave(infer);
     if (infer->response_charged_bytes > LOOP_RESPONSE_BYTES) {
-        (void)uv_queue_work(infer->site->service->loop, &infer->work, write_response, send_response);
+        errand_start(&infer->errand, &infer->site->service->errands, infer->site->service->loop,
+                     write_response, send_response);
     } else {
-        write_response(&infer->work);
-        send_response(&infer->work, 0);
+        write_response(&infer->errand);
+        send_response(&infer->errand);
     }
 }
 

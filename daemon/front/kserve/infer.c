@@ -51,8 +51,8 @@ static bool validate(struct inference *infer) {
            (!more_to_come || tensor_expect(&infer->a, bytes, &infer->error));
 }
 
-static void parse_json(uv_work_t *work) {
-    struct inference *infer = CONTAINER_OF(work, struct inference, work);
+static void parse_json(struct errand *errand) {
+    struct inference *infer = CONTAINER_OF(errand, struct inference, errand);
     if (kserve_body_parse(&infer->body, infer->json != NULL ? infer->json : "", infer->json_bytes,
                           &infer->site->service->budget, &infer->error))
         infer->error.status = STATUS_OK;
@@ -67,9 +67,8 @@ static void use_json(struct inference *infer) {
     kserve_body_release(&infer->body);
 }
 
-static void on_parsed(uv_work_t *work, int status) {
-    (void)status;
-    struct inference *infer = CONTAINER_OF(work, struct inference, work);
+static void on_parsed(struct errand *errand) {
+    struct inference *infer = CONTAINER_OF(errand, struct inference, errand);
     if (!inference_return(infer))
         return;
     use_json(infer);
@@ -80,9 +79,10 @@ static void end_json(struct inference *infer) {
     pool_make_way(infer->site->service->pool, DOCUMENT_GROWTH * infer->json_bytes);
     if (infer->json_bytes > DOCUMENT_LOOP_BYTES) {
         inference_leave(infer);
-        (void)uv_queue_work(infer->site->service->loop, &infer->work, parse_json, on_parsed);
+        errand_start(&infer->errand, &infer->site->service->errands, infer->site->service->loop, parse_json,
+                     on_parsed);
     } else {
-        parse_json(&infer->work);
+        parse_json(&infer->errand);
         use_json(infer);
     }
 }

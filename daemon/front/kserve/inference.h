@@ -31,7 +31,7 @@ struct inference {
     size_t response_charged_bytes;
     size_t visit_charged_bytes; /* for what HTTP holds on its behalf */
 
-    uv_work_t work;
+    struct errand errand;
 };
 
 /* NULL if memory ran out. */

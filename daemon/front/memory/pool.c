@@ -241,8 +241,12 @@ static uint64_t room_bytes(const struct pool *pool) {
     return free_bytes - least(pool->scrap_bytes, free_bytes);
 }
 
+bool pool_has_room(const struct pool *pool, uint64_t bytes) {
+    return bytes <= room_bytes(pool);
+}
+
 bool pool_is_busy(const struct pool *pool) {
-    return pool->taken_bytes + pool->expected_bytes >= pool->budget->memory_bytes / 4;
+    return pool->taken_bytes >= pool->budget->memory_bytes / 8;
 }
 
 /* Sizes that were merely declared neither start a crowding, nor prolong one, nor claim the last quarter. */
@@ -263,6 +267,10 @@ bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error) {
 
 void pool_forget(struct pool *pool, uint64_t bytes) {
     pool->expected_bytes -= bytes;
+}
+
+void pool_expect_again(struct pool *pool, uint64_t bytes) {
+    pool->expected_bytes += bytes;
 }
 
 enum pool_state pool_chunk_state(struct buffer_ref chunk, struct error *error) {

@@ -37,8 +37,11 @@ void pool_make_way(struct pool *pool, uint64_t bytes);
 MUST_CHECK bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error);
 /* So many of the expected bytes have been taken, or never will be. */
 void pool_forget(struct pool *pool, uint64_t bytes);
+/* Bytes that were taken ahead of their rows have been given back. */
+void pool_expect_again(struct pool *pool, uint64_t bytes);
 
-/* Whether requests under way hold or expect a good part of the memory. */
+bool pool_has_room(const struct pool *pool, uint64_t bytes);
+/* Whether requests under way hold a good part of the memory. Sizes that were merely declared do not count. */
 bool pool_is_busy(const struct pool *pool);
 
 enum pool_state { POOL_REGISTERED, POOL_REGISTERING, POOL_REFUSED };

@@ -83,6 +83,25 @@ bool tensor_reserve(struct tensor *tensor, size_t bytes, struct error *error) {
     return true;
 }
 
+bool tensor_reserve_ahead(struct tensor *tensor, size_t bytes) {
+    size_t had_bytes = tensor->chunk_count * tensor->chunk_bytes;
+    struct error ignored;
+    if (bytes <= had_bytes || (pool_has_room(tensor->pool, bytes - had_bytes + tensor->chunk_bytes) &&
+                               tensor_reserve(tensor, bytes, &ignored)))
+        return true;
+    tensor_trim(tensor, had_bytes);
+    return false;
+}
+
+void tensor_trim(struct tensor *tensor, size_t bytes) {
+    while (tensor->chunk_count > divide_up(bytes, tensor->chunk_bytes)) {
+        size_t chunk_bytes = bytes_of_chunk(tensor, --tensor->chunk_count);
+        pool_give(tensor->chunks[tensor->chunk_count], chunk_bytes);
+        pool_expect_again(tensor->pool, chunk_bytes);
+        tensor->expected_bytes += chunk_bytes;
+    }
+}
+
 struct iovec tensor_span(const struct tensor *tensor, size_t offset) {
     size_t index = offset / tensor->chunk_bytes;
     size_t within = offset % tensor->chunk_bytes;

@@ -34,6 +34,11 @@ void tensor_arrived(struct tensor *tensor);
 /* Takes the chunks for its first `bytes`; pass `tensor->bytes` for all. After a failure, release it. */
 MUST_CHECK bool tensor_reserve(struct tensor *tensor, size_t bytes, struct error *error);
 
+/* For bytes that have not come yet: takes their chunks only if the pool has the room. */
+MUST_CHECK bool tensor_reserve_ahead(struct tensor *tensor, size_t bytes);
+/* Gives back the chunks beyond its first `bytes`, and expects them again. */
+void tensor_trim(struct tensor *tensor, size_t bytes);
+
 /* The reserved bytes from `offset` to the end of their chunk. */
 struct iovec tensor_span(const struct tensor *tensor, size_t offset);
 /* Copy into and out of reserved bytes. */

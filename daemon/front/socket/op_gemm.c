@@ -19,7 +19,7 @@ struct gemm {
     struct frame frame;
     struct gemm_call call; /* points into `frame` */
     struct tenant_hold hold;
-    uv_work_t work;
+    struct errand errand;
 };
 
 static struct service *service_of(const struct gemm *gemm) {
@@ -68,13 +68,12 @@ static void answer(struct gemm *gemm) {
     exchange_answer(exchange);
 }
 
-static void write_on_worker(uv_work_t *work) {
-    write_reply(CONTAINER_OF(work, struct gemm, work));
+static void write_on_worker(struct errand *errand) {
+    write_reply(CONTAINER_OF(errand, struct gemm, errand));
 }
 
-static void on_written(uv_work_t *work, int status) {
-    (void)status;
-    struct gemm *gemm = CONTAINER_OF(work, struct gemm, work);
+static void on_written(struct errand *errand) {
+    struct gemm *gemm = CONTAINER_OF(errand, struct gemm, errand);
     if (exchange_return(gemm->exchange))
         answer(gemm);
 }
@@ -95,7 +94,8 @@ static void on_computed(struct letter *letter) {
     tensor_release(&exchange->payload);
     if (answers_in_json(gemm) && json_rows_bound(&gemm->submission.request) > LOOP_JSON_BYTES) {
         exchange_leave(exchange);
-        uv_queue_work(service_of(gemm)->loop, &gemm->work, write_on_worker, on_written);
+        errand_start(&gemm->errand, &service_of(gemm)->errands, service_of(gemm)->loop, write_on_worker,
+                     on_written);
         return;
     }
     write_reply(gemm);

@@ -16,13 +16,13 @@
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
     HEADER_BYTES = 1024,     /* read with `header_first` */
-    AHEAD_FACTOR = 4,        /* a haul takes memory for so many times the bytes that have come */
-    TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
-    UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
+    AHEAD_FACTOR = 4,    /* a haul takes memory for so many times the bytes that have come, until it ends */
+    TURN_STEPS = 64,     /* lines and payloads, after which other connections have their turn */
+    UNSENT_FDS_MAX = 32, /* descriptors that one client can keep open here by not reading */
 };
 
 struct long_line {
-    uv_work_t work;
+    struct errand errand;
     struct connection *connection;
     const char *text;
     size_t bytes;
@@ -138,14 +138,13 @@ static bool take_payload(struct connection *connection) {
     return true;
 }
 
-static void parse_on_worker(uv_work_t *work) {
-    struct long_line *job = work->data;
+static void parse_on_worker(struct errand *errand) {
+    struct long_line *job = CONTAINER_OF(errand, struct long_line, errand);
     line_parse(&job->line, job->text, job->bytes, &job->connection->service->budget);
 }
 
-static void on_parsed(uv_work_t *work, int status) {
-    (void)status;
-    struct long_line *job = work->data;
+static void on_parsed(struct errand *errand) {
+    struct long_line *job = CONTAINER_OF(errand, struct long_line, errand);
     struct connection *connection = job->connection;
     connection->reader.parsing = NULL;
     read_buffer_consume(&connection->reader.buffer, job->bytes + 1);
@@ -162,12 +161,13 @@ static void parse_line(struct connection *connection, size_t bytes) {
     struct read_buffer *buffer = &connection->reader.buffer;
     struct long_line *job = bytes > DOCUMENT_LOOP_BYTES ? malloc(sizeof *job) : NULL;
     if (job != NULL) {
-        *job = (struct long_line){
-            .work.data = job, .connection = connection, .text = read_buffer_front(buffer), .bytes = bytes};
+        *job =
+            (struct long_line){.connection = connection, .text = read_buffer_front(buffer), .bytes = bytes};
         pool_make_way(connection->service->pool, (uint64_t)bytes * DOCUMENT_GROWTH);
         connection->reader.parsing = job;
         connection->holders++;
-        uv_queue_work(connection->service->loop, &job->work, parse_on_worker, on_parsed);
+        errand_start(&job->errand, &connection->service->errands, connection->service->loop, parse_on_worker,
+                     on_parsed);
         return;
     }
     struct line line;
@@ -344,6 +344,8 @@ static void on_hauled(struct haul *haul) {
         stall_excuse(&connection->stall, haul->waited_ms, uv_now(connection->service->loop));
         stall_note_bytes(&connection->stall, haul->moved_bytes);
         count_payload(connection, haul->moved_bytes);
+        if (is_payload_wanted(&connection->reader))
+            tensor_trim(&exchange->payload, exchange->payload.bytes - connection->reader.payload_left_bytes);
     }
     if (!start_hauling(connection))
         connection_schedule(connection);
@@ -357,13 +359,13 @@ static bool start_hauling(struct connection *connection) {
     struct tensor *payload = &reader->current->payload;
     size_t offset = payload->bytes - reader->payload_left_bytes;
     size_t bytes = least(least(reader->payload_left_bytes, AHEAD_FACTOR * offset), HAUL_MOST_BYTES);
-    struct error ignored; /* the bytes have not come yet, and there may be memory when they do */
-    if (bytes < HAUL_LEAST_BYTES || !haul_is_due(&connection->roster->hauls, connection) ||
-        !tensor_reserve(payload, offset + bytes, &ignored))
+    if (bytes < HAUL_LEAST_BYTES || !haul_is_due(&connection->roster->hauls, connection))
         return false;
     struct haul *haul = calloc(1, sizeof *haul);
-    if (haul == NULL)
+    if (haul == NULL || !tensor_reserve_ahead(payload, offset + bytes)) {
+        free(haul);
         return false;
+    }
     haul->fd = connection->fd;
     haul->done = on_hauled;
     haul->context = reader->current;
