@@ -22,7 +22,7 @@ DEVICE void warpgroup_accumulate(const fed_params &p, Ring &ring, uint32_t group
             barrier_wait(ring.full(), ring.parity);
         uint32_t start = ring.data() / 16 & 0x3fff, own = ring.empty();
         ring.advance();
-        wgmma_atoms<BF16, ROWS, ATOMS>(c, {start + ATOMS * b_atom_units, ROWS * ROW_UNITS},
+        wgmma_atoms<BF16, ROWS, ATOMS>(c, {start + ATOMS * b_atom_units, p.block_rows * ROW_UNITS},
                                        {start + group * 64 * ROW_UNITS, b_atom_units},
                                        [&] { is_filled = barrier_test(ring.full(), ring.parity); });
         wgmma_wait<1>();
@@ -37,13 +37,14 @@ DEVICE void warpgroup_accumulate(const fed_params &p, Ring &ring, uint32_t group
 /* An instruction's rows are part of its name, so each height has a loop of its own. It is found by halving:
  * after a switch's indirect jump, the compiler no longer knows that the whole warp is there. */
 template <int LEAST, int MOST, int ATOMS, int COUNT>
-DEVICE void warpgroup_multiply(const fed_params &p, Ring &ring, uint32_t group, float (&c)[COUNT]) {
+DEVICE void warpgroup_multiply(const fed_params &p, Ring &ring, uint32_t group, uint32_t rows,
+                               float (&c)[COUNT]) {
     constexpr int MIDDLE = (LEAST + MOST) / 16 * 8;
     if constexpr (LEAST < MOST) {
-        if (p.block_rows <= MIDDLE)
-            warpgroup_multiply<LEAST, MIDDLE, ATOMS>(p, ring, group, c);
+        if (rows <= MIDDLE)
+            warpgroup_multiply<LEAST, MIDDLE, ATOMS>(p, ring, group, rows, c);
         else
-            warpgroup_multiply<MIDDLE + 8, MOST, ATOMS>(p, ring, group, c);
+            warpgroup_multiply<MIDDLE + 8, MOST, ATOMS>(p, ring, group, rows, c);
     } else if constexpr (HAS_EPILOGUE && (MOST & (MOST - 1)) != 0) {
         __builtin_unreachable();
     } else if (p.finish.bf16) {
@@ -69,11 +70,13 @@ template <int LEAST, int MOST, int ATOMS> DEVICE void warpgroup(const fed_params
                  .row = block_first_row(p),
                  .rows = min(p.block_rows, p.finish.rows.count - block_first_row(p)),
                  .width = min(p.block_columns - 64 * group, 64)};
+    /* The last block multiplies no more rows than it has: the power that this saves raises the clock. */
+    uint32_t multiplied_rows = HAS_EPILOGUE ? p.block_rows : tile.rows;
     for (uint32_t column = block_first_column(p); column < p.columns; column += p.column_step) {
         float c[MOST / 2] = {};
         tile.column = column + 64 * group;
         wgmma_pin(c);
-        warpgroup_multiply<LEAST, MOST, ATOMS>(p, ring, group, c);
+        warpgroup_multiply<LEAST, MOST, ATOMS>(p, ring, group, multiplied_rows, c);
         if (is_plain)
             tile_store_plain(p.finish, rows, tile, c);
         else

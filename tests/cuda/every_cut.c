@@ -13,7 +13,7 @@
 /* K ends in the middle of a stage and goes round the longest ring; N ends in the middle of most tiles. */
 enum { PITCH = 37 * ATOM_K, COLUMNS = 19 * COLUMN_ALIGNMENT, RAGGED_COLUMNS = COLUMNS - 21 };
 
-/* With 16 blocks of rows, too few SMs are left for the columns, so that blocks walk. */
+/* With 16 blocks of rows, too few SMs are left for the columns, so that blocks walk. The last is short. */
 enum { WALKING_BLOCKS = 16, ROWS_MAX = WALKING_BLOCKS * WARPGROUP_1_ROWS_MAX };
 
 /* A batch's dense results or scores, then its summaries. */
@@ -123,7 +123,7 @@ static bool try_family(enum family family) {
     for (uint32_t columns = 16; columns <= (is_few ? 64 : 128); columns += 16)
         for (uint32_t rows = 8; rows <= (is_few ? 64 : WARPGROUP_1_ROWS_MAX); rows += 8)
             if (!try_cut((struct cut){family, 1, columns}, rows) ||
-                !try_cut((struct cut){family, WALKING_BLOCKS, columns}, WALKING_BLOCKS * rows - 3))
+                !try_cut((struct cut){family, WALKING_BLOCKS, columns}, WALKING_BLOCKS * rows - 43))
                 return false;
     return true;
 }

@@ -205,6 +205,10 @@ static void note_crowding(struct pool *pool) {
     pool->crowded_until_ms = uv_now(pool->sweep.loop) + CROWDED_MS;
 }
 
+static bool is_crowded(const struct pool *pool) {
+    return uv_now(pool->sweep.loop) < pool->crowded_until_ms;
+}
+
 bool pool_take(struct pool *pool, size_t bytes, struct buffer_ref *chunk, struct error *error) {
     size_t pages = pages_for(bytes);
     struct slab *slab = NULL;
@@ -246,14 +250,14 @@ bool pool_has_room(const struct pool *pool, uint64_t bytes) {
 }
 
 bool pool_is_busy(const struct pool *pool) {
-    return pool->taken_bytes >= pool->budget->memory_bytes / 8;
+    return pool->taken_bytes + (is_crowded(pool) ? pool->expected_bytes : 0) >=
+           pool->budget->memory_bytes / 4;
 }
 
 /* Sizes that were merely declared neither start a crowding, nor prolong one, nor claim the last quarter. */
 bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error) {
     uint64_t limit = pool->budget->memory_bytes;
-    if (uv_now(pool->sweep.loop) >= pool->crowded_until_ms ||
-        least(pool->expected_bytes, limit / 8 * 5) + bytes <= room_bytes(pool)) {
+    if (!is_crowded(pool) || least(pool->expected_bytes, limit / 8 * 5) + bytes <= room_bytes(pool)) {
         pool->expected_bytes += bytes;
         return true;
     }

@@ -41,7 +41,8 @@ void pool_forget(struct pool *pool, uint64_t bytes);
 void pool_expect_again(struct pool *pool, uint64_t bytes);
 
 bool pool_has_room(const struct pool *pool, uint64_t bytes);
-/* Whether requests under way hold a good part of the memory. Sizes that were merely declared do not count. */
+/* Whether requests under way hold a good part of the memory. What they only expect counts once the pool has
+ * run out. */
 bool pool_is_busy(const struct pool *pool);
 
 enum pool_state { POOL_REGISTERED, POOL_REGISTERING, POOL_REFUSED };
