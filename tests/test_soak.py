@@ -13,7 +13,7 @@ from soak.answers import Answers, WrongReply
 def test_a_short_soak_passes(backend, tmp_path):
     flags = [
         "--seconds",
-        2,
+        6,  # the library is tried a second at a time, and a flood may have a whole try refused
         "--rounds",
         1,
         "--seed",
