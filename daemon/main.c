@@ -21,6 +21,7 @@ enum {
     FAREWELL_MS = 1000, /* between losing the device and exiting, for clients and probes to be told */
     RELEASE_S = 20,     /* for handing everything back to the driver */
     DESCRIPTORS_MAX = 1 << 20,
+    JSON_WORKERS = 4,
 };
 
 struct daemon {
@@ -143,6 +144,7 @@ static bool start_loop(struct daemon *daemon, struct error *error) {
     *service = (struct service){.loop = &daemon->loop,
                                 .options = options,
                                 .registry = registry_create(),
+                                .errands = {.loop = &daemon->loop, .running_max = JSON_WORKERS},
                                 .started_ns = clock_now_ns(),
                                 .started_at = time(NULL)};
     if (service->registry == NULL)
@@ -150,6 +152,7 @@ static bool start_loop(struct daemon *daemon, struct error *error) {
     service->view.registry = service->registry;
     budget_init(&service->budget, options->limits.memory_bytes, options->limits.region_bytes);
     discard_queue_open(&service->discards, service);
+    haul_queue_init(&service->hauls, service->loop, options->copy_threads);
     service_set_status(service, HEALTH_STARTING, "opening the %s backend", options->backend);
 
     static const int numbers[COUNT_OF(daemon->signals)] = {SIGTERM, SIGINT, SIGHUP};

@@ -4,10 +4,11 @@
 
 #include <uv.h>
 
-#include "daemon/front/discard/discard.h"
-#include "daemon/front/json/errand.h"
+#include "daemon/front/errand.h"
 #include "daemon/front/mailbox.h"
 #include "daemon/front/memory/pool.h"
+#include "daemon/front/transfer/discard.h"
+#include "daemon/front/transfer/haul.h"
 
 struct server;
 struct rings;
@@ -23,7 +24,8 @@ struct service {
     struct registry_view view; /* the loop's own; its catalog is empty until the first load ends */
     struct budget budget;
     struct discard_queue discards;
-    struct errand_queue errands;
+    struct haul_queue hauls;
+    struct errand_queue errands; /* long JSON */
     struct mailbox *mailbox;
     struct server *server;
     struct rings *rings;

@@ -11,8 +11,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "daemon/front/discard/allowance.h"
-#include "daemon/front/discard/sink.h"
+#include "daemon/front/transfer/allowance.h"
+#include "daemon/front/transfer/sink.h"
 
 enum { PAYLOAD_BYTES = 150001, MS = 1000000 };
 

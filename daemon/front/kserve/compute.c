@@ -45,8 +45,7 @@ static void on_computed(struct letter *letter) {
     tensor_release(&infer->a);
     inference_leave(infer);
     if (infer->response_charged_bytes > LOOP_RESPONSE_BYTES) {
-        errand_start(&infer->errand, &infer->site->service->errands, infer->site->service->loop,
-                     write_response, send_response);
+        errand_start(&infer->errand, &infer->site->service->errands, write_response, send_response);
     } else {
         write_response(&infer->errand);
         send_response(&infer->errand);

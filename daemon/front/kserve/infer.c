@@ -79,8 +79,7 @@ static void end_json(struct inference *infer) {
     pool_make_way(infer->site->service->pool, DOCUMENT_GROWTH * infer->json_bytes);
     if (infer->json_bytes > DOCUMENT_LOOP_BYTES) {
         inference_leave(infer);
-        errand_start(&infer->errand, &infer->site->service->errands, infer->site->service->loop, parse_json,
-                     on_parsed);
+        errand_start(&infer->errand, &infer->site->service->errands, parse_json, on_parsed);
     } else {
         parse_json(&infer->errand);
         use_json(infer);

@@ -94,8 +94,7 @@ static void on_computed(struct letter *letter) {
     tensor_release(&exchange->payload);
     if (answers_in_json(gemm) && json_rows_bound(&gemm->submission.request) > LOOP_JSON_BYTES) {
         exchange_leave(exchange);
-        errand_start(&gemm->errand, &service_of(gemm)->errands, service_of(gemm)->loop, write_on_worker,
-                     on_written);
+        errand_start(&gemm->errand, &service_of(gemm)->errands, write_on_worker, on_written);
         return;
     }
     write_reply(gemm);

@@ -16,9 +16,8 @@
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
     HEADER_BYTES = 1024,     /* read with `header_first` */
-    AHEAD_FACTOR = 4,    /* a haul takes memory for so many times the bytes that have come, until it ends */
-    TURN_STEPS = 64,     /* lines and payloads, after which other connections have their turn */
-    UNSENT_FDS_MAX = 32, /* descriptors that one client can keep open here by not reading */
+    TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
+    UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
 };
 
 struct long_line {
@@ -166,8 +165,7 @@ static void parse_line(struct connection *connection, size_t bytes) {
         pool_make_way(connection->service->pool, (uint64_t)bytes * DOCUMENT_GROWTH);
         connection->reader.parsing = job;
         connection->holders++;
-        errand_start(&job->errand, &connection->service->errands, connection->service->loop, parse_on_worker,
-                     on_parsed);
+        errand_start(&job->errand, &connection->service->errands, parse_on_worker, on_parsed);
         return;
     }
     struct line line;
@@ -357,28 +355,14 @@ static bool start_hauling(struct connection *connection) {
     if (!reader->brisk || !is_payload_wanted(reader) || read_buffer_bytes(&reader->buffer) > 0)
         return false;
     struct tensor *payload = &reader->current->payload;
-    size_t offset = payload->bytes - reader->payload_left_bytes;
-    size_t bytes = least(least(reader->payload_left_bytes, AHEAD_FACTOR * offset), HAUL_MOST_BYTES);
-    if (bytes < HAUL_LEAST_BYTES || !haul_is_due(&connection->roster->hauls, connection))
+    struct haul *haul = haul_in(&connection->service->hauls, connection, payload,
+                                payload->bytes - reader->payload_left_bytes, reader->payload_left_bytes);
+    if (haul == NULL)
         return false;
-    struct haul *haul = calloc(1, sizeof *haul);
-    if (haul == NULL || !tensor_reserve_ahead(payload, offset + bytes)) {
-        free(haul);
-        return false;
-    }
-    haul->fd = connection->fd;
-    haul->done = on_hauled;
-    haul->context = reader->current;
-    for (size_t end = offset + bytes; offset < end && haul->piece_count < HAUL_PIECES_MAX;) {
-        struct iovec *piece = &haul->pieces[haul->piece_count++];
-        *piece = tensor_span(payload, offset);
-        piece->iov_len = least(piece->iov_len, end - offset);
-        offset += piece->iov_len;
-    }
     reader->hauling = true;
     connection->holders++;
     exchange_leave(reader->current);
-    haul_start(&connection->roster->hauls, haul);
+    haul_start(haul, connection->fd, on_hauled, reader->current);
     return true;
 }
 

@@ -2,9 +2,9 @@
 #ifndef DAEMON_FRONT_SOCKET_READER_H
 #define DAEMON_FRONT_SOCKET_READER_H
 
-#include "daemon/front/discard/discard.h"
 #include "daemon/front/socket/line_memo.h"
 #include "daemon/front/socket/read_buffer.h"
+#include "daemon/front/transfer/discard.h"
 
 struct connection;
 

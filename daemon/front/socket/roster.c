@@ -30,7 +30,6 @@ void roster_init(struct roster *roster, struct service *service, gid_t admin_gro
                               .fd_limit = descriptors,
                               .spare_fds = descriptors / 4 < SPARE_FDS ? descriptors / 4 : SPARE_FDS,
                               .emptied = emptied};
-    haul_queue_init(&roster->hauls, service);
 }
 
 /* A new descriptor is the lowest one free, so a high number means that all below it are taken. */

@@ -8,14 +8,12 @@
 #include <sys/types.h>
 
 #include "daemon/front/service.h"
-#include "daemon/front/socket/haul.h"
 #include "proto/frame.h"
 
 struct connection;
 
 struct roster {
     struct service *service;
-    struct haul_queue hauls;
     gid_t admin_group;
     int fd_limit, spare_fds; /* the last few descriptors are left for guests, health and the loader */
     struct list members, guests;

@@ -26,7 +26,8 @@ static size_t reply_bytes(const struct exchange *exchange) {
     return exchange->line.bytes + exchange->result_bytes;
 }
 
-static struct iovec piece_at(const struct exchange *exchange, size_t offset) {
+static struct iovec piece_at(const void *source, size_t offset) {
+    const struct exchange *exchange = source;
     if (offset < exchange->line.bytes)
         return (struct iovec){.iov_base = exchange->line.data + offset,
                               .iov_len = exchange->line.bytes - offset};
@@ -116,27 +117,16 @@ static void on_hauled(struct haul *haul) {
 
 static bool start_hauling(struct connection *connection) {
     struct exchange *exchange = connection->queue.first;
-    size_t offset = exchange->sent_bytes, end = least(reply_bytes(exchange), offset + HAUL_MOST_BYTES);
-    if (end - offset < HAUL_LEAST_BYTES || connection->reads_slowly ||
-        !haul_is_due(&connection->roster->hauls, connection))
+    if (connection->reads_slowly)
         return false;
-    struct haul *haul = calloc(1, sizeof *haul);
+    struct haul *haul = haul_out(&connection->service->hauls, connection, piece_at, exchange,
+                                 exchange->sent_bytes, reply_bytes(exchange) - exchange->sent_bytes);
     if (haul == NULL)
         return false;
-    haul->fd = connection->fd;
-    haul->outward = true;
-    haul->done = on_hauled;
-    haul->context = exchange;
-    while (offset < end && haul->piece_count < HAUL_PIECES_MAX) {
-        struct iovec *piece = &haul->pieces[haul->piece_count++];
-        *piece = piece_at(exchange, offset);
-        piece->iov_len = least(piece->iov_len, end - offset);
-        offset += piece->iov_len;
-    }
     connection->reply_hauling = true;
     connection->holders++;
     exchange_leave(exchange);
-    haul_start(&connection->roster->hauls, haul);
+    haul_start(haul, connection->fd, on_hauled, exchange);
     return true;
 }
 

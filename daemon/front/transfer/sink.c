@@ -1,6 +1,6 @@
 /* Splicing through a pipe to /dev/null passes references to the socket's pages, where recv copies them
  * (MSG_TRUNC spares the copy on TCP, but not on a Unix stream). Any trouble with it leaves recv. */
-#include "daemon/front/discard/sink.h"
+#include "daemon/front/transfer/sink.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* Processor time that accrues at a fixed share of the clock, up to a burst. It is spent after the fact, so it
  * can be overdrawn, and is then nothing until the debt is made up. Its holder owns it; it reads no clock. */
-#ifndef DAEMON_FRONT_DISCARD_ALLOWANCE_H
-#define DAEMON_FRONT_DISCARD_ALLOWANCE_H
+#ifndef DAEMON_FRONT_TRANSFER_ALLOWANCE_H
+#define DAEMON_FRONT_TRANSFER_ALLOWANCE_H
 
 #include <stdbool.h>
 #include <stdint.h>

@@ -1,7 +1,7 @@
 /* Takes bytes off a socket and drops them, as cheaply as the kernel allows. It lives for one turn of one
  * worker, and starts as `{0}`. */
-#ifndef DAEMON_FRONT_DISCARD_SINK_H
-#define DAEMON_FRONT_DISCARD_SINK_H
+#ifndef DAEMON_FRONT_TRANSFER_SINK_H
+#define DAEMON_FRONT_TRANSFER_SINK_H
 
 #include <stdint.h>
 #include <sys/types.h>

@@ -1,11 +1,11 @@
-#include "daemon/front/discard/discard.h"
+#include "daemon/front/transfer/discard.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <sys/socket.h>
 
-#include "daemon/front/discard/sink.h"
 #include "daemon/front/service.h"
+#include "daemon/front/transfer/sink.h"
 #include "daemon/support/core_limit.h"
 #include "proto/clock.h"
 

@@ -2,13 +2,13 @@
  * that arrive are of this kind. So while accepted work is under way, dropping them gets only
  * limits.skip_percent of the cores, which also holds back senders that try again at once. Payloads take
  * turns, first come first served, so each goes on. Called, and calls back, on the loop thread. */
-#ifndef DAEMON_FRONT_DISCARD_DISCARD_H
-#define DAEMON_FRONT_DISCARD_DISCARD_H
+#ifndef DAEMON_FRONT_TRANSFER_DISCARD_H
+#define DAEMON_FRONT_TRANSFER_DISCARD_H
 
 #include <uv.h>
 
 #include "daemon/core/list.h"
-#include "daemon/front/discard/allowance.h"
+#include "daemon/front/transfer/allowance.h"
 
 enum { DISCARD_LEAST_BYTES = 128 << 10 }; /* fewer cost the loop less to drop than to hand over */
 
