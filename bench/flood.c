@@ -4,9 +4,10 @@
  *   flood ADDRESS REQUEST_FILE CLIENTS WARM_UP_SECONDS SECONDS RATE
  *
  * ADDRESS is the socket's path, or a port on 127.0.0.1 for HTTP. With a RATE of 0 each client writes a whole
- * request, reads the reply and sends again at once; every tenth also notes when a refusal arrives. Otherwise
- * requests fall due at RATE a second whatever became of earlier ones, and a client that sees a refusal hangs
- * up and connects again. */
+ * request, reads the reply and sends again at once; every tenth also notes when a refusal arrives. Beside ten
+ * or more, one further client writes whole requests too, but pauses after each. Otherwise requests fall due
+ * at RATE a second whatever became of earlier ones, and a client that sees a refusal hangs up and connects
+ * again. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -18,7 +19,7 @@
 #include "clients/cli/histogram.h"
 #include "proto/clock.h"
 
-enum { WATCHER_EVERY = 10, CLIENTS_MAX = 1000 };
+enum { WATCHER_EVERY = 10, CLIENTS_MAX = 1000, PAUSE_NS = 100000000 };
 
 static struct {
     struct flood_target target;
@@ -29,6 +30,8 @@ static struct {
     pthread_mutex_t lock; /* for the rest */
     uint64_t offered;
     struct histogram successes, refusal_arrivals, refused_calls;
+
+    struct histogram patient_refusals; /* that client's own */
 } run = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 struct client {
@@ -72,6 +75,18 @@ static void *keep_calling(void *argument) {
     return NULL;
 }
 
+static void *call_patiently(void *argument) {
+    struct client *client = argument;
+    while (nanosleep(&(struct timespec){.tv_nsec = PAUSE_NS}, NULL) == 0 && clock_now_ns() < run.end_ns) {
+        struct flood_call call = flood_call(&client->caller);
+        if (!call.refused)
+            record(&call);
+        else if (is_counted(call.ended_ns))
+            histogram_add(&run.patient_refusals, call.ended_ns - call.began_ns);
+    }
+    return NULL;
+}
+
 static void load_request(const char *path) {
     FILE *file = fopen(path, "rbe");
     struct stat about;
@@ -86,11 +101,11 @@ static void load_request(const char *path) {
 }
 
 static void report(double seconds) {
-    json_t *json = json_pack("{s:f, s:f, s:o, s:o, s:o}", "offered_per_s", (double)run.offered / seconds,
-                             "completed_per_s", (double)run.successes.count / seconds, "successes",
-                             histogram_to_json(&run.successes), "refusal_arrivals",
-                             histogram_to_json(&run.refusal_arrivals), "refused_calls",
-                             histogram_to_json(&run.refused_calls));
+    json_t *json = json_pack(
+        "{s:f, s:f, s:o, s:o, s:o, s:o}", "offered_per_s", (double)run.offered / seconds, "completed_per_s",
+        (double)run.successes.count / seconds, "successes", histogram_to_json(&run.successes),
+        "refusal_arrivals", histogram_to_json(&run.refusal_arrivals), "refused_calls",
+        histogram_to_json(&run.refused_calls), "patient_refusals", histogram_to_json(&run.patient_refusals));
     json_dumpf(json, stdout, 0);
     json_decref(json);
 }
@@ -107,7 +122,7 @@ int main(int argc, char **argv) {
     run.rate = strtod(argv[6], NULL);
     flood_learn_result(&run.target);
 
-    static struct client clients[CLIENTS_MAX];
+    static struct client clients[CLIENTS_MAX + 1];
     for (long i = 0; i < count; i++) {
         enum flood_manner manner = (i + 1) % WATCHER_EVERY == 0 ? FLOOD_WATCHES : FLOOD_WRITES_FIRST;
         flood_open(&clients[i].caller, &run.target, run.rate > 0 ? FLOOD_HANGS_UP : manner);
@@ -115,11 +130,15 @@ int main(int argc, char **argv) {
     run.start_ns = clock_now_ns();
     run.counted_from_ns = run.start_ns + (uint64_t)(warm_up_s * 1e9);
     run.end_ns = run.counted_from_ns + (uint64_t)(seconds * 1e9);
-    for (long i = 0; i < count; i++) {
-        if (pthread_create(&clients[i].thread, NULL, keep_calling, &clients[i]) != 0)
+    long threads = count + (run.rate == 0 && count >= WATCHER_EVERY);
+    if (threads > count)
+        flood_open(&clients[count].caller, &run.target, FLOOD_WRITES_FIRST);
+    for (long i = 0; i < threads; i++) {
+        if (pthread_create(&clients[i].thread, NULL, i < count ? keep_calling : call_patiently,
+                           &clients[i]) != 0)
             flood_fail("cannot start a thread");
     }
-    for (long i = 0; i < count; i++)
+    for (long i = 0; i < threads; i++)
         pthread_join(clients[i].thread, NULL);
     report(seconds);
     return 0;

@@ -21,7 +21,7 @@ struct reply {
     char text[HEAD_BYTES + 1];
     const char *body;
     size_t buffered_bytes, body_bytes;
-    bool ok;
+    bool ok, closes;
 };
 
 void flood_fail(const char *what) {
@@ -104,6 +104,8 @@ static void read_head(const struct flood_caller *caller, struct reply *reply) {
     reply->buffered_bytes = (size_t)(reply->text + bytes - reply->body);
     const char *length = strstr(reply->text, field), *good = http ? "HTTP/1.1 200" : "{\"ok\":true";
     reply->body_bytes = length != NULL && length < end ? strtoull(length + strlen(field), NULL, 10) : 0;
+    const char *closing = strstr(reply->text, "\nConnection: close");
+    reply->closes = closing != NULL && closing < end;
     reply->ok = strncmp(reply->text, good, strlen(good)) == 0;
     if (reply->buffered_bytes > reply->body_bytes)
         flood_fail("more came than one reply");
@@ -167,7 +169,7 @@ struct flood_call flood_call(struct flood_caller *caller) {
     else
         check_refusal(caller, &reply);
     call.ended_ns = clock_now_ns();
-    if (hangs_up) {
+    if (hangs_up || reply.closes) {
         close(caller->fd);
         flood_open(caller, caller->target, caller->manner);
     }

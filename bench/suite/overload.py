@@ -104,6 +104,7 @@ class Flood:
         kinds = {"successes": "success", "refusal_arrivals": "refusal arrives"}
         if rate == 0:
             kinds["refused_calls"] = "whole refused call"
+            kinds["patient_refusals"] = "whole refused call after a pause"
         for key, kind in kinds.items():
             for percent in (50, 99) if run[key]["requests"] else ():
                 target = QUICK_MS if key == "refusal_arrivals" else None
