@@ -16,6 +16,7 @@ import pytest
 
 from harness import assert_same_bits, frame, gemm_frame, random_rows, wait_until
 from harness.kserve import connect, error_of, infer_body, infer_bytes, read_metrics, receive, result_of
+from harness.machine import PATIENCE_S
 from harness.witness import exhausted, holdings, wait_for_holdings
 
 pytest_plugins = ["harness.mock_device"]
@@ -166,11 +167,103 @@ def test_waiting_for_a_turn_to_be_skipped_is_no_stall(device):
         senders = [threads.submit(send_endlessly, daemon.connect()) for _ in range(6)]
         wait_until(lambda: daemon.call("stats")["errors"] >= 20, "the burst to be spent")
         request = gemm_frame(LARGE, matrix="missing")
-        for start in range(0, 3000, 1000):
+        meek.send_raw(frame({"op": "health"}) + request[:100])  # with no pause between, it joins the crowd
+        assert meek.receive()["ok"]
+        for start in range(100, 3100, 1000):
             meek.send_raw(request[start : start + 1000])
             wait_until(lambda: fcntl.ioctl(meek.socket, termios.TIOCOUTQ, bytes(4)) == bytes(4), "a turn")
             time.sleep(0.1)  # for the clock to be looked at
-    meek.send_raw(request[3000:])
+    meek.send_raw(request[3100:])
     assert meek.receive().code == "unknown_matrix"
     assert [sender.exception() for sender in senders] == [None] * 6
     assert busy.receive()["ok"]
+
+
+@contextlib.contextmanager
+def stopped(daemon):
+    daemon.signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        daemon.signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def refused_calls(daemon, way):
+    """Gives a function that writes a long request whole, and then reads its refusal."""
+    if way == "socket":
+        request = gemm_frame(LARGE, matrix="missing")
+        with daemon.connect() as wire:
+            yield lambda: wire.send_raw(request) or wire.receive().code
+    else:
+        request = infer_bytes("missing", LARGE)
+        with connect(daemon.http_port) as web:
+            yield lambda: web.sendall(request) or error_of(receive(web))[1]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.plain_build
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("way", ["socket", "http"])
+def test_a_client_that_has_paused_overtakes_those_that_never_do(device, way):
+    crowd, calls, finished = 16, [], threading.Event()
+    options = {"limits.skip_percent": 10, "health.hang_ms": 600_000}
+    core = min(os.sched_getaffinity(0))
+    daemon = device.start({"w": "random:64x512"}, options=options, prefix=["taskset", "-c", core])
+
+    def call_endlessly():
+        with refused_calls(daemon, way) as call:
+            while not finished.is_set():
+                calls.append(call())
+
+    def count_calls_during_a_patient_one(call):
+        time.sleep(0.1)
+        before = len(calls)
+        assert call() == "unknown_matrix"
+        return len(calls) - before
+
+    with ThreadPoolExecutor(crowd) as threads, contextlib.ExitStack() as stack:
+        stack.callback(finished.set)
+        device.cause("endless_kernel")
+        stack.enter_context(daemon.connect()).send_gemm(A)
+        device.wait_met("endless_kernel")
+        stack.callback(device.mend, "endless_kernel")
+        senders = [threads.submit(call_endlessly) for _ in range(crowd)]
+        wait_until(lambda: len(calls) >= 3 * crowd, "the burst to be spent")
+        with refused_calls(daemon, way) as call:
+            counts = sorted(count_calls_during_a_patient_one(call) for _ in range(5))
+    assert counts[2] < crowd // 2
+    assert ([sender.exception() for sender in senders], set(calls)) == ([None] * crowd, {"unknown_matrix"})
+
+
+@pytest.mark.cpu_only
+def test_in_a_storm_long_requests_are_refused_at_a_glance_and_others_served(daemon):
+    request = infer_bytes("w", LARGE)
+    counter = 'matmuld_errors_total{matrix="w",code="overloaded"}'
+
+    def meet_a_storm():
+        refused_over_http(daemon, request)[0].close()
+        with contextlib.ExitStack() as stack:
+            long, short, health = [stack.enter_context(socket.socket()) for _ in range(3)]
+            before = read_metrics(daemon)[counter]
+            with refused_over_http(daemon, request)[0], stopped(daemon):  # so that all come at once
+                for _ in range(700):
+                    connect(daemon.http_port).close()
+                starts = [request[:1000], infer_bytes("w", A), b"GET /health HTTP/1.0\r\n\r\n"]
+                for web, start in zip([long, short, health], starts, strict=True):
+                    web.settimeout(PATIENCE_S)
+                    web.connect(("127.0.0.1", daemon.http_port))
+                    web.sendall(start)
+            long.sendall(request[1000:])
+            refusal = receive(long)
+            assert error_of(refusal) == (503, "overloaded")
+            assert_same_bits(result_of(receive(short)), daemon.gemm(A))
+            assert receive(health).status == 200
+            assert read_metrics(daemon)[counter] == before + 2
+            return refusal.will_close and b"coming fast" in refusal.body and long.recv(1) == b""
+
+    wait_until(meet_a_storm, "connections to be accepted fast enough for a storm")
+    time.sleep(0.2)
+    web, calm = refused_over_http(daemon, request)
+    web.close()
+    assert not calm.will_close

@@ -6,7 +6,6 @@
 #include "daemon/front/kserve/infer.h"
 #include "daemon/front/kserve/models.h"
 
-#define MODELS "/v2/models/"
 #define VERSIONS "/versions/"
 
 struct route {
@@ -42,9 +41,9 @@ static const struct route *find_route(const struct route *route, const char *pat
 
 /* A name that is too long is cut to one byte over the limit, so that it names no matrix. */
 static const struct route *find_model_route(const char *path, char model[MATRIX_NAME_MAX + 2]) {
-    if (strncmp(path, MODELS, strlen(MODELS)) != 0)
+    if (strncmp(path, MODELS_FOLDER, strlen(MODELS_FOLDER)) != 0)
         return NULL;
-    const char *name = path + strlen(MODELS);
+    const char *name = path + strlen(MODELS_FOLDER);
     const char *rest = name + strcspn(name, "/");
     (void)snprintf(model, MATRIX_NAME_MAX + 2, "%.*s", (int)(rest - name), name);
     if (strncmp(rest, VERSIONS MODEL_VERSION, strlen(VERSIONS MODEL_VERSION)) == 0)

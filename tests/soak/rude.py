@@ -9,6 +9,7 @@ import time
 import numpy as np
 
 from harness import frame, gemm_frame
+from harness.kserve import connect, infer_bytes
 from harness.ring import ENTRY, Ring
 from soak.answers import VARIANTS, WrongReply
 from soak.polite import accept, ask_on_ring, succeeded
@@ -128,6 +129,14 @@ def abandons_http(client, _):
         connection.sendall(head + b'{"inputs":[' + client.random.bytes(client.random.integers(2000)))
 
 
+def abandons_long_http(client, _):
+    """In mid-body, or with the reply unread."""
+    data = infer_bytes("main", client.answers.stocks["main"][np.zeros(client.answers.max_rows, int)])
+    with connect(client.daemon.http_port) as connection, contextlib.suppress(TimeoutError):
+        connection.settimeout(0.1)
+        connection.sendall(data[: client.random.integers(2 * len(data))])
+
+
 HABITS = [
     splits_every_byte,
     never_reads,
@@ -140,6 +149,7 @@ HABITS = [
     is_stopped_and_killed,
     fills_a_ring_with_noise,
     abandons_http,
+    abandons_long_http,
 ]
 
 

@@ -3,10 +3,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { ACCEPTS_PER_TURN = 32, PAUSE_MS = 2 };
+#include "proto/arithmetic.h"
+
+enum { TURN_NS_MAX = 2000000, PAUSE_MS = 2 };
 
 static void on_readable(uv_poll_t *poll, int status, int events);
 
@@ -35,11 +38,11 @@ static int accept_one(struct acceptor *acceptor) {
     return 0;
 }
 
+/* Newcomers get as long as everything else took since their last turn, so that neither starves the other. */
 static void on_readable(uv_poll_t *poll, int status, int events) {
     (void)status, (void)events;
     struct acceptor *acceptor = CONTAINER_OF(poll, struct acceptor, poll);
-    if (uv_hrtime() < acceptor->held_until_ns)
-        return;
+    uint64_t now_ns = uv_hrtime(), end_ns = now_ns + least(now_ns - acceptor->last_turn_ns, TURN_NS_MAX);
     int failure = accept_one(acceptor);
     /* EMFILE comes whether or not a client waits, and only for this first try do we know that one does. */
     if ((failure == EMFILE || failure == ENFILE) && acceptor->spare_count > 0) {
@@ -51,8 +54,9 @@ static void on_readable(uv_poll_t *poll, int status, int events) {
         uv_poll_stop(poll);
         uv_timer_start(&acceptor->pause, on_pause_over, PAUSE_MS, 0);
     }
-    for (int i = 1; i < ACCEPTS_PER_TURN && failure == 0; i++)
+    while (failure == 0 && uv_hrtime() < end_ns)
         failure = accept_one(acceptor);
+    acceptor->last_turn_ns = uv_hrtime();
 }
 
 static void log_address(int fd) {
@@ -73,6 +77,8 @@ bool acceptor_open(struct acceptor *acceptor, uv_loop_t *loop, const struct endp
     const int on = 1;
     int fd = socket(endpoint->address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+        setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0 ||
+
         bind(fd, (const struct sockaddr *)&endpoint->address, endpoint->address_bytes) != 0 ||
         listen(fd, SOMAXCONN) != 0 || uv_poll_init(loop, &acceptor->poll, fd) != 0) {
         (void)error_set(error, STATUS_BAD_REQUEST, "%s; choose another address with --http or http.listen",
@@ -87,6 +93,12 @@ bool acceptor_open(struct acceptor *acceptor, uv_loop_t *loop, const struct endp
     acceptor_restock(acceptor);
     log_address(fd);
     return true;
+}
+
+void acceptor_defer(struct acceptor *acceptor, bool deferring) {
+    if (deferring != acceptor->deferring)
+        (void)setsockopt(acceptor->fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, &(int){deferring}, sizeof(int));
+    acceptor->deferring = deferring;
 }
 
 void acceptor_close(struct acceptor *acceptor) {

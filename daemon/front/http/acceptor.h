@@ -15,10 +15,9 @@ struct acceptor {
     /* A client waits and the spares are gone too: close a connection if one can go. */
     void (*starved)(struct acceptor *);
 
-    uint64_t
-        held_until_ns; /* by uv_hrtime. The holder sets it only while it keeps the loop turning anyway. */
-
     int fd;
+    bool deferring;
+    uint64_t last_turn_ns; /* when it last stopped accepting */
     uv_poll_t poll;
     uv_timer_t pause;
     int spares[ACCEPTOR_SPARES];
@@ -30,6 +29,8 @@ MUST_CHECK bool acceptor_open(struct acceptor *acceptor, uv_loop_t *loop, const 
                               struct error *error);
 /* Connections may have closed: takes their descriptors back as spares. */
 void acceptor_restock(struct acceptor *acceptor);
+/* While deferring, a connection is accepted only with its first bytes, or after a second without any. */
+void acceptor_defer(struct acceptor *acceptor, bool deferring);
 /* It stays in place until the loop's next turn. */
 void acceptor_close(struct acceptor *acceptor);
 

@@ -1,5 +1,5 @@
 /* One HTTP connection and the request that is under way on it, as a route sees them. A route either replies
- * at once, and any body is skipped, or sets a reader, which replies later. The server owns the visit.
+ * at once, and any body is skipped, or sets a reader, which replies later. Its carriers own the visit.
  * Loop thread only. */
 #ifndef DAEMON_FRONT_HTTP_VISIT_H
 #define DAEMON_FRONT_HTTP_VISIT_H
@@ -7,60 +7,77 @@
 #include <microhttpd.h>
 
 #include "daemon/front/http/endpoint.h"
-#include "daemon/front/memory/tensor.h"
-#include "daemon/front/service.h"
+#include "daemon/front/http/reply.h"
+#include "daemon/front/http/shed.h"
 
-enum { VISIT_BUFFER_BYTES = 64 << 10 }; /* libmicrohttpd's for a connection; bounds a request's headers */
+enum {
+    VISIT_BUFFER_BYTES = 64 << 10,   /* libmicrohttpd's for a connection; bounds a request's headers */
+    VISIT_PROGRESS_BYTES = 64 << 10, /* reset the stall clock */
+};
 
 /* What all of a server's visits share. */
 struct site {
     struct service *service;
     struct endpoint endpoint;
-    struct list visits;    /* the one that has been quiet for longest comes first */
-    struct list leftovers; /* oldest first */
-    size_t connections;    /* those in both lists */
-    size_t unfreed_leftovers;
-    size_t products; /* infer requests, which may outlive their visits */
-    size_t accepted; /* visits whose product is accepted and not yet wholly answered */
-    /* Has libmicrohttpd run soon. */
-    void (*wake)(struct site *);
-    /* Gives it a socket that is between two requests. */
-    void (*adopt)(struct site *, int fd);
+    struct shed shed;
+    struct list visits; /* the one that has been quiet for longest comes first */
+    size_t connections; /* in that list */
+    size_t products;    /* infer requests, which may outlive their visits */
+    size_t accepted;    /* visits whose product is accepted and not yet wholly answered */
+    /* Takes over a socket that is between two requests. */
+    void (*adopt)(struct site *, int fd, uint64_t idle_since_ms);
+};
+
+struct body_room {
+    struct tensor *tensor;
+    size_t offset; /* the byte there is reserved */
 };
 
 struct body_reader {
     /* Returns how many of the bytes it took: all, unless it has paused the visit. */
     size_t (*take)(struct body_reader *, const char *bytes, size_t count);
+    /* True if the next bytes may go straight into a tensor instead. `filled` must follow, and says how many
+     * did. */
+    bool (*find_room)(struct body_reader *, struct body_room *);
+    void (*filled)(struct body_reader *, size_t count);
     /* The body is whole: reply or pause. It is called again after a resume. */
     void (*end)(struct body_reader *);
     /* The visit is over, answered or not, and must not be used again. */
     void (*leave)(struct body_reader *);
 };
 
-struct reply_body {
-    char *text; /* from malloc */
-    size_t text_bytes;
-    const struct tensor *tensor; /* follows the text, and lasts until the reader leaves; may be NULL */
+struct visit;
+
+/* What moves a visit's bytes: libmicrohttpd, and then perhaps a detour. None of these ends the visit at once.
+ */
+struct carrier {
+    void (*pause_changed)(struct visit *);
+    void (*hang_up)(struct visit *);
+    /* Every so often. False while it is the daemon that keeps the client waiting. */
+    bool (*awaits_client)(struct visit *);
 };
 
 struct visit {
     struct site *site;
-    struct MHD_Connection *connection;
+    struct carrier *carrier;
+    int fd;                            /* the carrier's */
+    struct MHD_Connection *connection; /* NULL once the library has let go */
+    unsigned holders;                  /* carriers, past and present */
     struct list_node in_site;
+    uint64_t idle_since_ms; /* the end of its last request; 0 before the first */
     bool closing;
-    bool taken_over; /* its socket lives on in a leftover */
 
     struct visit_turn {
-        bool begun, paused, accepted, queued;
-        bool keep_alive;       /* the client expects to use the connection again */
-        bool may_answer_early; /* it is a POST, so its reply has a body */
-        bool overloaded;       /* that is its reply, which need not wait for the rest of the body */
+        bool begun, paused, accepted, replying;
+        bool is_post, is_http_1_0;
+        bool keep_alive; /* the client expects to use the connection again */
+        bool must_close; /* the daemon is stopping */
+        bool overloaded; /* that is its reply, which need not wait for the rest of the body */
         struct body_reader *reader;
         uint64_t body_limit_bytes; /* a longer body is not even skipped */
         uint64_t received_bytes;
-        unsigned code; /* 0 until there is a reply */
-        struct MHD_Response *response;
-        struct reply_body body;
+        uint64_t idle_ms; /* for how long the connection had been, before this request */
+        struct reply reply;
         enum budget_account account;
         size_t charged_bytes;
         uint64_t progress_ms, progress_bytes; /* the stall clock */
@@ -72,7 +89,7 @@ typedef void route_fn(struct visit *visit, const char *model);
 /* Does the same for any request, by finding its route. */
 typedef void dispatch_fn(struct visit *visit, const char *method, const char *path);
 
-/* NULL if the request has none of that name. */
+/* NULL if the request has none of that name. A reader can no longer ask. */
 const char *visit_header(const struct visit *visit, const char *name);
 /* False unless the header is a count. */
 bool visit_header_count(const struct visit *visit, const char *name, uint64_t *count);
@@ -95,18 +112,26 @@ size_t visit_block_bytes(const struct site *site, uint64_t bytes);
 /* After the reply. */
 void visit_add_header(struct visit *visit, const char *name, const char *value);
 
-/* For the server. */
+/* For the server and the carriers. */
 
-/* libmicrohttpd's later calls for a request: a piece of the body, or with no bytes its end. False closes. */
-bool visit_advance(struct visit *visit, const char *bytes, size_t *count);
-/* Once the route has seen the headers. Replies now if the body is better left unsent. False closes. */
-bool visit_begin_body(struct visit *visit);
-int visit_descriptor(const struct visit *visit);
-void visit_note_progress(struct visit *visit);
+/* With one holder. NULL if memory ran out. */
+struct visit *visit_create(struct site *site, struct carrier *carrier, struct MHD_Connection *connection,
+                           int fd);
+/* The last one finishes and frees it. */
+void visit_drop_holder(struct visit *visit);
+
+/* Gives a piece of the body to the reader, or drops it if there is a reply. Returns how much was taken. */
+size_t visit_offer(struct visit *visit, const char *bytes, size_t count);
 /* Ends the request, and leaves the visit ready for the next. */
 void visit_finish(struct visit *visit);
-/* libmicrohttpd closes the connection when it next runs. */
 void visit_hang_up(struct visit *visit);
+
+/* The stall clock. The second also adds to `received_bytes`. */
+void visit_count_bytes(struct visit *visit, size_t bytes);
+void visit_count_received(struct visit *visit, size_t bytes);
+void visit_note_progress(struct visit *visit);
+/* For the last `ms` or so, it was the daemon that kept the client waiting. */
+void visit_excuse(struct visit *visit, uint64_t ms);
 /* Every so often: has the connection closed if its client has stalled or left. */
 void visit_inspect(struct visit *visit);
 

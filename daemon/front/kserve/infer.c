@@ -7,6 +7,7 @@
 #include "daemon/front/http/http.h"
 #include "daemon/front/json/document.h"
 #include "daemon/front/kserve/compute.h"
+#include "daemon/front/kserve/models.h"
 
 enum { ONE_READ_BYTES = 64 << 10, UNCHARGED_PRODUCTS = 8 };
 
@@ -47,8 +48,13 @@ static bool validate(struct inference *infer) {
     uint64_t bytes = infer->a.bytes + infer->c.bytes + infer->indices.bytes +
                      kserve_response_capacity(&result) + inference_block_bytes(infer);
     bool more_to_come = infer->body.values == NULL && infer->a.bytes > ONE_READ_BYTES;
-    return budget_could_hold(&service->budget, bytes + VISIT_BUFFER_BYTES, &infer->error) &&
-           (!more_to_come || tensor_expect(&infer->a, bytes, &infer->error));
+    if (!budget_could_hold(&service->budget, bytes + VISIT_BUFFER_BYTES, &infer->error))
+        return false;
+    if (!more_to_come || tensor_expect(&infer->a, bytes, &infer->error))
+        return true;
+    shed_learn(&infer->site->shed, MODELS_FOLDER, infer->model, (double)bytes / (double)infer->a.bytes,
+               uv_now(service->loop));
+    return false;
 }
 
 static void parse_json(struct errand *errand) {
@@ -111,7 +117,7 @@ static bool append_to_json(struct inference *infer, const char *bytes, size_t co
 }
 
 static bool is_reading(const struct inference *infer) {
-    return !infer->away && infer->visit->turn.code == 0;
+    return !infer->away && infer->visit->turn.reply.code == 0;
 }
 
 /* The connection's buffer counts while the request lasts, but a few short ones need no memory for it. */
@@ -140,6 +146,20 @@ static size_t take_body(struct body_reader *reader, const char *bytes, size_t co
     if (of_json < count && is_reading(infer) && !append_to_a(infer, bytes + of_json, count - of_json))
         inference_refuse(infer);
     return infer->away ? of_json : count;
+}
+
+/* If there is no memory for them, the bytes come to take_body, which refuses. */
+static bool find_room(struct body_reader *reader, struct body_room *room) {
+    struct inference *infer = CONTAINER_OF(reader, struct inference, reader);
+    *room = (struct body_room){&infer->a, infer->a_received};
+    return infer->a_received < infer->a.bytes &&
+           tensor_reserve(&infer->a, infer->a_received + 1, &infer->error);
+}
+
+static void on_filled(struct body_reader *reader, size_t count) {
+    struct inference *infer = CONTAINER_OF(reader, struct inference, reader);
+    infer->a_received += count;
+    tensor_trim(&infer->a, infer->a_received);
 }
 
 static void end_body(struct body_reader *reader) {
@@ -227,7 +247,8 @@ void infer_begin(struct visit *visit, const char *model) {
         visit_reply_error(visit, 0, &error);
         return;
     }
-    infer->reader = (struct body_reader){.take = take_body, .end = end_body, .leave = leave};
+    infer->reader = (struct body_reader){
+        .take = take_body, .find_room = find_room, .filled = on_filled, .end = end_body, .leave = leave};
     infer->json_is_all = json_bytes == 0;
     infer->json_limit = json_bytes != 0 ? json_bytes : limits->line_bytes;
     visit->turn.reader = &infer->reader;

@@ -76,7 +76,7 @@ void inference_leave(struct inference *infer) {
 bool inference_return(struct inference *infer) {
     infer->away = false;
     if (infer->visit != NULL)
-        return infer->visit->turn.code == 0;
+        return infer->visit->turn.reply.code == 0;
     inference_destroy(infer);
     return false;
 }

@@ -5,6 +5,7 @@
 
 #include "daemon/front/http/visit.h"
 
+#define MODELS_FOLDER "/v2/models/"
 /* Triton's clients want an integer, so the matrix's own version travels as a parameter. */
 #define MODEL_VERSION "1"
 

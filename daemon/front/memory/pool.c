@@ -255,18 +255,24 @@ bool pool_is_busy(const struct pool *pool) {
 }
 
 /* Sizes that were merely declared neither start a crowding, nor prolong one, nor claim the last quarter. */
-bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error) {
+bool pool_admits(struct pool *pool, uint64_t bytes) {
     uint64_t limit = pool->budget->memory_bytes;
-    if (!is_crowded(pool) || least(pool->expected_bytes, limit / 8 * 5) + bytes <= room_bytes(pool)) {
+    if (!is_crowded(pool) || least(pool->expected_bytes, limit / 8 * 5) + bytes <= room_bytes(pool))
+        return true;
+    if (pool->taken_bytes >= limit / 4)
+        note_crowding(pool);
+    return false;
+}
+
+bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error) {
+    if (pool_admits(pool, bytes)) {
         pool->expected_bytes += bytes;
         return true;
     }
-    if (pool->taken_bytes >= limit / 4)
-        note_crowding(pool);
     return error_set(error, STATUS_OVERLOADED,
                      "this needs %" PRIu64 " bytes of memory, and limits.memory_bytes (%" PRIu64
                      ") is taken by requests under way; try again shortly",
-                     bytes, limit);
+                     bytes, pool->budget->memory_bytes);
 }
 
 void pool_forget(struct pool *pool, uint64_t bytes) {

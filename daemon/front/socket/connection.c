@@ -38,6 +38,11 @@ static bool is_socket_away(const struct connection *connection) {
     return reader_is_away(&connection->reader) || connection->reply_hauling;
 }
 
+void connection_note_frame(struct connection *connection) {
+    stall_note_frame(&connection->stall);
+    connection->last_frame_ms = uv_now(connection->service->loop);
+}
+
 void connection_regain_socket(struct connection *connection) {
     if (connection->closed && !is_socket_away(connection))
         close(connection->fd);

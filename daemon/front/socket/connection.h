@@ -31,6 +31,7 @@ struct connection {
     uv_timer_t timer;
     enum deadline deadline;
     struct stall stall;
+    uint64_t last_frame_ms; /* when one ended, in either direction; 0 before the first */
 
     struct reader reader;
     struct exchange_queue queue;
@@ -62,5 +63,8 @@ void connection_stop(struct connection *connection);
 void connection_regain_socket(struct connection *connection);
 
 void connection_drop_holder(struct connection *connection);
+
+/* A frame has been read or sent to its end. */
+void connection_note_frame(struct connection *connection);
 
 #endif

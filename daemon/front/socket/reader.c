@@ -73,7 +73,7 @@ void reader_abort(struct connection *connection, const struct error *error) {
 static void finish_frame(struct connection *connection) {
     struct exchange *exchange = connection->reader.current;
     connection->reader.current = NULL;
-    stall_note_frame(&connection->stall);
+    connection_note_frame(connection);
     if (exchange != NULL && !exchange->answered)
         exchange->accept(exchange);
 }
@@ -103,6 +103,7 @@ static void begin_frame(struct connection *connection, struct line *line, size_t
     }
     exchange->request_bytes = line_bytes + line->frame.bytes;
     connection->reader.payload_left_bytes = line->frame.bytes;
+    connection->reader.idle_ms = uv_now(connection->service->loop) - connection->last_frame_ms;
     if (line->verdict == LINE_VALID)
         ops_dispatch(exchange, line);
     else
@@ -324,7 +325,7 @@ static bool start_discarding(struct connection *connection) {
         return false;
     reader->discard.done = on_discarded;
     discard_start(&reader->discard, &connection->service->discards, connection->fd,
-                  reader->payload_left_bytes);
+                  reader->payload_left_bytes, reader->idle_ms);
     connection->holders++;
     reader->header_first = true;
     return true;

@@ -88,7 +88,7 @@ static void count_sent(struct connection *connection, size_t bytes) {
             return;
         }
         bytes -= left;
-        stall_note_frame(&connection->stall);
+        connection_note_frame(connection);
         connection->reader.short_of_memory = false;
         exchange_dequeue(exchange);
     }

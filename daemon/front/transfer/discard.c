@@ -12,12 +12,18 @@
 enum {
     WORKERS_MAX = 2,
     TURN_NS = 5000000,
-    BURST_NS = 20000000, /* a refusal now and then is not held back at all */
-    LOOP_NS = 100000,    /* what a turn and its refusal cost the loop, roughly */
-    RECHECK_MS = 2,      /* whether accepted work still needs the cores */
-    GRACE_MS = 2,        /* in which a client that has seen its refusal may hang up, and spare us the rest */
-    REFILL_MS = 1,       /* waited for a client to fill the socket again, once it has filled it at all */
+    BURST_NS = 20000000,   /* a refusal now and then is not held back at all */
+    CREDIT_NS = 100000000, /* how far ahead of the allowance a tail or a patient client may go; the crowd
+                              makes it up */
+    LOOP_NS = 100000,      /* what a turn and its refusal cost the loop, roughly */
+    RECHECK_MS = 2,        /* whether accepted work still needs the cores */
+    GRACE_MS = 2,  /* in which a client that has seen its refusal may hang up, and spare us the rest */
+    REFILL_MS = 1, /* waited for a client to fill the socket again, once it has filled it at all */
     FILLED_BYTES = 64 << 10,
+    PATIENT_MS = 50,
+    PATIENT_TURNS = 4,
+    TAIL_BYTES = 8 << 20,
+    TAIL_STEP_BYTES = 256 << 10, /* dropped in the turn before, or the client is only trickling */
 };
 
 static uint64_t thread_time_ns(void) {
@@ -35,6 +41,8 @@ static void drop_on_worker(uv_work_t *work) {
     struct discard *job = CONTAINER_OF(work, struct discard, work);
     struct sink sink = {0};
     uint64_t began_ns = thread_time_ns(), end_ns = clock_now_ns() + TURN_NS;
+    if (job->turns == 1 && job->buffer_bytes != 0)
+        (void)setsockopt(job->fd, SOL_SOCKET, SO_RCVBUF, &job->buffer_bytes, sizeof job->buffer_bytes);
     do {
         ssize_t got = sink_drop(&sink, job->fd, job->wanted_bytes - job->dropped_bytes);
         if (got > 0)
@@ -57,23 +65,50 @@ static bool has_accepted_work(const struct service *service, uint64_t now_ns) {
 static void on_dropped(uv_work_t *work, int status);
 static void on_pause_over(uv_timer_t *pause);
 
+static struct discard *first_if_due(struct discard_queue *queue, const struct list *line, bool charged) {
+    if (line->first == NULL)
+        return NULL;
+    struct discard *job = CONTAINER_OF(line->first, struct discard, in_line);
+    job->waited_ms = uv_now(queue->service->loop) - job->queued_ms;
+    uint64_t credit_ns = line != &queue->crowd || queue->crowd_is_owed ? CREDIT_NS : 0;
+    bool is_due = (job->turns > 1 || job->waited_ms >= GRACE_MS) &&
+                  allowance_is_left(&queue->allowance, clock_now_ns() + credit_ns);
+    return !charged || is_due ? job : NULL;
+}
+
+/* The patient and the crowd alternate while both wait, so neither starves. */
+static struct discard *choose(struct discard_queue *queue, bool charged) {
+    struct discard *tail = first_if_due(queue, &queue->tails, charged);
+    if (tail != NULL)
+        return tail;
+    struct discard *patient = first_if_due(queue, &queue->patient, charged);
+    struct discard *of_crowd = first_if_due(queue, &queue->crowd, charged);
+    if (of_crowd != NULL && (patient == NULL || queue->crowd_is_owed)) {
+        queue->crowd_is_owed = false;
+        return of_crowd;
+    }
+    queue->crowd_is_owed |= patient != NULL;
+    return patient;
+}
+
+static bool has_waiting(const struct discard_queue *queue) {
+    return queue->tails.first != NULL || queue->patient.first != NULL || queue->crowd.first != NULL;
+}
+
 static void run_due(struct discard_queue *queue) {
-    uv_loop_t *loop = queue->service->loop;
-    while (queue->waiting.first != NULL && queue->running < WORKERS_MAX) {
-        struct discard *job = CONTAINER_OF(queue->waiting.first, struct discard, in_queue);
-        job->waited_ms = uv_now(loop) - job->queued_ms;
-        uint64_t now_ns = clock_now_ns();
-        bool charged = has_accepted_work(queue->service, now_ns);
-        if (charged && (job->waited_ms < GRACE_MS || !allowance_is_left(&queue->allowance, now_ns))) {
+    while (has_waiting(queue) && queue->running < WORKERS_MAX) {
+        bool charged = has_accepted_work(queue->service, clock_now_ns());
+        struct discard *job = choose(queue, charged);
+        if (job == NULL) {
             if (!uv_is_active((uv_handle_t *)&queue->pause))
                 uv_timer_start(&queue->pause, on_pause_over, RECHECK_MS, 0);
             return;
         }
-        list_remove(&queue->waiting, &job->in_queue);
+        list_remove(job->line, &job->in_line);
         job->running = true;
         job->charged = charged;
         queue->running++;
-        uv_queue_work(loop, &job->work, drop_on_worker, on_dropped);
+        uv_queue_work(queue->service->loop, &job->work, drop_on_worker, on_dropped);
     }
 }
 
@@ -94,14 +129,25 @@ static void on_dropped(uv_work_t *work, int status) {
     run_due(queue);
 }
 
-void discard_start(struct discard *job, struct discard_queue *queue, int fd, uint64_t bytes) {
+void discard_start(struct discard *job, struct discard_queue *queue, int fd, uint64_t bytes,
+                   uint64_t idle_ms) {
+    bool goes_on = job->wanted_bytes - job->dropped_bytes == bytes;
+    uint64_t turns = goes_on ? job->turns + 1 : 1;
+    struct list *line = &queue->crowd;
+    if (goes_on && bytes <= TAIL_BYTES && job->dropped_bytes >= TAIL_STEP_BYTES)
+        line = &queue->tails;
+    else if (idle_ms >= PATIENT_MS && turns <= PATIENT_TURNS)
+        line = &queue->patient;
     *job = (struct discard){.done = job->done,
+                            .buffer_bytes = job->buffer_bytes,
                             .active = true,
                             .queue = queue,
+                            .line = line,
                             .fd = fd,
+                            .turns = turns,
                             .wanted_bytes = bytes,
                             .queued_ms = uv_now(queue->service->loop)};
-    list_append(&queue->waiting, &job->in_queue);
+    list_append(job->line, &job->in_line);
     run_due(queue);
 }
 
@@ -112,7 +158,7 @@ void discard_cancel(struct discard *job) {
         shutdown(job->fd, SHUT_RDWR);
         return;
     }
-    list_remove(&job->queue->waiting, &job->in_queue);
+    list_remove(job->line, &job->in_line);
     job->active = false;
 }
 

@@ -1,7 +1,8 @@
 /* Reads and drops refused payloads on libuv's workers, for the socket and for HTTP. In an overload most bytes
  * that arrive are of this kind. So while accepted work is under way, dropping them gets only
  * limits.skip_percent of the cores, which also holds back senders that try again at once. Payloads take
- * turns, first come first served, so each goes on. Called, and calls back, on the loop thread. */
+ * turns, in lines that keep other clients from waiting behind those. Called, and calls back, on the loop
+ * thread. */
 #ifndef DAEMON_FRONT_TRANSFER_DISCARD_H
 #define DAEMON_FRONT_TRANSFER_DISCARD_H
 
@@ -17,16 +18,23 @@ struct service;
 /* The service owns it. */
 struct discard_queue {
     struct service *service;
-    struct list waiting;
+    struct list tails; /* the ends of payloads, which the kernel may hold whole, in front of a next request */
+    struct list patient; /* the first turns of clients that had paused */
+    struct list crowd;
+    bool crowd_is_owed; /* a patient client has gone ahead of it */
     size_t running;
     uint64_t cores;
     struct allowance allowance;
     uv_timer_t pause;
 };
 
-/* One turn at one socket. Its holder owns it, and keeps it in place while it is `active`. */
+/* One turn at one socket. Its holder owns it, keeps it for the payload's later turns, and leaves it in place
+ * while it is `active`. */
 struct discard {
-    void (*done)(struct discard *); /* set by the holder */
+    /* Set by the holder. */
+    void (*done)(struct discard *);
+    int buffer_bytes; /* unless 0, the socket's SO_RCVBUF from the first turn on */
+
     bool active;
 
     /* For `done`. */
@@ -35,19 +43,22 @@ struct discard {
     bool at_end;
 
     struct discard_queue *queue;
-    struct list_node in_queue;
+    struct list *line;
+    struct list_node in_line;
     uv_work_t work;
     int fd;
     bool running, charged;
-    uint64_t wanted_bytes, queued_ms, spent_ns;
+    uint64_t turns, wanted_bytes, queued_ms, spent_ns;
 };
 
 void discard_queue_open(struct discard_queue *queue, struct service *service);
 /* Once no discard is active. */
 void discard_queue_close(struct discard_queue *queue);
 
-/* Until `done`, nobody else may read or close `fd`, which does not block. */
-void discard_start(struct discard *job, struct discard_queue *queue, int fd, uint64_t bytes);
+/* Until `done`, nobody else may read or close `fd`, which does not block. `bytes` are left of the payload,
+ * and before its request the connection had been idle for `idle_ms`. */
+void discard_start(struct discard *job, struct discard_queue *queue, int fd, uint64_t bytes,
+                   uint64_t idle_ms);
 /* Withdraws it if it still waits. If it stays `active`, its socket has been shut down and `done` follows. */
 void discard_cancel(struct discard *job);
 

@@ -1,0 +1,29 @@
+/* libmicrohttpd, run on the loop. It reads every request's headers, and carries the visit to
+ * its end unless the body is long enough for a detour. The server owns it. Loop thread only. */
+#ifndef DAEMON_FRONT_HTTP_LIBRARY_H
+#define DAEMON_FRONT_HTTP_LIBRARY_H
+
+#include "daemon/front/http/visit.h"
+
+/* The server sets the first group. */
+struct library {
+    struct site *site;
+    dispatch_fn *dispatch;
+    void (*ran)(struct library *);
+
+    struct carrier carrier;
+    struct MHD_Daemon *daemon;
+    uv_poll_t poll;         /* its epoll descriptor */
+    uv_idle_t again;        /* while it has work that no event will announce */
+    uint64_t idle_since_ms; /* of the connection that is being added */
+    bool has_handles;
+};
+
+MUST_CHECK bool library_open(struct library *library, unsigned connections_max, struct error *error);
+/* Takes over a socket that is between two requests, and serves what has come on it. */
+void library_add(struct library *library, int fd, const struct sockaddr *peer, socklen_t peer_bytes,
+                 uint64_t idle_since_ms);
+/* Closes its connections, of which none may be paused. It stays in place while it `has_handles`. */
+void library_close(struct library *library);
+
+#endif
