@@ -16,7 +16,6 @@ import pytest
 
 from harness import assert_same_bits, frame, gemm_frame, random_rows, wait_until
 from harness.kserve import connect, error_of, infer_body, infer_bytes, read_metrics, receive, result_of
-from harness.machine import PATIENCE_S
 from harness.witness import exhausted, holdings, wait_for_holdings
 
 pytest_plugins = ["harness.mock_device"]
@@ -180,15 +179,6 @@ def test_waiting_for_a_turn_to_be_skipped_is_no_stall(device):
 
 
 @contextlib.contextmanager
-def stopped(daemon):
-    daemon.signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        daemon.signal(signal.SIGCONT)
-
-
-@contextlib.contextmanager
 def refused_calls(daemon, way):
     """Gives a function that writes a long request whole, and then reads its refusal."""
     if way == "socket":
@@ -236,30 +226,39 @@ def test_a_client_that_has_paused_overtakes_those_that_never_do(device, way):
     assert ([sender.exception() for sender in senders], set(calls)) == ([None] * crowd, {"unknown_matrix"})
 
 
+@contextlib.contextmanager
+def behind_a_storm(daemon, *starts):
+    """Gives a connection for each start of a request. The daemon meets them at once, after 700 others."""
+    with contextlib.ExitStack() as stack:
+        daemon.signal(signal.SIGSTOP)
+        try:
+            for _ in range(700):
+                connect(daemon.http_port).close()
+            webs = [stack.enter_context(connect(daemon.http_port)) for _ in starts]
+            for web, start in zip(webs, starts, strict=True):
+                web.sendall(start)
+        finally:
+            daemon.signal(signal.SIGCONT)
+        yield webs
+
+
 @pytest.mark.cpu_only
 def test_in_a_storm_long_requests_are_refused_at_a_glance_and_others_served(daemon):
     request = infer_bytes("w", LARGE)
+    starts = [request[:1000], infer_bytes("w", A), b"GET /health HTTP/1.0\r\n\r\n"]
     counter = 'matmuld_errors_total{matrix="w",code="overloaded"}'
 
     def meet_a_storm():
-        refused_over_http(daemon, request)[0].close()
-        with contextlib.ExitStack() as stack:
-            long, short, health = [stack.enter_context(socket.socket()) for _ in range(3)]
-            before = read_metrics(daemon)[counter]
-            with refused_over_http(daemon, request)[0], stopped(daemon):  # so that all come at once
-                for _ in range(700):
-                    connect(daemon.http_port).close()
-                starts = [request[:1000], infer_bytes("w", A), b"GET /health HTTP/1.0\r\n\r\n"]
-                for web, start in zip([long, short, health], starts, strict=True):
-                    web.settimeout(PATIENCE_S)
-                    web.connect(("127.0.0.1", daemon.http_port))
-                    web.sendall(start)
+        for _ in range(2):  # the first only finds that the memory has run out
+            refused_over_http(daemon, request)[0].close()
+        before = read_metrics(daemon)[counter]
+        with behind_a_storm(daemon, *starts) as (long, short, health):
             long.sendall(request[1000:])
             refusal = receive(long)
             assert error_of(refusal) == (503, "overloaded")
             assert_same_bits(result_of(receive(short)), daemon.gemm(A))
             assert receive(health).status == 200
-            assert read_metrics(daemon)[counter] == before + 2
+            assert read_metrics(daemon)[counter] == before + 1
             return refusal.will_close and b"coming fast" in refusal.body and long.recv(1) == b""
 
     wait_until(meet_a_storm, "connections to be accepted fast enough for a storm")
@@ -267,3 +266,16 @@ def test_in_a_storm_long_requests_are_refused_at_a_glance_and_others_served(daem
     web, calm = refused_over_http(daemon, request)
     web.close()
     assert not calm.will_close
+
+
+@pytest.mark.cpu_only
+def test_in_a_storm_a_request_that_fits_is_served_and_one_that_never_could_is_told_so(shared_daemon):
+    daemon = shared_daemon
+    with exhausted(daemon):
+        for _ in range(2):
+            refused_over_http(daemon, infer_bytes("w", LARGE))[0].close()
+    requests = [infer_bytes("w", LARGE[:1024]), infer_bytes("w", np.tile(LARGE, (2, 1)))]
+    with behind_a_storm(daemon, *(request[:1000] for request in requests)) as webs:
+        for web, request, status in zip(webs, requests, (200, 413), strict=True):
+            web.sendall(request[1000:])
+            assert receive(web).status == status
