@@ -115,6 +115,16 @@ def test_the_reply_has_the_headers_of_a_short_one_and_long_headers_may_follow(da
     assert abs(email.utils.parsedate_to_datetime(long.headers["Date"]).timestamp() - time.time()) < 600
 
 
+@pytest.mark.parametrize("count", [0, 55, 58, 59, 60, 170, 400])
+def test_a_long_body_may_follow_any_number_of_headers_or_cookies(daemon, count):
+    cookies = {"Cookie": ";".join(f"{i}=" for i in range(count)).ljust(1700, "x")}
+    with connect(daemon.http_port) as web:
+        for headers in ({}, {f"h{i}": 1 for i in range(count)}, cookies):
+            web.sendall(infer_bytes("w", STOCK[PICKS], headers))
+            response = receive(web)
+            assert (response.status, response.will_close) == (200, False)
+
+
 @pytest.mark.parametrize(
     ("version", "wish", "stays"),
     [("1.1", "close", False), ("1.0", "TE", False), ("1.0", "keep-alive", True), ("1.1", "keep-alive", True)],

@@ -1,17 +1,18 @@
-/* The input is the start of an HTTP connection, as it is glanced at in a storm. */
-#include "daemon/front/http/shed.h"
+/* The input is the start of an HTTP connection, as it is glanced at before libmicrohttpd reads it. */
+#include "daemon/front/http/glance.h"
+#include "proto/arithmetic.h"
 #include "tests/fuzz/fuzz.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static const char start[] = "POST /v2/models/w/";
-    struct shed shed = {0};
-    shed_learn(&shed, "/v2/models/", "w", 1.5, 0);
-    struct shed_guess guess;
-    if (!shed_glance(&shed, (const char *)data, size, 1, &guess))
+    struct glance glance;
+    size = least(size, sizeof glance.text);
+    memset(glance.text, '9', sizeof glance.text);
+    memcpy(glance.text, data, size);
+    if (!glance_read(&glance, size))
         return 0;
-    REQUIRE(size > strlen(start) && memcmp(data, start, strlen(start)) == 0);
-    REQUIRE(strcmp(guess.matrix, "w") == 0);
-    REQUIRE(guess.request_bytes > DISCARD_LEAST_BYTES && guess.request_bytes < 1ULL << 40);
-    REQUIRE(guess.memory_bytes > DISCARD_LEAST_BYTES && guess.memory_bytes < 1ULL << 41);
+    REQUIRE(glance.head_bytes > 9 && glance.head_bytes <= size && memcmp(data, "POST ", 5) == 0);
+    REQUIRE(memmem(data, size, "\r\n\r\n", 4) == data + glance.head_bytes - 4);
+    REQUIRE(strlen(glance.text) < glance.head_bytes);
+    REQUIRE(glance.body_bytes < 1ULL << 40);
     return 0;
 }

@@ -33,55 +33,52 @@ static void test_a_storm_takes_both_a_rate_and_a_refusal(void **state) {
     assert_false(shed_count(&shed, 6100));
 }
 
-static bool glance(const struct shed *shed, const char *text, uint64_t now_ms, struct shed_guess *guess) {
-    return shed_glance(shed, text, strlen(text), now_ms, guess);
+static bool look(struct glance *glance, const char *text) {
+    memcpy(glance->text, text, strlen(text));
+    return glance_read(glance, strlen(text));
 }
 
-static void test_a_glance_knows_only_long_requests_like_a_refused_one(void **state) {
+static void test_a_glance_passes_only_a_whole_post_with_a_length(void **state) {
     (void)state;
-    struct shed shed = {0};
-    struct shed_guess guess;
-    shed_learn(&shed, FOLDER, "w", 1.5, 0);
+    struct glance glance;
     const char *head = LINE "Inference-Header-Content-Length: 9\r\ncontent-length:  200000\r\n\r\n";
-    assert_true(glance(&shed, head, 999, &guess));
-    assert_string_equal(guess.matrix, "w");
-    assert_int_equal(guess.request_bytes, strlen(head) + 200000);
-    assert_int_equal(guess.memory_bytes, 300000);
-    assert_false(glance(&shed, head, 1000, &guess));
-
+    assert_true(look(&glance, head));
+    assert_int_equal(glance.head_bytes, strlen(head));
+    assert_int_equal(glance.body_bytes, 200000);
     const char *others[] = {
         LINE "Content-Length: 200000\r\n",
-        LINE "Content-Length: 2000\r\n\r\n",
         LINE "Content-Length: 200000x\r\n\r\n",
         LINE "Content-Length: 18446744073709751616\r\n\r\n",
         LINE "Transfer-Encoding: chunked\r\n\r\nContent-Length: 200000\r\n\r\n",
-        "POST " FOLDER "wide/infer HTTP/1.1\r\nContent-Length: 200000\r\n\r\n",
         "GET /health HTTP/1.1\r\nContent-Length: 200000\r\n\r\n",
     };
     for (size_t i = 0; i < COUNT_OF(others); i++)
-        assert_false(glance(&shed, others[i], 1, &guess));
+        assert_false(look(&glance, others[i]));
 }
 
-static void test_the_oldest_lesson_makes_way(void **state) {
+static void test_a_lesson_is_about_one_matrix_until_it_expires_or_makes_way(void **state) {
     (void)state;
     struct shed shed = {0};
-    struct shed_guess guess;
-    const char *head = LINE "Content-Length: 200000\r\n\r\n";
+    struct glance glance, wider;
+    assert_true(look(&glance, LINE "Content-Length: 200000\r\n\r\n"));
+    assert_true(look(&wider, "POST " FOLDER "wide/infer HTTP/1.1\r\nContent-Length: 200000\r\n\r\n"));
     shed_learn(&shed, FOLDER, "w", 1, 0);
+    assert_null(shed_recall(&shed, &wider, 0));
+    assert_null(shed_recall(&shed, &glance, 1000));
     for (uint64_t i = 1; i <= SHED_LESSONS; i++) {
-        assert_true(glance(&shed, head, i, &guess));
+        assert_non_null(shed_recall(&shed, &glance, 999));
         char name[] = {(char)('a' + i), '\0'};
         shed_learn(&shed, FOLDER, name, 1, i);
         shed_learn(&shed, FOLDER, name, 2, i);
     }
-    assert_false(glance(&shed, head, SHED_LESSONS, &guess));
+    assert_null(shed_recall(&shed, &glance, 999));
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_storm_takes_both_a_rate_and_a_refusal),
-        cmocka_unit_test(test_a_glance_knows_only_long_requests_like_a_refused_one),
-        cmocka_unit_test(test_the_oldest_lesson_makes_way),
+        cmocka_unit_test(test_a_glance_passes_only_a_whole_post_with_a_length),
+        cmocka_unit_test(test_a_lesson_is_about_one_matrix_until_it_expires_or_makes_way),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

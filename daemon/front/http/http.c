@@ -4,15 +4,22 @@
 #include <unistd.h>
 
 #include "daemon/front/http/acceptor.h"
+#include "daemon/front/http/detour.h"
 #include "daemon/front/http/library.h"
 #include "proto/arithmetic.h"
 
-enum { SWEEP_MS = 500 };
+enum {
+    SWEEP_MS = 500,
+    /* Holds any head that a glance passes. Above 32 KiB libmicrohttpd maps a buffer for each connection, and
+     * to unmap it interrupts every thread that is copying. */
+    PORCH_BUFFER_BYTES = 16 << 10,
+};
 
 struct http {
     struct site site;
     struct acceptor acceptor;
     struct library library;
+    struct library porch; /* for requests that will take a detour as soon as their head has been read */
     uv_timer_t sweep;
 };
 
@@ -66,31 +73,33 @@ static void make_room(struct acceptor *acceptor) {
     visit_hang_up(quietest);
 }
 
-static void prepare_for_one_more(struct http *http) {
+static void admit(struct http *http, int fd, const struct sockaddr *peer, socklen_t bytes,
+                  uint64_t idle_since_ms, bool may_shed) {
     if (http->site.connections >= HTTP_CONNECTIONS_MAX)
         make_room(&http->acceptor);
     start_sweep(http);
+    struct glance glance;
+    if (!glance_peek(&glance, fd) || glance.body_bytes <= DETOUR_LEAST_BYTES + PORCH_BUFFER_BYTES)
+        library_add(&http->library, fd, peer, bytes, idle_since_ms);
+    else if (!may_shed || !shed_turn_away(&http->site, fd, &glance))
+        library_add(&http->porch, fd, peer, bytes, idle_since_ms);
 }
 
 static void on_accepted(struct acceptor *acceptor, int fd, const struct sockaddr *peer, socklen_t bytes) {
     struct http *http = CONTAINER_OF(acceptor, struct http, acceptor);
-    prepare_for_one_more(http);
     bool in_storm = shed_count(&http->site.shed, uv_now(http->site.service->loop));
     acceptor_defer(acceptor, in_storm);
-    if (!in_storm || !shed_turn_away(&http->site, fd))
-        library_add(&http->library, fd, peer, bytes, 0);
+    admit(http, fd, peer, bytes, 0, in_storm);
 }
 
 static void adopt(struct site *site, int fd, uint64_t idle_since_ms) {
-    struct http *http = CONTAINER_OF(site, struct http, site);
     struct sockaddr_storage peer;
     socklen_t bytes = sizeof peer;
-    if (getpeername(fd, (struct sockaddr *)&peer, &bytes) != 0) {
+    if (getpeername(fd, (struct sockaddr *)&peer, &bytes) == 0)
+        admit(CONTAINER_OF(site, struct http, site), fd, (struct sockaddr *)&peer, bytes, idle_since_ms,
+              false);
+    else
         close(fd);
-        return;
-    }
-    prepare_for_one_more(http);
-    library_add(&http->library, fd, (struct sockaddr *)&peer, bytes, idle_since_ms);
 }
 
 bool http_check(const struct options *options, struct error *error) {
@@ -104,7 +113,9 @@ bool http_start(struct service *service, dispatch_fn *dispatch, struct http **st
         return error_set(error, STATUS_OVERLOADED, "no memory for the HTTP server");
     http->site = (struct site){.service = service, .adopt = adopt};
     http->acceptor = (struct acceptor){.accepted = on_accepted, .starved = make_room, .fd = -1};
-    http->library = (struct library){.site = &http->site, .dispatch = dispatch, .ran = on_ran};
+    http->porch = http->library = (struct library){
+        .site = &http->site, .dispatch = dispatch, .buffer_bytes = VISIT_BUFFER_BYTES, .ran = on_ran};
+    http->porch.buffer_bytes = PORCH_BUFFER_BYTES;
     if (!endpoint_configure(&http->site.endpoint, service->options, error) ||
         !library_open(&http->library, 2 * HTTP_CONNECTIONS_MAX, error)) {
         free(http);
@@ -112,6 +123,8 @@ bool http_start(struct service *service, dispatch_fn *dispatch, struct http **st
     }
     uv_timer_init(service->loop, &http->sweep);
     *started = http;
+    if (!library_open(&http->porch, 2 * HTTP_CONNECTIONS_MAX, error))
+        return false;
     return acceptor_open(&http->acceptor, service->loop, &http->site.endpoint, error) ||
            error_prefix(error, "cannot listen on %s: ", service->options->http.listen);
 }
@@ -137,12 +150,14 @@ void http_stop(struct http *http) {
         acceptor_close(&http->acceptor);
     uv_close((uv_handle_t *)&http->sweep, NULL);
     library_close(&http->library);
+    library_close(&http->porch);
     for (struct list_node *node = http->site.visits.first; node != NULL; node = node->next)
         visit_hang_up(visit_at(node));
 }
 
 bool http_is_idle(const struct http *http) {
-    return !http->library.has_handles && http->site.products == 0 && http->site.connections == 0;
+    return !http->library.has_handles && !http->porch.has_handles && http->site.products == 0 &&
+           http->site.connections == 0;
 }
 
 void http_free(struct http *http) {

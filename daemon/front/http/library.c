@@ -100,7 +100,7 @@ static bool queue_reply(struct visit *visit) {
         return false;
     for (size_t i = 0; i < reply->header_count; i++)
         (void)MHD_add_response_header(response, reply->headers[i].name, reply->headers[i].value);
-    if (visit->turn.must_close)
+    if (visit->turn.must_close || library_of(visit)->buffer_bytes < VISIT_BUFFER_BYTES)
         (void)MHD_add_response_header(response, MHD_HTTP_HEADER_CONNECTION, "close");
     bool queued = MHD_queue_response(visit->connection, reply->code, response) == MHD_YES;
     MHD_destroy_response(response);
@@ -220,7 +220,7 @@ bool library_open(struct library *library, unsigned connections_max, struct erro
         MHD_USE_EPOLL | MHD_USE_TURBO | MHD_USE_NO_LISTEN_SOCKET | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL,
         on_request, library, MHD_OPTION_NOTIFY_CONNECTION, on_connection, library,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, library, MHD_OPTION_CONNECTION_LIMIT, connections_max,
-        MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)VISIT_BUFFER_BYTES, MHD_OPTION_END);
+        MHD_OPTION_CONNECTION_MEMORY_LIMIT, library->buffer_bytes, MHD_OPTION_END);
     if (daemon == NULL)
         return error_set(error, STATUS_BAD_REQUEST, "libmicrohttpd %s did not start", MHD_get_version());
     int failure =
@@ -248,6 +248,8 @@ static void on_closed(uv_handle_t *poll) {
 }
 
 void library_close(struct library *library) {
+    if (!library->has_handles)
+        return;
     uv_close((uv_handle_t *)&library->poll, on_closed);
     uv_close((uv_handle_t *)&library->again, NULL);
     MHD_stop_daemon(library->daemon);

@@ -1,4 +1,4 @@
-/* libmicrohttpd, run on the loop. It reads every request's headers, and carries the visit to
+/* An instance of libmicrohttpd, run on the loop. It reads every request's headers, and carries the visit to
  * its end unless the body is long enough for a detour. The server owns it. Loop thread only. */
 #ifndef DAEMON_FRONT_HTTP_LIBRARY_H
 #define DAEMON_FRONT_HTTP_LIBRARY_H
@@ -9,6 +9,7 @@
 struct library {
     struct site *site;
     dispatch_fn *dispatch;
+    size_t buffer_bytes; /* for each connection; below VISIT_BUFFER_BYTES it serves only one request */
     void (*ran)(struct library *);
 
     struct carrier carrier;

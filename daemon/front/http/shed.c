@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "daemon/front/http/detour.h"
 #include "proto/arithmetic.h"
@@ -12,8 +11,6 @@ enum {
     CALM_PER_MS = 2,       /* so many new connections make no storm, however long they keep coming */
     STORM_NEWCOMERS = 256, /* beyond those */
     LESSON_MS = 1000,
-    LENGTH_DIGITS_MAX = 12,
-    PEEK_BYTES = 2048,
 };
 
 void shed_learn(struct shed *shed, const char *folder, const char *matrix, double growth, uint64_t now_ms) {
@@ -39,58 +36,25 @@ bool shed_count(struct shed *shed, uint64_t now_ms) {
     return shed->newcomers > STORM_NEWCOMERS && now_ms < shed->until_ms;
 }
 
-/* `end` is where the empty line's CRLF starts. 0 if there is none. */
-static uint64_t find_length(const char *text, const char *end) {
-    static const char field[] = "Content-Length:";
-    for (const char *line = text; line < end;
-         line = (const char *)memchr(line, '\n', (size_t)(end - line)) + 1) {
-        if (strncasecmp(line, field, least(strlen(field), (size_t)(end - line))) != 0)
-            continue;
-        const char *digit = line + strlen(field);
-        uint64_t length = 0;
-        while (*digit == ' ')
-            digit++;
-        for (int count = 0; count < LENGTH_DIGITS_MAX && *digit >= '0' && *digit <= '9'; count++)
-            length = 10 * length + (uint64_t)(*digit++ - '0');
-        return *digit == '\r' ? length : 0;
-    }
-    return 0;
-}
-
-bool shed_glance(const struct shed *shed, const char *text, size_t bytes, uint64_t now_ms,
-                 struct shed_guess *guess) {
-    const char *end = memmem(text, bytes, "\r\n\r\n", 4);
-    uint64_t body_bytes = end != NULL ? find_length(text, end + 2) : 0;
-    if (body_bytes <= DISCARD_LEAST_BYTES)
-        return false;
-    for (const struct shed_lesson *lesson = shed->lessons; lesson < shed->lessons + SHED_LESSONS; lesson++) {
-        size_t start_bytes = strlen(lesson->start);
-        if (now_ms < lesson->until_ms && start_bytes <= bytes &&
-            memcmp(text, lesson->start, start_bytes) == 0) {
-            *guess = (struct shed_guess){.matrix = lesson->matrix,
-                                         .request_bytes = (uint64_t)(end + 4 - text) + body_bytes,
-                                         .memory_bytes = (uint64_t)(lesson->growth * (double)body_bytes)};
-            return true;
-        }
-    }
-    return false;
+const struct shed_lesson *shed_recall(const struct shed *shed, const struct glance *glance, uint64_t now_ms) {
+    for (const struct shed_lesson *lesson = shed->lessons; lesson < shed->lessons + SHED_LESSONS; lesson++)
+        if (now_ms < lesson->until_ms && glance_starts_with(glance, lesson->start))
+            return lesson;
+    return NULL;
 }
 
 /* A request that could never fit is left to be told so. */
-static bool is_to_be_shed(struct site *site, int fd, struct shed_guess *guess) {
-    struct service *service = site->service;
-    char text[PEEK_BYTES];
-    ssize_t got = recv(fd, text, sizeof text, MSG_PEEK);
+static bool must_wait(struct service *service, uint64_t memory_bytes) {
     struct error ignored;
-    return service->status == HEALTH_READY && got > 0 &&
-           shed_glance(&site->shed, text, (size_t)got, uv_now(service->loop), guess) &&
-           budget_could_hold(&service->budget, guess->memory_bytes, &ignored) &&
-           !pool_admits(service->pool, guess->memory_bytes);
+    return service->status == HEALTH_READY && budget_could_hold(&service->budget, memory_bytes, &ignored) &&
+           !pool_admits(service->pool, memory_bytes);
 }
 
-bool shed_turn_away(struct site *site, int fd) {
-    struct shed_guess guess;
-    struct visit *visit = is_to_be_shed(site, fd, &guess) ? visit_create(site, NULL, NULL, fd) : NULL;
+bool shed_turn_away(struct site *site, int fd, const struct glance *glance) {
+    const struct shed_lesson *lesson = shed_recall(&site->shed, glance, uv_now(site->service->loop));
+    if (lesson == NULL || !must_wait(site->service, (uint64_t)(lesson->growth * (double)glance->body_bytes)))
+        return false;
+    struct visit *visit = visit_create(site, NULL, NULL, fd);
     if (visit == NULL)
         return false;
     static const char text[] =
@@ -100,9 +64,9 @@ bool shed_turn_away(struct site *site, int fd) {
         (struct visit_turn){.begun = true, .overloaded = true, .idle_ms = uv_now(site->service->loop)};
     visit_reply(visit, MHD_HTTP_SERVICE_UNAVAILABLE, "application/json",
                 (struct reply_body){.text = strdup(text), .text_bytes = strlen(text)});
-    bool taken = detour_begin(visit, fd, guess.request_bytes, false);
+    bool taken = detour_begin(visit, fd, glance->head_bytes + glance->body_bytes, false);
     if (taken)
-        request_count_refusal(&(struct gemm_call){.matrix = guess.matrix}, service_catalog(site->service),
+        request_count_refusal(&(struct gemm_call){.matrix = lesson->matrix}, service_catalog(site->service),
                               STATUS_OVERLOADED);
     visit_drop_holder(visit);
     return taken;

@@ -1,10 +1,11 @@
 /* Refuses requests from a glance at their headers, in a storm of new connections. Clients that hang up on
  * each refusal and come back at once cannot be paced, and to read their requests properly would take the
- * whole loop. A glance is not trusted with where a body ends, so the connection ends too. The site owns it;
+ * whole loop. Such a refusal ends its connection. The site owns it;
  * it starts zeroed. Loop thread only. */
 #ifndef DAEMON_FRONT_HTTP_SHED_H
 #define DAEMON_FRONT_HTTP_SHED_H
 
+#include "daemon/front/http/glance.h"
 #include "daemon/front/service.h"
 
 enum { SHED_LESSONS = 8 };
@@ -28,17 +29,11 @@ void shed_learn(struct shed *shed, const char *folder, const char *matrix, doubl
 /* Counts a new connection. True in a storm, if there is a lesson to go by. */
 bool shed_count(struct shed *shed, uint64_t now_ms);
 
-struct shed_guess {
-    const char *matrix;
-    uint64_t request_bytes, memory_bytes;
-};
+/* The lesson that is about this request, or NULL. */
+const struct shed_lesson *shed_recall(const struct shed *shed, const struct glance *glance, uint64_t now_ms);
 
-/* True if `text`, a connection's first bytes, looks like a request that a lesson is about. */
-bool shed_glance(const struct shed *shed, const char *text, size_t bytes, uint64_t now_ms,
-                 struct shed_guess *guess);
-
-/* For a new connection in a storm. True if it has been refused, and `fd` taken over; else nothing was read.
- */
-MUST_CHECK bool shed_turn_away(struct site *site, int fd);
+/* For a new connection's long request, in a storm. True if it has been refused, and `fd` taken over; else
+ * nothing was read. */
+MUST_CHECK bool shed_turn_away(struct site *site, int fd, const struct glance *glance);
 
 #endif
