@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from suite.session import REFERENCE, Run, Session
 MIB = 1 << 20
 FACTOR = 10
 REQUESTS_IN_MEMORY = 10
+ROUNDS = 5
 CLIENTS = FACTOR * REQUESTS_IN_MEMORY
 SHARE_OF_PEAK = at_least_times(0.9)
 FULL_RATE = at_least_times(0.95 * FACTOR)
@@ -72,6 +73,13 @@ def http_request(shape: list[int], rows: bytes) -> bytes:
     return (head + text).encode() + rows
 
 
+class Round(NamedTuple):
+    run: Run
+    peak_per_s: float
+    rate: float
+    grown_bytes: int
+
+
 @dataclass
 class Flood:
     """Drives bench/flood.c, which says how its clients behave."""
@@ -93,14 +101,23 @@ class Flood:
             )
         return run
 
-    def judge(self, load: str, peak_per_s: float, rest_bytes: int, rate: float = 0) -> Iterator[Figure]:
+    def overrun(self, peak_per_s: float, rate: float) -> Round:
+        rest_bytes = self.daemon.unbudgeted_bytes()
         self.daemon.reset_peak_bytes()
-        run = self.run(CLIENTS, 2, rate)
+        run = self.run(CLIENTS, 1.4, rate)
+        return Round(run, peak_per_s, rate, self.daemon.peak_bytes() - rest_bytes)
+
+    def judge(self, load: str, rounds: list[Round]) -> Iterator[Figure]:
+        """The middle round speaks for the load, but memory must hold in all."""
+        rounds = sorted(rounds, key=lambda each: each.run["completed_per_s"] / each.peak_per_s)
+        run, peak_per_s, rate, _ = rounds[len(rounds) // 2]
         name = f"{self.transport} M={self.session.scale.overload_height}, {load}"
         yield Figure(
             f"{name}: offered", run["offered_per_s"], "req/s", peak_per_s, FULL_RATE if rate else None
         )
         yield Figure(f"{name}: completed", run["completed_per_s"], "req/s", peak_per_s, SHARE_OF_PEAK)
+        for which, each in (("worst", rounds[0]), ("best", rounds[-1])):
+            yield Figure(f"{name}: completed, {which} round", each.run["completed_per_s"], "req/s", each.peak_per_s)
         kinds = {"successes": "success", "refusal_arrivals": "refusal arrives"}
         if rate == 0:
             kinds["refused_calls"] = "whole refused call"
@@ -111,17 +128,19 @@ class Flood:
                 yield Figure(
                     f"{name}: {kind} p{percent}", run[key][f"p{percent}_us"] / 1e3, "ms", target=target
                 )
-        grown_mib, limit_mib = (
-            (self.daemon.peak_bytes() - rest_bytes) / MIB,
-            memory_bytes_of(self.session) / MIB,
-        )
+        grown_mib = max(each.grown_bytes for each in rounds) / MIB
+        limit_mib = memory_bytes_of(self.session) / MIB
         yield Figure(f"{name}: resident growth", grown_mib, "MiB", limit_mib, at_most_times(1))
 
     def figures(self) -> Iterator[Figure]:
-        peak_per_s = max(self.run(clients, 0.6)["completed_per_s"] for clients in (3, 5, 7))
-        rest_bytes = self.daemon.unbudgeted_bytes()
-        yield from self.judge("10x memory", peak_per_s, rest_bytes)
-        yield from self.judge("10x rate", peak_per_s, rest_bytes, FACTOR * peak_per_s)
+        """A shared host's speed shifts within seconds, so each round has its own peak."""
+        of_memory, of_rate = [], []
+        for _ in range(ROUNDS):
+            peak_per_s = max(self.run(clients, 0.4)["completed_per_s"] for clients in (3, 5, 7))
+            of_rate.append(self.overrun(peak_per_s, FACTOR * peak_per_s))
+            of_memory.append(self.overrun(peak_per_s, 0))
+        yield from self.judge("10x memory", of_memory)
+        yield from self.judge("10x rate", of_rate)
 
 
 def single_rows(session: Session, daemon: Daemon, transport: str) -> Figure:
