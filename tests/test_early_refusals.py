@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from harness import assert_same_bits, frame, gemm_frame, random_rows, wait_until
-from harness.kserve import connect, error_of, infer_body, infer_bytes, read_metrics, receive, result_of
+from harness.kserve import connect, error_of, infer, infer_body, infer_bytes, read_metrics, receive, result_of
 from harness.witness import exhausted, holdings, wait_for_holdings
 
 pytest_plugins = ["harness.mock_device"]
@@ -79,6 +79,14 @@ def test_over_http_the_connection_goes_on(daemon):
         assert receive(web).status == 503
         web.sendall(infer_bytes("w", A))
         assert_same_bits(result_of(receive(web)), daemon.gemm(A))
+
+
+def test_refused_bodies_take_no_place_of_short_requests(daemon):
+    request = infer_bytes("w", LARGE)
+    with contextlib.ExitStack() as stack:
+        for _ in range(12):
+            stack.enter_context(refused_over_http(daemon, request)[0])
+        assert_same_bits(result_of(infer(daemon, "w", A)), daemon.gemm(A))
 
 
 def in_chunks(a):
@@ -194,17 +202,19 @@ def refused_calls(daemon, way):
 @pytest.mark.cpu_only
 @pytest.mark.plain_build
 @pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize("way", ["socket", "http"])
-def test_a_client_that_has_paused_overtakes_those_that_never_do(device, way):
+@pytest.mark.parametrize(("way", "reconnect"), [("socket", False), ("http", False), ("socket", True)])
+def test_a_client_that_has_paused_overtakes_those_that_never_do(device, way, reconnect):
     crowd, calls, finished = 16, [], threading.Event()
     options = {"limits.skip_percent": 10, "health.hang_ms": 600_000}
     core = min(os.sched_getaffinity(0))
     daemon = device.start({"w": "random:64x512"}, options=options, prefix=["taskset", "-c", core])
 
     def call_endlessly():
-        with refused_calls(daemon, way) as call:
-            while not finished.is_set():
+        while not finished.is_set():
+            with refused_calls(daemon, way) as call:
                 calls.append(call())
+                while not reconnect and not finished.is_set():
+                    calls.append(call())
 
     def count_calls_during_a_patient_one(call):
         time.sleep(0.1)

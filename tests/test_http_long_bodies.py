@@ -143,6 +143,20 @@ def test_the_connection_stays_or_ends_as_the_client_wishes(daemon, version, wish
             assert web.recv(1) == b""
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("ending", ["wished", "stop"])
+def test_bytes_after_the_body_do_not_cut_off_the_last_reply(start_daemon, ending):
+    daemon = start_daemon({"w": f"random:512x{K}"}, options={"http.infer": True}, http=True)
+    request = infer_bytes("w", STOCK[PICKS[:4000]], {"Connection": "close"} if ending == "wished" else {})
+    with connect(daemon.http_port) as web:
+        web.sendall(request + b"GET /health HTTP/1.1\r\n\r\n")
+        assert web.recv(1, socket.MSG_PEEK) == b"H"
+        if ending == "stop":
+            daemon.signal(signal.SIGTERM)
+        time.sleep(0.2)  # for the daemon to close while the kernel holds most of the reply
+        assert len(result_of(receive(web))) == 4000
+
+
 def test_a_client_that_asks_first_is_told_to_continue(daemon):
     head, body = infer_bytes("w", STOCK[PICKS], {"Expect": "100-continue"}).split(b"\r\n\r\n", 1)
     with connect(daemon.http_port) as web:

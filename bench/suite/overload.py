@@ -117,7 +117,9 @@ class Flood:
         )
         yield Figure(f"{name}: completed", run["completed_per_s"], "req/s", peak_per_s, SHARE_OF_PEAK)
         for which, each in (("worst", rounds[0]), ("best", rounds[-1])):
-            yield Figure(f"{name}: completed, {which} round", each.run["completed_per_s"], "req/s", each.peak_per_s)
+            yield Figure(
+                f"{name}: completed, {which} round", each.run["completed_per_s"], "req/s", each.peak_per_s
+            )
         kinds = {"successes": "success", "refusal_arrivals": "refusal arrives"}
         if rate == 0:
             kinds["refused_calls"] = "whole refused call"

@@ -40,9 +40,9 @@ SECTIONS = [
     Section("http", "service", http_trip.http_trip, 20, "one row over KServe, and what HTTP itself costs"),
     Section("health", "service", health.health, 30, "/health while starting and under load"),
     Section(
-        "overload", "limits", overload.overload, 45, "ten times the payloads and the rate that it can take"
+        "overload", "limits", overload.overload, 90, "ten times the payloads and the rate that it can take"
     ),
-    Section("overload-http", "limits", overload.overload_http, 45, "the same for KServe requests"),
+    Section("overload-http", "limits", overload.overload_http, 90, "the same for KServe requests"),
     Section("scale", "limits", growth.scale, 60, "ten times the usual rows, connections and matrices"),
     Section("epilogue", "layers", layers.epilogue, 20, "what bias and GELU add"),
     Section("top-k", "layers", layers.top_k, 60, "the top 10, against PyTorch"),

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import struct
 import time
 
 import numpy as np
@@ -16,6 +17,7 @@ from soak.polite import accept, ask_on_ring, succeeded
 
 STALL_MS = 10000
 HELD_MAX = 12
+STORM_CONNECTIONS = 600
 
 
 def some_frame(client, max_rows=64):
@@ -171,6 +173,14 @@ def rude(client):
         client.held.pop(client.random.integers(2, len(client.held))).close()
 
 
+def storm(client, start):
+    """New HTTP connections as fast as they can be made, each dropped after the start of a long request."""
+    for _ in range(STORM_CONNECTIONS):
+        with contextlib.suppress(ConnectionError), connect(client.daemon.http_port) as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            connection.sendall(start)
+
+
 def flood(client):
     """Fills the daemon's memory with payloads that never end and replies that are never read."""
     client.rest(2)
@@ -184,6 +194,7 @@ def flood(client):
                 wire.send_raw(data if turn % 2 else memoryview(data)[:-1])
             if client.over:
                 break
+        storm(client, infer_bytes("main", rows)[:1000])
         client.count(floods=1)
         client.rest(0.1)
 

@@ -63,6 +63,8 @@ static void test_a_lesson_is_about_one_matrix_until_it_expires_or_makes_way(void
     assert_true(look(&glance, LINE "Content-Length: 200000\r\n\r\n"));
     assert_true(look(&wider, "POST " FOLDER "wide/infer HTTP/1.1\r\nContent-Length: 200000\r\n\r\n"));
     shed_learn(&shed, FOLDER, "w", 1, 0);
+    shed_learn(&shed, FOLDER, "w", 15, 0);
+    assert_true(shed_recall(&shed, &glance, 0)->growth == 1);
     assert_null(shed_recall(&shed, &wider, 0));
     assert_null(shed_recall(&shed, &glance, 1000));
     for (uint64_t i = 1; i <= SHED_LESSONS; i++) {

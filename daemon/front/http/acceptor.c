@@ -105,6 +105,7 @@ void acceptor_close(struct acceptor *acceptor) {
     uv_close((uv_handle_t *)&acceptor->poll, NULL);
     uv_close((uv_handle_t *)&acceptor->pause, NULL);
     close(acceptor->fd);
+    acceptor->fd = -1;
     while (acceptor->spare_count > 0)
         close(acceptor->spares[--acceptor->spare_count]);
 }

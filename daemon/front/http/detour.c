@@ -21,6 +21,7 @@ struct detour {
     int events;
     bool hauling, brisk;
     bool returning; /* to the library, once it is closed */
+    bool broken;
 
     bool exact;
     uint64_t left_bytes;
@@ -40,16 +41,27 @@ static bool is_away(const struct detour *detour) {
     return detour->hauling || detour->discard.active;
 }
 
+/* To close with bytes unread, such as a pipelined request, would reset the connection, and drop whatever the
+ * kernel still has to send of the reply. */
+static void drop_unread(int fd) {
+    char unread[READ_BYTES];
+    (void)recv(fd, unread, sizeof unread, MSG_TRUNC);
+}
+
 static void on_closed(uv_handle_t *poll) {
     struct detour *detour = CONTAINER_OF(poll, struct detour, poll);
     struct site *site = detour->visit->site;
     int fd = detour->visit->fd;
     uint64_t idle_since_ms = detour->visit->idle_since_ms;
     visit_drop_holder(detour->visit);
-    if (detour->returning)
+    if (detour->returning) {
         site->adopt(site, fd, idle_since_ms);
-    else
+    } else {
+        if (!detour->broken)
+            drop_unread(fd);
         close(fd);
+        site->vacated(site);
+    }
     free(detour);
 }
 
@@ -138,7 +150,7 @@ static bool receive_body(struct detour *detour) {
     if (visit->turn.reply.code == 0 || detour->left_bytes <= DISCARD_LEAST_BYTES)
         return receive_copy(detour);
     discard_start(&detour->discard, &visit->site->service->discards, visit->fd, detour->left_bytes,
-                  visit->turn.idle_ms);
+                  visit->turn.manner);
     return true;
 }
 
@@ -224,9 +236,9 @@ static bool wants_output(const struct detour *detour) {
 
 static void on_ready(uv_poll_t *poll, int status, int events) {
     struct detour *detour = CONTAINER_OF(poll, struct detour, poll);
-    bool is_broken = status < 0 || (events & WATCH_HANG_UP) != 0;
-    detour->returning = !is_broken && !detour->visit->turn.begun;
-    if (is_broken || detour->returning)
+    detour->broken = status < 0 || (events & WATCH_HANG_UP) != 0;
+    detour->returning = !detour->broken && !detour->visit->turn.begun;
+    if (detour->broken || detour->returning)
         end(detour);
     else
         advance(detour, events);
@@ -247,6 +259,8 @@ static bool step(struct detour *detour, int events) {
     struct visit_turn *turn = &detour->visit->turn;
     if ((events & UV_READABLE) != 0 && wants_input(detour) && !receive_body(detour))
         return false;
+    if (turn->reply.code != 0 && detour->left_bytes > 0)
+        visit_dismiss_reader(detour->visit); /* the request is over, however long its body takes to drop */
     if (wants_output(detour) && turn->reply.code == 0)
         turn->reader->end(turn->reader);
     bool may_send = (events & UV_WRITABLE) != 0 || detour->head_bytes == 0;

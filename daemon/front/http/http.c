@@ -27,18 +27,16 @@ static struct visit *visit_at(struct list_node *node) {
     return CONTAINER_OF(node, struct visit, in_site);
 }
 
-static void on_ran(struct library *library) {
-    struct http *http = CONTAINER_OF(library->site, struct http, site);
-    acceptor_restock(&http->acceptor);
-    if (http->site.service->status == HEALTH_DRAINING)
-        uv_stop(http->site.service->loop);
+static void on_vacated(struct site *site) {
+    struct http *http = CONTAINER_OF(site, struct http, site);
+    if (http->acceptor.fd >= 0)
+        acceptor_restock(&http->acceptor);
 }
 
 static void on_sweep(uv_timer_t *timer) {
     struct http *http = CONTAINER_OF(timer, struct http, sweep);
     for (struct list_node *node = http->site.visits.first; node != NULL; node = node->next)
         visit_inspect(visit_at(node));
-    acceptor_restock(&http->acceptor);
     if (http->site.connections == 0)
         uv_timer_stop(timer);
 }
@@ -111,10 +109,10 @@ bool http_start(struct service *service, dispatch_fn *dispatch, struct http **st
     struct http *http = calloc(1, sizeof *http);
     if (http == NULL)
         return error_set(error, STATUS_OVERLOADED, "no memory for the HTTP server");
-    http->site = (struct site){.service = service, .adopt = adopt};
+    http->site = (struct site){.service = service, .adopt = adopt, .vacated = on_vacated};
     http->acceptor = (struct acceptor){.accepted = on_accepted, .starved = make_room, .fd = -1};
-    http->porch = http->library = (struct library){
-        .site = &http->site, .dispatch = dispatch, .buffer_bytes = VISIT_BUFFER_BYTES, .ran = on_ran};
+    http->porch = http->library =
+        (struct library){.site = &http->site, .dispatch = dispatch, .buffer_bytes = VISIT_BUFFER_BYTES};
     http->porch.buffer_bytes = PORCH_BUFFER_BYTES;
     if (!endpoint_configure(&http->site.endpoint, service->options, error) ||
         !library_open(&http->library, 2 * HTTP_CONNECTIONS_MAX, error)) {

@@ -22,7 +22,9 @@ static void run(struct library *library) {
     MHD_UNSIGNED_LONG_LONG wait_ms = 0;
     if (MHD_get_timeout(library->daemon, &wait_ms) == MHD_YES)
         wake(library);
-    library->ran(library);
+    library->site->vacated(library->site);
+    if (library->site->service->status == HEALTH_DRAINING)
+        uv_stop(library->site->service->loop);
 }
 
 static void on_events(uv_poll_t *poll, int status, int events) {
@@ -98,11 +100,12 @@ static bool queue_reply(struct visit *visit) {
     struct MHD_Response *response = create_response(visit);
     if (response == NULL)
         return false;
-    for (size_t i = 0; i < reply->header_count; i++)
-        (void)MHD_add_response_header(response, reply->headers[i].name, reply->headers[i].value);
-    if (visit->turn.must_close || library_of(visit)->buffer_bytes < VISIT_BUFFER_BYTES)
-        (void)MHD_add_response_header(response, MHD_HTTP_HEADER_CONNECTION, "close");
-    bool queued = MHD_queue_response(visit->connection, reply->code, response) == MHD_YES;
+    bool whole = true;
+    for (size_t i = 0; whole && i < reply->header_count; i++)
+        whole = MHD_add_response_header(response, reply->headers[i].name, reply->headers[i].value) == MHD_YES;
+    if (whole && (visit->turn.must_close || library_of(visit)->buffer_bytes < VISIT_BUFFER_BYTES))
+        whole = MHD_add_response_header(response, MHD_HTTP_HEADER_CONNECTION, "close") == MHD_YES;
+    bool queued = whole && MHD_queue_response(visit->connection, reply->code, response) == MHD_YES;
     MHD_destroy_response(response);
     return queued;
 }
@@ -173,12 +176,13 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
         return MHD_NO;
     *slot = visit;
     bool is_http_1_0 = strcmp(version, MHD_HTTP_VERSION_1_0) == 0;
-    visit->turn = (struct visit_turn){.begun = true,
-                                      .is_http_1_0 = is_http_1_0,
-                                      .keep_alive = keeps_alive(visit, is_http_1_0),
-                                      .is_post = strcmp(method, MHD_HTTP_METHOD_POST) == 0,
-                                      .body_limit_bytes = SKIPPED_BODY_BYTES,
-                                      .idle_ms = uv_now(visit->site->service->loop) - visit->idle_since_ms};
+    visit->turn = (struct visit_turn){
+        .begun = true,
+        .is_http_1_0 = is_http_1_0,
+        .keep_alive = keeps_alive(visit, is_http_1_0),
+        .is_post = strcmp(method, MHD_HTTP_METHOD_POST) == 0,
+        .body_limit_bytes = SKIPPED_BODY_BYTES,
+        .manner = discard_manner_of(visit->idle_since_ms, uv_now(visit->site->service->loop))};
     visit_note_progress(visit);
     library->dispatch(visit, method, path);
     return begin_body(visit) ? MHD_YES : MHD_NO;

@@ -10,7 +10,6 @@ struct library {
     struct site *site;
     dispatch_fn *dispatch;
     size_t buffer_bytes; /* for each connection; below VISIT_BUFFER_BYTES it serves only one request */
-    void (*ran)(struct library *);
 
     struct carrier carrier;
     struct MHD_Daemon *daemon;

@@ -23,9 +23,10 @@ void shed_learn(struct shed *shed, const char *folder, const char *matrix, doubl
         if (each->until_ms < lesson->until_ms)
             lesson = each;
     }
+    if (now_ms >= lesson->until_ms || strcmp(lesson->matrix, matrix) != 0 || growth < lesson->growth)
+        lesson->growth = growth;
     (void)snprintf(lesson->start, sizeof lesson->start, "POST %s%s/", folder, matrix);
     (void)snprintf(lesson->matrix, sizeof lesson->matrix, "%s", matrix);
-    lesson->growth = growth;
     shed->until_ms = lesson->until_ms = now_ms + LESSON_MS;
 }
 
@@ -60,8 +61,7 @@ bool shed_turn_away(struct site *site, int fd, const struct glance *glance) {
     static const char text[] =
         "{\"error\":\"limits.memory_bytes is taken by requests under way, and new connections are coming "
         "fast; wait before trying again\",\"code\":\"overloaded\",\"retry\":true}";
-    visit->turn =
-        (struct visit_turn){.begun = true, .overloaded = true, .idle_ms = uv_now(site->service->loop)};
+    visit->turn = (struct visit_turn){.begun = true, .overloaded = true, .manner = DISCARD_NEW};
     visit_reply(visit, MHD_HTTP_SERVICE_UNAVAILABLE, "application/json",
                 (struct reply_body){.text = strdup(text), .text_bytes = strlen(text)});
     bool taken = detour_begin(visit, fd, glance->head_bytes + glance->body_bytes, false);

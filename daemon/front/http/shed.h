@@ -18,7 +18,7 @@ struct shed {
     struct shed_lesson {
         char start[MATRIX_NAME_MAX + 32]; /* of the request line */
         char matrix[MATRIX_NAME_MAX + 1];
-        double growth; /* from the body's length to the memory that its request needs */
+        double growth; /* from a body's length to its request's memory: the least that was seen */
         uint64_t until_ms;
     } lessons[SHED_LESSONS];
 };

@@ -165,13 +165,18 @@ size_t visit_offer(struct visit *visit, const char *bytes, size_t count) {
     return turn->reply.code == 0 ? turn->reader->take(turn->reader, bytes, count) : count;
 }
 
+void visit_dismiss_reader(struct visit *visit) {
+    if (visit->turn.reader != NULL)
+        visit->turn.reader->leave(visit->turn.reader);
+    visit->turn.reader = NULL;
+}
+
 void visit_finish(struct visit *visit) {
     struct visit_turn *turn = &visit->turn;
     free(turn->reply.body.text);
     if (turn->charged_bytes > 0)
         budget_give(&visit->site->service->budget, turn->account, turn->charged_bytes);
-    if (turn->reader != NULL)
-        turn->reader->leave(turn->reader);
+    visit_dismiss_reader(visit);
     if (turn->accepted)
         visit->site->accepted--;
     *turn = (struct visit_turn){0};

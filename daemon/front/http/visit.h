@@ -26,6 +26,8 @@ struct site {
     size_t accepted;    /* visits whose product is accepted and not yet wholly answered */
     /* Takes over a socket that is between two requests. */
     void (*adopt)(struct site *, int fd, uint64_t idle_since_ms);
+    /* A carrier may have closed a descriptor. */
+    void (*vacated)(struct site *);
 };
 
 struct body_room {
@@ -76,7 +78,7 @@ struct visit {
         struct body_reader *reader;
         uint64_t body_limit_bytes; /* a longer body is not even skipped */
         uint64_t received_bytes;
-        uint64_t idle_ms; /* for how long the connection had been, before this request */
+        enum discard_manner manner;
         struct reply reply;
         enum budget_account account;
         size_t charged_bytes;
@@ -122,6 +124,8 @@ void visit_drop_holder(struct visit *visit);
 
 /* Gives a piece of the body to the reader, or drops it if there is a reply. Returns how much was taken. */
 size_t visit_offer(struct visit *visit, const char *bytes, size_t count);
+/* Once the reply needs nothing of the reader's, and not from within a call to it. */
+void visit_dismiss_reader(struct visit *visit);
 /* Ends the request, and leaves the visit ready for the next. */
 void visit_finish(struct visit *visit);
 void visit_hang_up(struct visit *visit);

@@ -103,7 +103,8 @@ static void begin_frame(struct connection *connection, struct line *line, size_t
     }
     exchange->request_bytes = line_bytes + line->frame.bytes;
     connection->reader.payload_left_bytes = line->frame.bytes;
-    connection->reader.idle_ms = uv_now(connection->service->loop) - connection->last_frame_ms;
+    connection->reader.manner =
+        discard_manner_of(connection->last_frame_ms, uv_now(connection->service->loop));
     if (line->verdict == LINE_VALID)
         ops_dispatch(exchange, line);
     else
@@ -325,7 +326,7 @@ static bool start_discarding(struct connection *connection) {
         return false;
     reader->discard.done = on_discarded;
     discard_start(&reader->discard, &connection->service->discards, connection->fd,
-                  reader->payload_left_bytes, reader->idle_ms);
+                  reader->payload_left_bytes, reader->manner);
     connection->holders++;
     reader->header_first = true;
     return true;

@@ -16,7 +16,7 @@ struct reader {
     struct exchange *blocker;    /* the next frame waits until this is answered */
     struct long_line *parsing;   /* a worker is reading the buffer */
     struct lost_line *skipping;  /* the line that is coming found no memory */
-    uint64_t idle_ms;            /* for how long the connection had been, before this frame */
+    enum discard_manner manner;  /* of this frame */
     struct discard discard;      /* while active it has the socket, which so cannot be closed yet */
     bool hauling;                /* a worker is reading the payload */
     bool brisk;                  /* the last read of it found the socket well filled */

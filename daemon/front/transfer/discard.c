@@ -13,15 +13,14 @@ enum {
     WORKERS_MAX = 2,
     TURN_NS = 5000000,
     BURST_NS = 20000000,   /* a refusal now and then is not held back at all */
-    CREDIT_NS = 100000000, /* how far ahead of the allowance a tail or a patient client may go; the crowd
-                              makes it up */
+    CREDIT_NS = 100000000, /* how far others may run ahead of the allowance; the hasty make it up */
     LOOP_NS = 100000,      /* what a turn and its refusal cost the loop, roughly */
     RECHECK_MS = 2,        /* whether accepted work still needs the cores */
     GRACE_MS = 2,  /* in which a client that has seen its refusal may hang up, and spare us the rest */
     REFILL_MS = 1, /* waited for a client to fill the socket again, once it has filled it at all */
     FILLED_BYTES = 64 << 10,
     PATIENT_MS = 50,
-    PATIENT_TURNS = 4,
+    FIRST_TURNS = 4,
     TAIL_BYTES = 8 << 20,
     TAIL_STEP_BYTES = 256 << 10, /* dropped in the turn before, or the client is only trickling */
 };
@@ -70,29 +69,30 @@ static struct discard *first_if_due(struct discard_queue *queue, const struct li
         return NULL;
     struct discard *job = CONTAINER_OF(line->first, struct discard, in_line);
     job->waited_ms = uv_now(queue->service->loop) - job->queued_ms;
-    uint64_t credit_ns = line != &queue->crowd || queue->crowd_is_owed ? CREDIT_NS : 0;
+    bool is_hasty = line == &queue->lines[DISCARD_HASTY] && queue->last_served == DISCARD_HASTY;
+    uint64_t credit_ns =
+        is_hasty ? 0 : CREDIT_NS; /* it may follow another line's turn, so it cannot starve */
     bool is_due = (job->turns > 1 || job->waited_ms >= GRACE_MS) &&
                   allowance_is_left(&queue->allowance, clock_now_ns() + credit_ns);
     return !charged || is_due ? job : NULL;
 }
 
-/* The patient and the crowd alternate while both wait, so neither starves. */
 static struct discard *choose(struct discard_queue *queue, bool charged) {
-    struct discard *tail = first_if_due(queue, &queue->tails, charged);
-    if (tail != NULL)
-        return tail;
-    struct discard *patient = first_if_due(queue, &queue->patient, charged);
-    struct discard *of_crowd = first_if_due(queue, &queue->crowd, charged);
-    if (of_crowd != NULL && (patient == NULL || queue->crowd_is_owed)) {
-        queue->crowd_is_owed = false;
-        return of_crowd;
+    struct discard *job = first_if_due(queue, &queue->tails, charged);
+    for (unsigned step = 1; job == NULL && step <= DISCARD_MANNERS; step++) {
+        enum discard_manner manner = (queue->last_served + step) % DISCARD_MANNERS;
+        job = first_if_due(queue, &queue->lines[manner], charged);
+        if (job != NULL)
+            queue->last_served = manner;
     }
-    queue->crowd_is_owed |= patient != NULL;
-    return patient;
+    return job;
 }
 
 static bool has_waiting(const struct discard_queue *queue) {
-    return queue->tails.first != NULL || queue->patient.first != NULL || queue->crowd.first != NULL;
+    bool found = queue->tails.first != NULL;
+    for (size_t manner = 0; manner < DISCARD_MANNERS; manner++)
+        found |= queue->lines[manner].first != NULL;
+    return found;
 }
 
 static void run_due(struct discard_queue *queue) {
@@ -129,15 +129,19 @@ static void on_dropped(uv_work_t *work, int status) {
     run_due(queue);
 }
 
+enum discard_manner discard_manner_of(uint64_t idle_since_ms, uint64_t now_ms) {
+    if (idle_since_ms == 0)
+        return DISCARD_NEW;
+    return now_ms - idle_since_ms >= PATIENT_MS ? DISCARD_PATIENT : DISCARD_HASTY;
+}
+
 void discard_start(struct discard *job, struct discard_queue *queue, int fd, uint64_t bytes,
-                   uint64_t idle_ms) {
+                   enum discard_manner manner) {
     bool goes_on = job->wanted_bytes - job->dropped_bytes == bytes;
     uint64_t turns = goes_on ? job->turns + 1 : 1;
-    struct list *line = &queue->crowd;
+    struct list *line = &queue->lines[turns <= FIRST_TURNS ? manner : DISCARD_HASTY];
     if (goes_on && bytes <= TAIL_BYTES && job->dropped_bytes >= TAIL_STEP_BYTES)
         line = &queue->tails;
-    else if (idle_ms >= PATIENT_MS && turns <= PATIENT_TURNS)
-        line = &queue->patient;
     *job = (struct discard){.done = job->done,
                             .buffer_bytes = job->buffer_bytes,
                             .active = true,

@@ -15,13 +15,15 @@ enum { DISCARD_LEAST_BYTES = 128 << 10 }; /* fewer cost the loop less to drop th
 
 struct service;
 
+/* How a request came: at once after its connection's last, after a pause, or on a new connection. */
+enum discard_manner { DISCARD_HASTY, DISCARD_PATIENT, DISCARD_NEW, DISCARD_MANNERS };
+
 /* The service owns it. */
 struct discard_queue {
     struct service *service;
     struct list tails; /* the ends of payloads, which the kernel may hold whole, in front of a next request */
-    struct list patient; /* the first turns of clients that had paused */
-    struct list crowd;
-    bool crowd_is_owed; /* a patient client has gone ahead of it */
+    struct list lines[DISCARD_MANNERS]; /* served in rotation; after its first few turns a payload is hasty */
+    enum discard_manner last_served;
     size_t running;
     uint64_t cores;
     struct allowance allowance;
@@ -55,10 +57,12 @@ void discard_queue_open(struct discard_queue *queue, struct service *service);
 /* Once no discard is active. */
 void discard_queue_close(struct discard_queue *queue);
 
-/* Until `done`, nobody else may read or close `fd`, which does not block. `bytes` are left of the payload,
- * and before its request the connection had been idle for `idle_ms`. */
+/* `idle_since_ms` is when the connection's last request ended, or 0. */
+enum discard_manner discard_manner_of(uint64_t idle_since_ms, uint64_t now_ms);
+
+/* `bytes` are left of the payload. Until `done`, nobody else may read or close `fd`, which does not block. */
 void discard_start(struct discard *job, struct discard_queue *queue, int fd, uint64_t bytes,
-                   uint64_t idle_ms);
+                   enum discard_manner manner);
 /* Withdraws it if it still waits. If it stays `active`, its socket has been shut down and `done` follows. */
 void discard_cancel(struct discard *job);
 

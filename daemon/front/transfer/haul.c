@@ -34,12 +34,16 @@ static bool is_due(struct haul_queue *queue, const void *asker, size_t bytes) {
     return queue->threads > 0 && now_ms < queue->shared_until_ms;
 }
 
-static struct haul *create(struct haul_queue *queue, haul_piece_fn *piece_at, const void *source,
-                           size_t offset, size_t bytes) {
-    struct haul *haul = calloc(1, sizeof *haul);
-    if (haul == NULL)
-        return NULL;
-    haul->queue = queue;
+/* NULL if the loop should move the bytes. */
+static struct haul *create_if_due(struct haul_queue *queue, const void *asker, size_t bytes) {
+    struct haul *haul = is_due(queue, asker, bytes) ? calloc(1, sizeof *haul) : NULL;
+    if (haul != NULL)
+        haul->queue = queue;
+    return haul;
+}
+
+static struct haul *fill(struct haul *haul, haul_piece_fn *piece_at, const void *source, size_t offset,
+                         size_t bytes) {
     for (size_t end = offset + bytes; offset < end && haul->piece_count < HAUL_PIECES_MAX;) {
         struct iovec *piece = &haul->pieces[haul->piece_count++];
         *piece = piece_at(source, offset);
@@ -56,21 +60,21 @@ static struct iovec tensor_piece(const void *tensor, size_t offset) {
 struct haul *haul_in(struct haul_queue *queue, const void *asker, struct tensor *tensor, size_t offset,
                      uint64_t bytes) {
     bytes = least(least(bytes, AHEAD_FACTOR * offset), MOST_BYTES);
-    if (!is_due(queue, asker, bytes) || !tensor_reserve_ahead(tensor, offset + bytes))
-        return NULL;
-    struct haul *haul = create(queue, tensor_piece, tensor, offset, bytes);
-    if (haul == NULL)
-        tensor_trim(tensor, offset);
-    return haul;
+    struct haul *haul = create_if_due(queue, asker, bytes);
+    if (haul != NULL && tensor_reserve_ahead(tensor, offset + bytes))
+        return fill(haul, tensor_piece, tensor, offset, bytes);
+    free(haul);
+    return NULL;
 }
 
 struct haul *haul_out(struct haul_queue *queue, const void *asker, haul_piece_fn *piece_at,
                       const void *source, size_t offset, uint64_t bytes) {
     bytes = least(bytes, MOST_BYTES);
-    struct haul *haul = is_due(queue, asker, bytes) ? create(queue, piece_at, source, offset, bytes) : NULL;
-    if (haul != NULL)
-        haul->outward = true;
-    return haul;
+    struct haul *haul = create_if_due(queue, asker, bytes);
+    if (haul == NULL)
+        return NULL;
+    haul->outward = true;
+    return fill(haul, piece_at, source, offset, bytes);
 }
 
 static bool await_client(const struct haul *haul, uint64_t began_ns) {

@@ -47,7 +47,8 @@ typedef struct iovec haul_piece_fn(const void *source, size_t offset);
 void haul_queue_init(struct haul_queue *queue, uv_loop_t *loop, size_t threads);
 
 /* The connection `asker` has `bytes` more to move, from `offset` on. Each gives a haul to start for some of
- * them, or NULL if the loop should do it. An inward one reserves ahead, so trim the tensor afterwards. */
+ * them, or NULL if the loop should do it. An inward one reserves ahead, so trim the tensor afterwards; a NULL
+ * leaves it as it was. */
 struct haul *haul_in(struct haul_queue *queue, const void *asker, struct tensor *tensor, size_t offset,
                      uint64_t bytes);
 struct haul *haul_out(struct haul_queue *queue, const void *asker, haul_piece_fn *piece_at,
