@@ -81,7 +81,7 @@ static void *call_patiently(void *argument) {
         struct flood_call call = flood_call(&client->caller);
         if (!call.refused)
             record(&call);
-        else if (is_counted(call.ended_ns))
+        else if (is_counted(call.began_ns))
             histogram_add(&run.patient_refusals, call.ended_ns - call.began_ns);
     }
     return NULL;
