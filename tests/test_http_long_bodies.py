@@ -1,4 +1,4 @@
-"""HTTP requests whose bodies are long enough to be taken from libmicrohttpd, and their connections afterwards."""
+"""HTTP bodies long enough to be taken from libmicrohttpd, and their connections afterwards."""
 
 import contextlib
 import email.utils

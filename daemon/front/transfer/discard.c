@@ -69,9 +69,9 @@ static struct discard *first_if_due(struct discard_queue *queue, const struct li
         return NULL;
     struct discard *job = CONTAINER_OF(line->first, struct discard, in_line);
     job->waited_ms = uv_now(queue->service->loop) - job->queued_ms;
-    bool is_hasty = line == &queue->lines[DISCARD_HASTY] && queue->last_served == DISCARD_HASTY;
-    uint64_t credit_ns =
-        is_hasty ? 0 : CREDIT_NS; /* it may follow another line's turn, so it cannot starve */
+    /* The hasty have credit too after another line's turn, so they cannot starve. */
+    bool on_credit = line != &queue->lines[DISCARD_HASTY] || queue->last_served != DISCARD_HASTY;
+    uint64_t credit_ns = on_credit ? CREDIT_NS : 0;
     bool is_due = (job->turns > 1 || job->waited_ms >= GRACE_MS) &&
                   allowance_is_left(&queue->allowance, clock_now_ns() + credit_ns);
     return !charged || is_due ? job : NULL;
