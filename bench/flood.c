@@ -46,9 +46,12 @@ static bool is_counted(uint64_t at_ns) {
 static void record(const struct flood_call *call) {
     pthread_mutex_lock(&run.lock);
     run.offered += is_counted(call->began_ns);
-    if (is_counted(call->ended_ns))
-        histogram_add(call->refused ? &run.refused_calls : &run.successes, call->ended_ns - call->began_ns);
-    if (call->refused && is_counted(call->noticed_ns))
+    if (!call->refused && is_counted(call->ended_ns))
+        histogram_add(&run.successes, call->ended_ns - call->began_ns);
+    /* A refusal that outlasts the run counts too. */
+    if (call->refused && call->ended_ns >= run.counted_from_ns)
+        histogram_add(&run.refused_calls, call->ended_ns - call->began_ns);
+    if (call->refused && call->noticed_ns >= run.counted_from_ns)
         histogram_add(&run.refusal_arrivals, call->noticed_ns - call->began_ns);
     pthread_mutex_unlock(&run.lock);
 }

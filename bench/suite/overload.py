@@ -101,14 +101,13 @@ class Flood:
             )
         return run
 
-    def overrun(self, peak_per_s: float, rate: float) -> Round:
-        rest_bytes = self.daemon.unbudgeted_bytes()
+    def overrun(self, peak_per_s: float, rest_bytes: int, rate: float) -> Round:
         self.daemon.reset_peak_bytes()
         run = self.run(CLIENTS, 1.4, rate)
         return Round(run, peak_per_s, rate, self.daemon.peak_bytes() - rest_bytes)
 
     def judge(self, load: str, rounds: list[Round]) -> Iterator[Figure]:
-        """The middle round speaks for the load, but memory must hold in all."""
+        """The middle round speaks for the load, but memory and the tails must hold in all."""
         rounds = sorted(rounds, key=lambda each: each.run["completed_per_s"] / each.peak_per_s)
         run, peak_per_s, rate, _ = rounds[len(rounds) // 2]
         name = f"{self.transport} M={self.session.scale.overload_height}, {load}"
@@ -125,22 +124,23 @@ class Flood:
             kinds["refused_calls"] = "whole refused call"
             kinds["patient_refusals"] = "whole refused call after a pause"
         for key, kind in kinds.items():
-            for percent in (50, 99) if run[key]["requests"] else ():
-                target = QUICK_MS if key == "refusal_arrivals" else None
-                yield Figure(
-                    f"{name}: {kind} p{percent}", run[key][f"p{percent}_us"] / 1e3, "ms", target=target
-                )
+            target = QUICK_MS if key == "refusal_arrivals" else None
+            if run[key]["requests"]:
+                yield Figure(f"{name}: {kind} p50", run[key]["p50_us"] / 1e3, "ms", target=target)
+            if tails_us := [each.run[key]["p99_us"] for each in rounds if each.run[key]["requests"]]:
+                yield Figure(f"{name}: {kind} p99", max(tails_us) / 1e3, "ms", target=target)
         grown_mib = max(each.grown_bytes for each in rounds) / MIB
         limit_mib = memory_bytes_of(self.session) / MIB
         yield Figure(f"{name}: resident growth", grown_mib, "MiB", limit_mib, at_most_times(1))
 
     def figures(self) -> Iterator[Figure]:
         """A shared host's speed shifts within seconds, so each round has its own peak."""
-        of_memory, of_rate = [], []
+        of_memory, of_rate, rest_bytes = [], [], 0
         for _ in range(ROUNDS):
             peak_per_s = max(self.run(clients, 0.4)["completed_per_s"] for clients in (3, 5, 7))
-            of_rate.append(self.overrun(peak_per_s, FACTOR * peak_per_s))
-            of_memory.append(self.overrun(peak_per_s, 0))
+            rest_bytes = rest_bytes or self.daemon.unbudgeted_bytes()
+            of_rate.append(self.overrun(peak_per_s, rest_bytes, FACTOR * peak_per_s))
+            of_memory.append(self.overrun(peak_per_s, rest_bytes, 0))
         yield from self.judge("10x memory", of_memory)
         yield from self.judge("10x rate", of_rate)
 
