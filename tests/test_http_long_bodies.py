@@ -3,6 +3,8 @@
 import contextlib
 import email.utils
 import json
+import os
+import resource
 import signal
 import socket
 import struct
@@ -262,3 +264,40 @@ def test_a_hung_device_is_reported(device):
     device.cause("endless_kernel")
     assert error_of(infer(daemon, "w", STOCK[PICKS])) == (503, "device_failed")
     assert daemon.wait() == 70
+
+
+@pytest.mark.cpu_only
+@pytest.mark.plain_build
+def test_a_stop_leaves_no_sender_blocked(start_daemon):
+    """A worker is reading some of them at that moment."""
+    request = infer_bytes("missing", STOCK[picks_for(0, 9 * MIB)])
+
+    def send_until_closed(web):
+        with web, pytest.raises(ConnectionError):
+            while True:
+                web.sendall(request)
+                receive(web)
+
+    for _ in range(10):
+        daemon = start_daemon(MATRICES, options={"http.infer": True}, http=True)
+        with ThreadPoolExecutor(8) as threads:
+            senders = [threads.submit(send_until_closed, connect(daemon.http_port)) for _ in range(8)]
+            time.sleep(0.15)
+            daemon.signal(signal.SIGTERM)
+        assert ([sender.exception() for sender in senders], daemon.wait()) == ([None] * 8, 0)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.plain_build
+def test_with_no_descriptor_to_spare_a_long_request_is_served_and_the_connection_stays(start_daemon):
+    daemon = start_daemon(MATRICES, options={"http.infer": True}, http=True)
+    with connect(daemon.http_port) as web:
+        web.sendall(LONG)
+        first = receive(web)
+        taken = {int(name) for name in os.listdir(f"/proc/{daemon.pid}/fd")}
+        limits = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (min(set(range(999)) - taken), limits[1]))
+        web.sendall(LONG)
+        second = receive(web)
+        resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, limits)
+    assert (second.status, second.will_close, second.body) == (200, False, first.body)

@@ -65,16 +65,15 @@ static void on_closed(uv_handle_t *poll) {
     free(detour);
 }
 
-/* It is called again when a worker that has the socket lets go. */
+/* It is called again when a worker that has the socket lets go, which is soon. A shutdown would be no help:
+ * the worker would empty the socket with its window shut, and a blocked sender would never get a reset. */
 static void end(struct detour *detour) {
     detour->visit->closing = true;
     discard_cancel(&detour->discard);
-    if (is_away(detour)) {
+    if (is_away(detour))
         uv_poll_stop(&detour->poll);
-        (void)shutdown(detour->visit->fd, SHUT_RDWR);
-    } else if (!uv_is_closing((uv_handle_t *)&detour->poll)) {
+    else if (!uv_is_closing((uv_handle_t *)&detour->poll))
         uv_close((uv_handle_t *)&detour->poll, on_closed);
-    }
 }
 
 static bool may_try_again(ssize_t moved) {

@@ -1,5 +1,6 @@
 #include "daemon/front/http/http.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -77,10 +78,11 @@ static void admit(struct http *http, int fd, const struct sockaddr *peer, sockle
         make_room(&http->acceptor);
     start_sweep(http);
     struct glance glance;
-    if (!glance_peek(&glance, fd) || glance.body_bytes <= DETOUR_LEAST_BYTES + PORCH_BUFFER_BYTES)
-        library_add(&http->library, fd, peer, bytes, idle_since_ms);
-    else if (!may_shed || !shed_turn_away(&http->site, fd, &glance))
-        library_add(&http->porch, fd, peer, bytes, idle_since_ms);
+    bool is_long = glance_peek(&glance, fd) && glance.body_bytes > DETOUR_LEAST_BYTES + PORCH_BUFFER_BYTES;
+    if (is_long && may_shed && shed_turn_away(&http->site, fd, &glance))
+        return;
+    int copy_fd = is_long ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
+    library_add(copy_fd >= 0 ? &http->porch : &http->library, fd, copy_fd, peer, bytes, idle_since_ms);
 }
 
 static void on_accepted(struct acceptor *acceptor, int fd, const struct sockaddr *peer, socklen_t bytes) {

@@ -133,12 +133,12 @@ static bool take_detour(struct visit *visit) {
     bool is_due = exact || (turn->overloaded && turn->received_bytes > DETOUR_LEAST_BYTES);
     if (!is_due || body_bytes <= turn->received_bytes + DETOUR_LEAST_BYTES)
         return false;
-    int copy = fcntl(visit->fd, F_DUPFD_CLOEXEC, 0);
-    if (copy >= 0 && detour_begin(visit, copy, body_bytes - turn->received_bytes, exact))
-        return true;
-    if (copy >= 0)
-        close(copy);
-    return false;
+    if (visit->copy_fd < 0)
+        visit->copy_fd = fcntl(visit->fd, F_DUPFD_CLOEXEC, 0);
+    if (visit->copy_fd < 0 || !detour_begin(visit, visit->copy_fd, body_bytes - turn->received_bytes, exact))
+        return false;
+    visit->copy_fd = -1;
+    return true;
 }
 
 /* A piece of the body, or with no bytes its end. */
@@ -205,11 +205,16 @@ static void on_connection(void *context, struct MHD_Connection *connection, void
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
         int fd = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
         *slot = visit = visit_create(library->site, &library->carrier, connection, fd);
-        if (visit != NULL)
-            visit->idle_since_ms = library->idle_since_ms;
+        if (visit == NULL)
+            return;
+        visit->idle_since_ms = library->idle_since_ms;
+        visit->copy_fd = library->copy_fd;
+        library->copy_fd = -1;
     } else if (visit != NULL) {
         if (visit->carrier == &library->carrier)
             (void)shutdown(visit->fd, SHUT_WR); /* as the library would, but for MHD_USE_TURBO */
+        if (visit->copy_fd >= 0)
+            close(visit->copy_fd);
         visit->connection = NULL;
         visit_drop_holder(visit);
     }
@@ -240,11 +245,15 @@ bool library_open(struct library *library, unsigned connections_max, struct erro
     return true;
 }
 
-void library_add(struct library *library, int fd, const struct sockaddr *peer, socklen_t peer_bytes,
-                 uint64_t idle_since_ms) {
+void library_add(struct library *library, int fd, int copy_fd, const struct sockaddr *peer,
+                 socklen_t peer_bytes, uint64_t idle_since_ms) {
+    library->copy_fd = copy_fd;
     library->idle_since_ms = idle_since_ms;
     (void)MHD_add_connection(library->daemon, fd, peer, peer_bytes); /* a failure closes the descriptor */
     run(library);
+    if (library->copy_fd >= 0)
+        close(library->copy_fd);
+    library->copy_fd = -1;
 }
 
 static void on_closed(uv_handle_t *poll) {

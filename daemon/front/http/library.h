@@ -13,16 +13,18 @@ struct library {
 
     struct carrier carrier;
     struct MHD_Daemon *daemon;
-    uv_poll_t poll;         /* its epoll descriptor */
-    uv_idle_t again;        /* while it has work that no event will announce */
-    uint64_t idle_since_ms; /* of the connection that is being added */
+    uv_poll_t poll;  /* its epoll descriptor */
+    uv_idle_t again; /* while it has work that no event will announce */
+    int copy_fd;
+    uint64_t idle_since_ms; /* both for the connection that is being added */
     bool has_handles;
 };
 
 MUST_CHECK bool library_open(struct library *library, unsigned connections_max, struct error *error);
-/* Takes over a socket that is between two requests, and serves what has come on it. */
-void library_add(struct library *library, int fd, const struct sockaddr *peer, socklen_t peer_bytes,
-                 uint64_t idle_since_ms);
+/* Takes over a socket that is between two requests, and serves what has come on it. It also takes over
+ * `copy_fd`, which is a second descriptor of it for a detour, or -1. */
+void library_add(struct library *library, int fd, int copy_fd, const struct sockaddr *peer,
+                 socklen_t peer_bytes, uint64_t idle_since_ms);
 /* Closes its connections, of which none may be paused. It stays in place while it `has_handles`. */
 void library_close(struct library *library);
 

@@ -16,8 +16,8 @@ struct visit *visit_create(struct site *site, struct carrier *carrier, struct MH
     struct visit *visit = malloc(sizeof *visit);
     if (visit == NULL)
         return NULL;
-    *visit =
-        (struct visit){.site = site, .carrier = carrier, .fd = fd, .connection = connection, .holders = 1};
+    *visit = (struct visit){
+        .site = site, .carrier = carrier, .fd = fd, .copy_fd = -1, .connection = connection, .holders = 1};
     list_append(&site->visits, &visit->in_site);
     site->connections++;
     return visit;

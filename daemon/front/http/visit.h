@@ -64,6 +64,7 @@ struct visit {
     struct carrier *carrier;
     int fd;                            /* the carrier's */
     struct MHD_Connection *connection; /* NULL once the library has let go */
+    int copy_fd;                       /* the library's, in hand for a detour, or -1 */
     unsigned holders;                  /* carriers, past and present */
     struct list_node in_site;
     uint64_t idle_since_ms; /* the end of its last request; 0 before the first */

@@ -156,12 +156,8 @@ void discard_start(struct discard *job, struct discard_queue *queue, int fd, uin
 }
 
 void discard_cancel(struct discard *job) {
-    if (!job->active)
+    if (!job->active || job->running)
         return;
-    if (job->running) {
-        shutdown(job->fd, SHUT_RDWR);
-        return;
-    }
     list_remove(job->line, &job->in_line);
     job->active = false;
 }

@@ -63,7 +63,7 @@ enum discard_manner discard_manner_of(uint64_t idle_since_ms, uint64_t now_ms);
 /* `bytes` are left of the payload. Until `done`, nobody else may read or close `fd`, which does not block. */
 void discard_start(struct discard *job, struct discard_queue *queue, int fd, uint64_t bytes,
                    enum discard_manner manner);
-/* Withdraws it if it still waits. If it stays `active`, its socket has been shut down and `done` follows. */
+/* Withdraws it if it still waits. If it stays `active`, `done` follows within a turn. */
 void discard_cancel(struct discard *job);
 
 #endif
