@@ -78,7 +78,6 @@ bool acceptor_open(struct acceptor *acceptor, uv_loop_t *loop, const struct endp
     int fd = socket(endpoint->address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0 ||
-
         bind(fd, (const struct sockaddr *)&endpoint->address, endpoint->address_bytes) != 0 ||
         listen(fd, SOMAXCONN) != 0 || uv_poll_init(loop, &acceptor->poll, fd) != 0) {
         (void)error_set(error, STATUS_BAD_REQUEST, "%s; choose another address with --http or http.listen",

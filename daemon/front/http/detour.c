@@ -203,12 +203,9 @@ static bool send_reply(struct detour *detour) {
         return true;
     }
     struct iovec pieces[SEND_PIECES];
-    struct msghdr message = {.msg_iov = pieces};
-    for (size_t bytes = 0, most = least(unsent_bytes(detour), SEND_BYTES);
-         bytes < most && message.msg_iovlen < SEND_PIECES;) {
-        pieces[message.msg_iovlen] = piece_at(detour, detour->sent_bytes + bytes);
-        bytes += pieces[message.msg_iovlen++].iov_len;
-    }
+    size_t count = haul_list_pieces(pieces, SEND_PIECES, piece_at, detour, detour->sent_bytes,
+                                    least(unsent_bytes(detour), SEND_BYTES));
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = count};
     int more = detour->exact ? 0 : MSG_MORE; /* to leave in one packet with the shutdown */
     ssize_t sent = sendmsg(visit->fd, &message, MSG_NOSIGNAL | more);
     detour->brisk = sent >= HAUL_BRISK_BYTES;

@@ -58,6 +58,7 @@ bool shed_turn_away(struct site *site, int fd, const struct glance *glance) {
     struct visit *visit = visit_create(site, NULL, NULL, fd);
     if (visit == NULL)
         return false;
+    /* What visit_reply_error would write, which takes a noticeable part of such a refusal's time. */
     static const char text[] =
         "{\"error\":\"limits.memory_bytes is taken by requests under way, and new connections are coming "
         "fast; wait before trying again\",\"code\":\"overloaded\",\"retry\":true}";

@@ -35,7 +35,7 @@ void pool_make_way(struct pool *pool, uint64_t bytes);
  * failed, and until the pressure eases, this fails with STATUS_OVERLOADED unless all that are expected fit.
  */
 MUST_CHECK bool pool_expect(struct pool *pool, uint64_t bytes, struct error *error);
-/* The same verdict, without the note. */
+/* The same verdict, without expecting anything. */
 bool pool_admits(struct pool *pool, uint64_t bytes);
 /* So many of the expected bytes have been taken, or never will be. */
 void pool_forget(struct pool *pool, uint64_t bytes);

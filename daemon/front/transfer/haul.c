@@ -42,15 +42,15 @@ static struct haul *create_if_due(struct haul_queue *queue, const void *asker, s
     return haul;
 }
 
-static struct haul *fill(struct haul *haul, haul_piece_fn *piece_at, const void *source, size_t offset,
-                         size_t bytes) {
-    for (size_t end = offset + bytes; offset < end && haul->piece_count < HAUL_PIECES_MAX;) {
-        struct iovec *piece = &haul->pieces[haul->piece_count++];
-        *piece = piece_at(source, offset);
-        piece->iov_len = least(piece->iov_len, end - offset);
-        offset += piece->iov_len;
+size_t haul_list_pieces(struct iovec *pieces, size_t most, haul_piece_fn *piece_at, const void *source,
+                        size_t offset, size_t bytes) {
+    size_t count = 0;
+    for (size_t end = offset + bytes; offset < end && count < most; count++) {
+        pieces[count] = piece_at(source, offset);
+        pieces[count].iov_len = least(pieces[count].iov_len, end - offset);
+        offset += pieces[count].iov_len;
     }
-    return haul;
+    return count;
 }
 
 static struct iovec tensor_piece(const void *tensor, size_t offset) {
@@ -61,10 +61,12 @@ struct haul *haul_in(struct haul_queue *queue, const void *asker, struct tensor 
                      uint64_t bytes) {
     bytes = least(least(bytes, AHEAD_FACTOR * offset), MOST_BYTES);
     struct haul *haul = create_if_due(queue, asker, bytes);
-    if (haul != NULL && tensor_reserve_ahead(tensor, offset + bytes))
-        return fill(haul, tensor_piece, tensor, offset, bytes);
-    free(haul);
-    return NULL;
+    if (haul == NULL || !tensor_reserve_ahead(tensor, offset + bytes)) {
+        free(haul);
+        return NULL;
+    }
+    haul->piece_count = haul_list_pieces(haul->pieces, HAUL_PIECES_MAX, tensor_piece, tensor, offset, bytes);
+    return haul;
 }
 
 struct haul *haul_out(struct haul_queue *queue, const void *asker, haul_piece_fn *piece_at,
@@ -74,7 +76,8 @@ struct haul *haul_out(struct haul_queue *queue, const void *asker, haul_piece_fn
     if (haul == NULL)
         return NULL;
     haul->outward = true;
-    return fill(haul, piece_at, source, offset, bytes);
+    haul->piece_count = haul_list_pieces(haul->pieces, HAUL_PIECES_MAX, piece_at, source, offset, bytes);
+    return haul;
 }
 
 static bool await_client(const struct haul *haul, uint64_t began_ns) {

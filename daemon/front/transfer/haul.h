@@ -44,6 +44,10 @@ struct haul {
 /* The bytes of `source` that lie together from `offset` on. */
 typedef struct iovec haul_piece_fn(const void *source, size_t offset);
 
+/* Lists `bytes` of it from `offset` on, or as many as `most` pieces hold. Returns how many pieces. */
+size_t haul_list_pieces(struct iovec *pieces, size_t most, haul_piece_fn *piece_at, const void *source,
+                        size_t offset, size_t bytes);
+
 void haul_queue_init(struct haul_queue *queue, uv_loop_t *loop, size_t threads);
 
 /* The connection `asker` has `bytes` more to move, from `offset` on. Each gives a haul to start for some of
