@@ -101,6 +101,11 @@ class Flood:
             )
         return run
 
+    def find_peak(self, on_gpu_s: float = 0.4) -> float:
+        """A slow backend may complete nothing in so short a time, and then gets longer."""
+        peak_per_s: float = max(self.run(clients, on_gpu_s)["completed_per_s"] for clients in (3, 5, 7))
+        return peak_per_s or self.find_peak(4 * on_gpu_s)
+
     def overrun(self, peak_per_s: float, rest_bytes: int, rate: float) -> Round:
         self.daemon.reset_peak_bytes()
         run = self.run(CLIENTS, 1.4, rate)
@@ -137,7 +142,7 @@ class Flood:
         """A shared host's speed shifts within seconds, so each round has its own peak."""
         of_memory, of_rate, rest_bytes = [], [], 0
         for _ in range(ROUNDS):
-            peak_per_s = max(self.run(clients, 0.4)["completed_per_s"] for clients in (3, 5, 7))
+            peak_per_s = self.find_peak()
             rest_bytes = rest_bytes or self.daemon.unbudgeted_bytes()
             of_rate.append(self.overrun(peak_per_s, rest_bytes, FACTOR * peak_per_s))
             of_memory.append(self.overrun(peak_per_s, rest_bytes, 0))
