@@ -159,6 +159,8 @@ def main():
     memory_bytes = (1024 if args.backend == "cuda" else 48) * MIB
     options = {"limits.memory_bytes": memory_bytes, "limits.region_bytes": memory_bytes * 3 // 4}
     options |= {"limits.stall_ms": rude.STALL_MS, "http.infer": True}
+    if SANITIZER == "thread":  # rude clients aim several results at the same bytes of their own regions
+        options["cpu.threads"] = 1
     with tempfile.TemporaryDirectory(prefix="matmuld-soak-") as folder:
         answers = Answers(args.backend, Path(folder))
         with Daemon(answers.config(0), backend=args.backend, options=options, http=True) as daemon:
