@@ -25,7 +25,7 @@ foreach(name ${programs})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
-file(GLOB lists CONFIGURE_DEPENDS */CMakeLists.txt)
+file(GLOB lists CONFIGURE_DEPENDS */CMakeLists.txt */*/CMakeLists.txt)
 foreach(list ${lists})
   cmake_path(GET list PARENT_PATH folder)
   add_subdirectory(${folder})

@@ -1,4 +1,4 @@
-"""libmatmuld against a real daemon. The cases themselves are in tests/client/."""
+"""libmatmuld against a real daemon. The cases themselves are in tests/clients/c/."""
 
 import contextlib
 import json

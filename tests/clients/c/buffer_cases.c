@@ -5,7 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "tests/client/cases.h"
+#include "tests/clients/c/cases.h"
 
 static mmd_request request_in(mmd_buffer *a, mmd_buffer *c, unsigned seed) {
     fill_rows(mmd_buffer_data(a), W_K, seed);

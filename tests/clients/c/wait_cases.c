@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "proto/clock.h"
-#include "tests/client/cases.h"
+#include "tests/clients/c/cases.h"
 
 enum { MANY = 20000 }; /* rows, which are more than a socket's buffer takes */
 

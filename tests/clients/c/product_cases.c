@@ -1,7 +1,7 @@
 #include <stdlib.h>
 
 #include "proto/dtype.h"
-#include "tests/client/cases.h"
+#include "tests/clients/c/cases.h"
 
 /* Small integers, whose products every dtype holds exactly. */
 static uint64_t put_table(mmd_client *client, uint64_t n, const char *label) {

@@ -2,7 +2,7 @@
 #include <stdatomic.h>
 #include <sys/socket.h>
 
-#include "tests/client/cases.h"
+#include "tests/clients/c/cases.h"
 
 static atomic_int allocations, socket_calls;
 

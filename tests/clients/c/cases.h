@@ -1,7 +1,7 @@
 /* What the cases of libmatmuld share. They talk to the daemon at $MATMULD_SOCKET, whose process is
  * $DAEMON_PID. It serves "w" (the default; W_N × W_K, label "one"), "big", and the writable "table". */
-#ifndef TESTS_CLIENT_CASES_H
-#define TESTS_CLIENT_CASES_H
+#ifndef TESTS_CLIENTS_C_CASES_H
+#define TESTS_CLIENTS_C_CASES_H
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -1,5 +1,5 @@
 /* client_cases TRANSPORT CASE */
-#include "tests/client/cases.h"
+#include "tests/clients/c/cases.h"
 
 #include <dirent.h>
 #include <signal.h>
