@@ -106,27 +106,51 @@ void dtype_widen(enum dtype dtype, const void *from, float *to, size_t count) {
     }
 }
 
-size_t dtype_narrow(enum dtype dtype, const float *from, void *to, size_t count) {
+void dtype_narrow(enum dtype dtype, const float *from, void *to, size_t count) {
     if (dtype == DTYPE_F32) {
         for (size_t i = 0; i < count; i++) {
             uint32_t bits = isnan(from[i]) ? 0x7fffffff : bits_of(from[i]);
             memcpy((char *)to + 4 * i, &bits, sizeof bits);
         }
-        return count;
+        return;
     }
     size_t i = 0;
 #ifdef __x86_64__
     if (dtype == DTYPE_F16 && __builtin_cpu_supports("avx2"))
         i = narrow_f16_vector(from, to, count);
 #endif
-    size_t overflow = count;
-    uint16_t infinity = dtype == DTYPE_F16 ? 0x7c00 : 0x7f80;
     for (; i < count; i++) {
-        float value = from[i];
-        uint16_t half = dtype == DTYPE_F16 ? narrow_f16(value) : narrow_bf16(value);
-        if ((half & 0x7fff) == infinity && isfinite(value) && overflow == count)
-            overflow = i;
+        uint16_t half = dtype == DTYPE_F16 ? narrow_f16(from[i]) : narrow_bf16(from[i]);
         memcpy((char *)to + 2 * i, &half, sizeof half);
     }
-    return overflow;
+}
+
+/* An f32's upper half is a bf16 with the same exponent. */
+static inline uint16_t upper_half(const void *values, size_t bytes, size_t index) {
+    return bytes == 4 ? (uint16_t)(bits_of(((const float *)values)[index]) >> 16)
+                      : ((const uint16_t *)values)[index];
+}
+
+/* Blocks of a fixed length let the compiler vectorise
+ * the common case. */
+__attribute__((always_inline)) static inline size_t find_exponent(const void *values, size_t bytes,
+                                                                  uint16_t exponent, size_t count) {
+    enum { BLOCK = 256 };
+    size_t at = 0;
+    for (; at + BLOCK <= count; at += BLOCK) {
+        uint16_t found = 0;
+        for (size_t i = 0; i < BLOCK; i++)
+            found |= (upper_half(values, bytes, at + i) & exponent) == exponent;
+        if (found)
+            break;
+    }
+    while (at < count && (upper_half(values, bytes, at) & exponent) != exponent)
+        at++;
+    return at;
+}
+
+size_t dtype_find_not_finite(enum dtype dtype, const void *values, size_t count) {
+    if (dtype == DTYPE_F32)
+        return find_exponent(values, 4, 0x7f80, count);
+    return find_exponent(values, 2, dtype == DTYPE_F16 ? 0x7c00 : 0x7f80, count);
 }

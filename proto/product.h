@@ -37,8 +37,8 @@ const char *version_format(uint64_t version, char text[VERSION_DIGITS + 1]);
 MUST_CHECK bool version_parse(const char *text, uint64_t *version);
 
 struct product_options {
-    enum dtype a_dtype;   /* the matrix's, or f32 */
-    enum dtype out_dtype; /* the matrix's, or f32; always f32 with top_k or reduce */
+    enum dtype a_dtype;   /* one that goes with the matrix's, as is out_dtype */
+    enum dtype out_dtype; /* always f32 with top_k or reduce */
     enum reduce reduce;
     uint32_t top_k; /* 0 for none */
 };

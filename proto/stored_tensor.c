@@ -1,6 +1,7 @@
 #include "proto/stored_tensor.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -93,4 +94,30 @@ void stored_tensor_widen(const struct stored_tensor *tensor, const void *from, f
     size_t bytes = element_bytes(tensor->element);
     for (size_t i = 0; i < count; i++)
         to[i] = (float)stored_tensor_value(tensor, (const char *)from + i * bytes);
+}
+
+bool stored_tensor_row_is_ruined(const struct stored_tensor *tensor, const void *row, enum dtype dtype,
+                                 const void *rounded, size_t count, struct rounding_loss *loss) {
+    /* One value of 64 times the least normal number outweighs the errors of 2^18 subnormal ones. */
+    double safe = 64 * (dtype == DTYPE_F16 ? 0x1p-14 : 0x1p-126);
+    double roundoff = dtype == DTYPE_F16 ? 0x1p-11 : dtype == DTYPE_BF16 ? 0x1p-8 : 0x1p-24;
+    size_t bytes = element_bytes(tensor->element);
+    double largest = 0;
+    for (size_t i = 0; i < count && largest < safe; i++)
+        largest = fmax(largest, fabs(stored_tensor_value(tensor, (const char *)row + i * bytes)));
+    if (largest == 0 || largest >= safe)
+        return false;
+
+    double squares = 0;
+    double errors = 0;
+    for (size_t i = 0; i < count; i++) {
+        float held = 0;
+        dtype_widen(dtype, (const char *)rounded + i * dtype_bytes(dtype), &held, 1);
+        double value = stored_tensor_value(tensor, (const char *)row + i * bytes) / largest;
+        double error = value - held / largest;
+        squares += value * value;
+        errors += error * error;
+    }
+    *loss = (struct rounding_loss){largest, sqrt(errors / squares)};
+    return loss->share > 16 * roundoff;
 }

@@ -51,4 +51,14 @@ double stored_tensor_value(const struct stored_tensor *tensor, const void *from)
 /* Converts `count` values to f32, rounding to nearest even. */
 void stored_tensor_widen(const struct stored_tensor *tensor, const void *from, float *to, size_t count);
 
+struct rounding_loss {
+    double largest; /* magnitude in the row */
+    double share;   /* the length of the rounding errors, over the row's */
+};
+
+/* Whether `rounded`, a row's `count` finite values as `dtype` holds them, has lost over 16 times what that
+ * type's rounding ordinarily does, as happens only when all of the row is tiny. If so, fills `loss`. */
+bool stored_tensor_row_is_ruined(const struct stored_tensor *tensor, const void *row, enum dtype dtype,
+                                 const void *rounded, size_t count, struct rounding_loss *loss);
+
 #endif

@@ -39,8 +39,6 @@ struct segment {
     struct buffer_ref indices; /* rows × top_k of int32; unused without top_k */
     uint32_t rows;
     struct product_options options;
-    bool overflowed; /* set by the time the pass completes: a finite f32 value did not fit the matrix's dtype
-                      */
 };
 
 /* The caller keeps the segments in place until the pass's last slice completes; the slice itself is copied.
@@ -58,8 +56,9 @@ struct slice {
 
 struct backend_matrix_spec {
     uint32_t n, k;
-    enum dtype dtype; /* f16 or bf16 */
-    bool normalize;   /* scale each row of A to length one before rounding; B arrives already scaled */
+    enum dtype dtype;
+    bool normalize; /* scale each row of A to length one before rounding, and clamp the sums; B arrives scaled
+                     */
     uint32_t vector_count;
     const float *vectors;            /* n × vector_count, column by column; copied */
     const struct epilogue *epilogue; /* NULL for none; outlives the matrix */

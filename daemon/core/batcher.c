@@ -225,12 +225,8 @@ static void end_pass(struct batcher *batcher, const struct pass *pass, uint64_t 
     batcher->held_passes &= ~(1U << pass->slice.pass);
     for (uint32_t i = 0; i < pass->slice.segment_count; i++) {
         struct request *request = pass->owners[i];
-        if (batcher->failed) {
+        if (batcher->failed)
             request->status = STATUS_DEVICE_FAILED;
-        } else if (pass->segments[i].overflowed && request->status == STATUS_OK) {
-            request->status = STATUS_BAD_REQUEST;
-            request->overflow_row = request->rows - request->open_rows; /* a matrix's passes end in order */
-        }
         request->open_rows -= pass->segments[i].rows;
         if (request->open_rows == 0)
             answer(request, now_ns);

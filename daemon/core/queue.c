@@ -103,7 +103,6 @@ void queue_segment(const struct request *request, uint64_t rows, struct segment 
                            : (struct buffer_ref){0};
     segment->rows = (uint32_t)rows;
     segment->options = request->options;
-    segment->overflowed = false;
 }
 
 static uint32_t add_segment(struct pass *pass, struct request *request, uint32_t limit_rows) {

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { NAMES_LISTED = 24, SCAN_VALUES = 1024 };
+enum { NAMES_LISTED = 24 };
 
 struct matrix *request_choose_matrix(const struct gemm_call *call, const struct catalog *catalog) {
     return call->matrix != NULL ? catalog_find(catalog, call->matrix) : catalog->fallback;
@@ -44,7 +44,7 @@ static bool check_input(const struct gemm_call *call, const struct matrix *matri
     if (call->columns != matrix->k)
         return error_set(error, STATUS_SHAPE_MISMATCH, "A must have K=%" PRIu32 " columns, got %" PRIu64,
                          matrix->k, call->columns);
-    if (call->dtype != matrix->dtype && call->dtype != DTYPE_F32)
+    if (!dtype_goes_with(call->dtype, matrix->dtype))
         return error_set(error, STATUS_DTYPE_MISMATCH, "A must be %s or f32 for matrix \"%s\", got %s",
                          dtype_name(matrix->dtype), matrix->name, dtype_name(call->dtype));
     return true;
@@ -67,7 +67,7 @@ static bool check_output(const struct gemm_call *call, const struct matrix *matr
     if (call->top_k != 0 || call->reduce != REDUCE_NONE)
         return error_set(error, STATUS_DTYPE_MISMATCH, "%s returns f32, but out_dtype is %s; leave it out",
                          call->top_k != 0 ? "top_k" : "reduce", dtype_name(call->out_dtype));
-    return call->out_dtype == matrix->dtype ||
+    return dtype_goes_with(call->out_dtype, matrix->dtype) ||
            error_set(error, STATUS_DTYPE_MISMATCH, "out_dtype must be %s or f32 for matrix \"%s\", got %s",
                      dtype_name(matrix->dtype), matrix->name, dtype_name(call->out_dtype));
 }
@@ -96,8 +96,8 @@ bool request_validate(const struct gemm_call *call, const struct catalog *catalo
                                       .out_dtype = DTYPE_F32,
                                       .reduce = call->reduce,
                                       .top_k = (uint32_t)call->top_k};
-    if (product_is_dense(&options) && call->out_dtype != DTYPE_F32)
-        options.out_dtype = matrix->dtype;
+    if (product_is_dense(&options))
+        options.out_dtype = call->out_dtype != DTYPE_NONE ? call->out_dtype : call->dtype;
     size_t a_bytes = matrix->k * dtype_bytes(options.a_dtype);
     size_t c_bytes = product_columns(&options, matrix->n) * dtype_bytes(options.out_dtype);
     size_t indices_bytes = options.top_k * sizeof(int32_t);
@@ -121,43 +121,8 @@ void request_count_refusal(const struct gemm_call *call, const struct catalog *c
     stats_count_refusal(matrix != NULL ? matrix->stats : stats_entry(catalog->stats, NULL), status);
 }
 
-/* The first column of `values` that does not fit the matrix's dtype, or K. */
-static size_t find_overflow(const struct matrix *matrix, const float *values) {
-    uint16_t rounded[SCAN_VALUES];
-    for (size_t first = 0; first < matrix->k; first += SCAN_VALUES) {
-        size_t count = matrix->k - first < SCAN_VALUES ? matrix->k - first : SCAN_VALUES;
-        size_t at = dtype_narrow(matrix->dtype, values + first, rounded, count);
-        if (at < count)
-            return first + at;
-    }
-    return matrix->k;
-}
-
-/* Searches only the segment that the backend flagged, so that a huge request costs no more than a small one.
- * Device memory cannot be searched, and a client may have changed its region since. */
-static void explain_overflow(const struct request *request, struct error *error) {
-    const struct matrix *matrix = request->matrix;
-    error_set(error, STATUS_BAD_REQUEST, "overflows %s, whose largest value is %s; scale A down%s",
-              dtype_name(matrix->dtype), matrix->dtype == DTYPE_F16 ? "65504" : "3.39e38",
-              matrix->dtype == DTYPE_F16 ? ", or serve the matrix as bf16" : "");
-    uint64_t rows = request->rows - request->overflow_row;
-    struct buffer_ref place = row_store_at(&request->a, request->a_row_bytes, request->overflow_row, &rows);
-    for (uint64_t row = 0; place.buffer->host != NULL && row < rows && row < BACKEND_PASS_ROWS; row++) {
-        const float *values =
-            (const float *)place.buffer->host + place.offset / sizeof(float) + row * matrix->k;
-        size_t column = find_overflow(matrix, values);
-        if (column < matrix->k) {
-            error_prefix(error, "A[%" PRIu64 ",%zu] = %g ", request->overflow_row + row, column,
-                         values[column]);
-            return;
-        }
-    }
-    error_prefix(error, "a value of A ");
-}
-
 void request_explain(const struct request *request, struct error *error) {
     switch (request->status) {
-    case STATUS_BAD_REQUEST: explain_overflow(request, error); break;
     case STATUS_TIMEOUT:
         error_set(error, STATUS_TIMEOUT,
                   "no work had begun after timeout_us=%" PRIu64 "; try again, or allow more time",

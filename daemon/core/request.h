@@ -13,7 +13,7 @@ struct gemm_call {
     uint64_t version;
     uint64_t rows, columns;
     enum dtype dtype;
-    enum dtype out_dtype; /* DTYPE_NONE for the default */
+    enum dtype out_dtype; /* DTYPE_NONE for that of the rows */
     uint64_t top_k;       /* 0 for none */
     enum reduce reduce;
     uint64_t timeout_us; /* 0 for none */
@@ -68,7 +68,7 @@ struct request {
     uint64_t accepted_ns;
     void (*done)(struct request *); /* called once, on the engine thread; must not block */
 
-    /* Set by the engine before `done`. STATUS_BAD_REQUEST says that an f32 value of A overflowed. */
+    /* Set by the engine before `done`. */
     enum status status;
 
     /* The engine's own; the transport need not clear them. */
@@ -77,7 +77,6 @@ struct request {
     uint64_t taken_rows; /* given to passes */
     uint64_t open_rows;  /* waiting or running */
     uint64_t started_ns;
-    uint64_t overflow_row; /* the first row of the segment that overflowed */
     struct lane lane;
 };
 
@@ -93,7 +92,7 @@ struct matrix *request_choose_matrix(const struct gemm_call *call, const struct 
  * that `call` asks for. `call` is NULL for an error that concerns none. Any thread. */
 void request_count_refusal(const struct gemm_call *call, const struct catalog *catalog, enum status status);
 
-/* The message for a request that the engine ended with an error. Needs its matrix and A still in place. */
+/* The message for a request that the engine ended with an error. */
 void request_explain(const struct request *request, struct error *error);
 
 #endif

@@ -83,6 +83,20 @@ bool epilogue_runs_on_cpu(const struct epilogue *epilogue) {
     return epilogue->program != NULL;
 }
 
+bool epilogue_check_columns(const struct epilogue *epilogue, uint32_t columns, struct error *error) {
+    enum { EXACT_COLUMNS = (1 << 24) + 1 };
+    const struct program *program = epilogue->program;
+    for (uint32_t i = 0; program && columns > EXACT_COLUMNS && i < program->step_count; i++) {
+        if (program->steps[i].operation == OP_COLUMN)
+            return error_set(
+                error, STATUS_BAD_REQUEST,
+                "the epilogue uses n, a float that is exact up to 16777216, and the matrix has N=%u; "
+                "use a vector or epilogue_ir in its place, or split the matrix",
+                columns);
+    }
+    return true;
+}
+
 void epilogue_evaluate(const struct epilogue *epilogue, const float *vectors, uint32_t first_column,
                        uint32_t count, float *x) {
     evaluate_program(epilogue->program, epilogue->isa,

@@ -36,6 +36,10 @@ void epilogue_free(struct epilogue *epilogue);
 /* False for raw IR, which only a GPU runs. */
 bool epilogue_runs_on_cpu(const struct epilogue *epilogue);
 
+/* Refuses an expression that uses `n` on more columns than a float can tell apart. */
+MUST_CHECK bool epilogue_check_columns(const struct epilogue *epilogue, uint32_t columns,
+                                       struct error *error);
+
 /* Replaces `x[0..count)`, one row's values from `first_column` on. `vectors` is the whole n × vector_count
  * table. A value's bits do not depend on `first_column` or `count`. */
 void epilogue_evaluate(const struct epilogue *epilogue, const float *vectors, uint32_t first_column,

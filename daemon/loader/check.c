@@ -40,17 +40,18 @@ void check_begin(struct check *check, const struct matrix *matrix) {
         check->terms *= 4;
 }
 
-void check_observe(struct check *check, uint32_t first_row, uint32_t rows, const uint16_t *weights) {
+void check_observe(struct check *check, uint32_t first_row, uint32_t rows, const void *weights) {
+    size_t bytes = dtype_bytes(check->matrix->dtype);
     double scale = unit_scale(check);
     for (; check->seen < check->columns && sampled_column(check, check->seen) < first_row + rows;
          check->seen++) {
-        const uint16_t *b =
-            weights + (size_t)(sampled_column(check, check->seen) - first_row) * check->matrix->k;
+        const char *b = (const char *)weights +
+                        (size_t)(sampled_column(check, check->seen) - first_row) * check->matrix->k * bytes;
         for (uint32_t row = 0; row < check->rows; row++) {
             struct check_sum *sum = &check->sums[check->seen][row];
             for (uint32_t term = 0; term < check->terms; term++) {
                 float weight = 0;
-                dtype_widen(check->matrix->dtype, b + term_column(check, row, term), &weight, 1);
+                dtype_widen(check->matrix->dtype, b + term_column(check, row, term) * bytes, &weight, 1);
                 sum->value += scale * term_sign(row, term) * weight;
                 sum->magnitude += scale * fabsf(weight);
             }
@@ -65,7 +66,8 @@ struct range {
 /* Twice the worst case of an fp32 accumulator that truncates, and that flushes what is denormal. */
 static struct range sum_range(const struct check *check, const struct check_sum *sum) {
     double slack = (check->terms + 16) * (2 * FLT_EPSILON * sum->magnitude + 2 * FLT_MIN);
-    return (struct range){sum->value - slack, sum->value + slack};
+    double value = check->matrix->normalize ? fmax(-1, fmin(sum->value, 1)) : sum->value;
+    return (struct range){value - slack, value + slack};
 }
 
 /* What the epilogue makes of the values in `x`, widened for another machine's exp and tanh. False where that

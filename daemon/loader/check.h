@@ -22,7 +22,7 @@ struct check {
 void check_begin(struct check *check, const struct matrix *matrix);
 
 /* Must see all the weights, in order, as the device gets them. */
-void check_observe(struct check *check, uint32_t first_row, uint32_t rows, const uint16_t *weights);
+void check_observe(struct check *check, uint32_t first_row, uint32_t rows, const void *weights);
 
 /* A wrong result is STATUS_RELOAD_FAILED. */
 MUST_CHECK bool check_run(const struct check *check, struct engine *engine, struct matrix *matrix,

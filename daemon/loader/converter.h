@@ -1,5 +1,5 @@
 /* Turns a source's rows into what the device holds, a bounded step at a time: scaled if asked, rounded once,
- * and all finite. Loader thread; whoever opens one closes it. */
+ * all finite, and none ruined by the rounding. Loader thread; whoever opens one closes it. */
 #ifndef DAEMON_LOADER_CONVERTER_H
 #define DAEMON_LOADER_CONVERTER_H
 
@@ -9,9 +9,10 @@ struct converter {
     struct source *source;
     bool normalize;
     uint32_t step_rows; /* the most that one step takes */
-    uint16_t *weights;  /* the last step's result */
+    void *weights;      /* the last step's result */
     void *raw;          /* as the source gave them */
     float *row;
+    double *wide_row;
 };
 
 /* Call converter_close whether or not this succeeds. */

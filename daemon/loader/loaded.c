@@ -56,7 +56,8 @@ static bool create_on_device(struct loaded *loaded, struct error *error) {
                                        .linked_kernels_bytes = recipe->linked_kernels_bytes};
     struct backend *backend = loaded->workshop->backend;
     struct backend_matrix *created = NULL;
-    if (!backend->ops->matrix_create(backend, &spec, &created, error))
+    if ((spec.epilogue && !epilogue_check_columns(spec.epilogue, spec.n, error)) ||
+        !backend->ops->matrix_create(backend, &spec, &created, error))
         return false;
     matrix->resident = created;
     return true;

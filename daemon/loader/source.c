@@ -119,8 +119,8 @@ static void set_dtype(struct source *source, enum dtype dtype) {
     enum dtype given = element_dtype(source->format.element);
     source->dtype = dtype;
     if (dtype == DTYPE_NONE)
-        source->dtype = given == DTYPE_BF16 ? DTYPE_BF16 : DTYPE_F16;
-    if (given != source->dtype)
+        source->dtype = given == DTYPE_NONE ? DTYPE_F32 : given;
+    if (given == DTYPE_NONE || (given != source->dtype && source->dtype != DTYPE_F32))
         source->narrowed_from = element_name(source->format.element);
 }
 
@@ -138,7 +138,9 @@ static bool describe_file(const struct matrix_entry *entry, struct source *sourc
             "quantised, or else save them after astype(numpy.float32)",
             element_name(tensor->element));
     source->format = *tensor;
-    source->origin = source->file.path;
+    (void)snprintf(source->file_origin, sizeof source->file_origin, "%s%s%.200s", source->file.path,
+                   entry->tensor ? ":" : "", entry->tensor ? entry->tensor : "");
+    source->origin = source->file_origin;
     source->transposed = entry->transposed;
     source->read = entry->transposed != tensor->fortran_order ? read_by_columns : read_by_rows;
     set_dtype(source, entry->dtype);
@@ -164,7 +166,7 @@ bool source_open_entry(const struct matrix_entry *entry, struct stamps *stamps, 
 bool source_open_put(const struct load_put *put, enum dtype dtype, struct source *source,
                      struct error *error) {
     *source = (struct source){.origin = "a put", .read = read_put, .store = &put->rows};
-    if (put->dtype != dtype && put->dtype != DTYPE_F32)
+    if (!dtype_goes_with(put->dtype, dtype))
         return error_set(error, STATUS_DTYPE_MISMATCH, "B must be %s or f32, got %s", dtype_name(dtype),
                          dtype_name(put->dtype));
     source->format.element = element_of_dtype(put->dtype);

@@ -20,6 +20,7 @@ struct source {
     uint64_t seed;
     const struct row_store *store;
     struct tensor_file file;
+    char file_origin[PATH_MAX + 256]; /* its path, and the tensor's name */
     /* Where a file holds B column by column, a band of whole rows is read at once. */
     char *band;
     uint32_t band_first_row, band_rows;

@@ -162,9 +162,10 @@ static bool read_vectors(const char *folder, struct matrix_entry *entry, struct 
 
 static bool read_treatment(struct matrix_entry *entry, struct error *error) {
     const char *dtype = text_of(entry->json, "dtype");
-    if (dtype && (!dtype_parse(dtype, &entry->dtype) || entry->dtype == DTYPE_F32))
+    if (dtype && !dtype_parse(dtype, &entry->dtype))
         return error_set(error, STATUS_BAD_REQUEST,
-                         "dtype is what the device holds, and must be f16 or bf16, not \"%.100s\"", dtype);
+                         "dtype is what the device holds, and must be f32, f16 or bf16, not \"%.100s\"",
+                         dtype);
     entry->label = text_of(entry->json, "label");
     if (entry->label && (strlen(entry->label) > MATRIX_LABEL_MAX || !is_utf8(entry->label)))
         return error_set(error, STATUS_BAD_REQUEST, "label must be at most %d bytes of UTF-8",

@@ -3,7 +3,7 @@
 #include <string.h>
 
 enum {
-    BLOCK_DEPTH = 512, /* 64 KiB of a panel, which stays near the core while every row passes over it */
+    BLOCK_DEPTH = 512, /* 64 KiB of a strip, which stays near the core while every row passes over it */
     PACK_DEPTH = 128,
 };
 
@@ -20,35 +20,42 @@ const struct accumulator *accumulator_find(const char *name) {
     return NULL;
 }
 
-void accumulate_panel(const struct accumulator *accumulator, const struct panel_block *whole) {
-    memset(whole->sums, 0, sizeof(float) * whole->rows * PANEL_COLUMNS);
-    struct panel_block block = *whole;
-    for (uint32_t k = 0; k < whole->depth; k += BLOCK_DEPTH) {
+void accumulate_strip(const struct accumulator *accumulator, const struct strip_block *whole) {
+    memset(whole->sums, 0, sizeof(float) * whole->rows * STRIP_COLUMNS);
+    struct strip_block block = *whole;
+    uint32_t step = whole->type == VALUES_F32 ? F32_CHAIN_K : BLOCK_DEPTH;
+    for (uint32_t k = 0; k < whole->depth; k += step) {
         block.a = whole->a + k;
-        block.b = whole->b + (size_t)k * PANEL_COLUMNS;
-        block.depth = whole->depth - k < BLOCK_DEPTH ? whole->depth - k : BLOCK_DEPTH;
+        block.b = whole->b + (size_t)k * STRIP_COLUMNS * value_bytes(whole->type);
+        block.depth = whole->depth - k < step ? whole->depth - k : step;
         accumulator->add(&block);
     }
 }
 
-/* The rows all belong to one panel. Going through K in steps keeps the scattered writes in the cache. */
-static void pack_panel(uint16_t *to, size_t k, size_t rows, const char *from) {
+/* The rows all belong to one strip. Going through K in steps keeps the scattered writes in the cache. */
+__attribute__((always_inline)) static inline void pack_strip(char *to, size_t k, size_t rows,
+                                                             const char *from, size_t bytes) {
     for (size_t first = 0; first < k; first += PACK_DEPTH) {
         size_t end = k - first < PACK_DEPTH ? k : first + PACK_DEPTH;
         for (size_t row = 0; row < rows; row++) {
             for (size_t i = first; i < end; i++)
-                memcpy(&to[i * PANEL_COLUMNS + row], from + (row * k + i) * sizeof *to, sizeof *to);
+                memcpy(to + (i * STRIP_COLUMNS + row) * bytes, from + (row * k + i) * bytes, bytes);
         }
     }
 }
 
-void accumulate_pack(uint16_t *panels, uint32_t k, uint32_t first_row, uint32_t rows, const void *weights) {
+void accumulate_pack(void *strips, enum value_type type, uint32_t k, uint32_t first_row, uint32_t rows,
+                     const void *weights) {
     for (size_t done = 0; done < rows;) {
         size_t row = first_row + done;
-        size_t column = row % PANEL_COLUMNS;
-        size_t count = rows - done < PANEL_COLUMNS - column ? rows - done : PANEL_COLUMNS - column;
-        pack_panel(panels + (row - column) * k + column, k, count,
-                   (const char *)weights + done * k * sizeof *panels);
+        size_t column = row % STRIP_COLUMNS;
+        size_t count = rows - done < STRIP_COLUMNS - column ? rows - done : STRIP_COLUMNS - column;
+        char *to = (char *)strips + ((row - column) * k + column) * value_bytes(type);
+        const char *from = (const char *)weights + done * k * value_bytes(type);
+        if (type == VALUES_F32)
+            pack_strip(to, k, count, from, sizeof(float));
+        else
+            pack_strip(to, k, count, from, sizeof(uint16_t));
         done += count;
     }
 }

@@ -1,5 +1,6 @@
-/* The CPU's products. Every path computes each value as one chain of fp32 fused multiply-adds, from +0 and
- * with K ascending, and vectorises across columns only, so all give the same bits. Any thread. */
+/* The CPU's products. With 16-bit weights each value is one chain of fp32 fused multiply-adds, from +0 and
+ * with K ascending; with f32 weights it has the order of kernels/numerics.h. Every path vectorises across
+ * columns only, so all give the same bits. Any thread. */
 #ifndef KERNELS_CPU_ACCUMULATE_H
 #define KERNELS_CPU_ACCUMULATE_H
 
@@ -7,24 +8,30 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Weights are kept in 16 bits, in panels of this many columns, each laid out [K][PANEL_COLUMNS]. */
-enum { PANEL_COLUMNS = 64 };
+#include "kernels/numerics.h"
 
-/* Some rows of A, and a stretch of K in one panel. */
-struct panel_block {
+/* Weights are kept in strips of this many columns, each laid out [K][STRIP_COLUMNS]. */
+enum { STRIP_COLUMNS = 64 };
+
+/* Some rows of A, and a stretch of K in one strip. */
+struct strip_block {
     const float *a;
-    size_t a_pitch;    /* in values */
-    const uint16_t *b; /* aligned to 64 bytes; finite */
+    size_t a_pitch; /* in values */
+    const char *b;  /* aligned to 64 bytes; finite */
     uint32_t rows, depth;
-    bool bf16;
-    float *sums; /* [rows][PANEL_COLUMNS], aligned to 64 bytes */
+    enum value_type type; /* of the weights; a block of f32 is at most one chain deep */
+    float *sums;          /* [rows][STRIP_COLUMNS], aligned to 64 bytes */
 };
+
+static inline size_t value_bytes(enum value_type type) {
+    return type == VALUES_F32 ? 4 : 2;
+}
 
 /* One instruction set's way to add a block's products to its sums. */
 struct accumulator {
     const char *name;
     bool (*available)(void);
-    void (*add)(const struct panel_block *);
+    void (*add)(const struct strip_block *);
     uint32_t relative_cost; /* roughly the time of a multiply-add, the widest path's being 1 */
 };
 
@@ -32,10 +39,11 @@ struct accumulator {
 const struct accumulator *accumulator_find(const char *name);
 
 /* Sets the sums of `whole`, which covers all of K. */
-void accumulate_panel(const struct accumulator *accumulator, const struct panel_block *whole);
+void accumulate_strip(const struct accumulator *accumulator, const struct strip_block *whole);
 
-/* Copies `rows` × `k` packed weights, which need not be aligned, to their places among the panels. */
-void accumulate_pack(uint16_t *panels, uint32_t k, uint32_t first_row, uint32_t rows, const void *weights);
+/* Copies `rows` × `k` packed weights, which need not be aligned, to their places among the strips. */
+void accumulate_pack(void *strips, enum value_type type, uint32_t k, uint32_t first_row, uint32_t rows,
+                     const void *weights);
 
 extern const struct accumulator accumulator_avx512, accumulator_avx2, accumulator_portable;
 

@@ -17,11 +17,12 @@ SHAPES = {
 SHORT_HEIGHTS = (1, 2, 3, 5, 8, 9, 16, 17, 33, 64, 65, 129, 300)
 CANONICAL_NAN = {2: 0x7FFF, 4: 0x7FFFFFFF}
 both_dtypes = pytest.mark.parametrize("dtype", ["f16", "bf16"])
+all_dtypes = pytest.mark.parametrize("dtype", list(DTYPES))
 
 
 @pytest.fixture(scope="module")
 def weights():
-    return {f"{name}_{t}": random_rows(*shape, t) for name, shape in SHAPES.items() for t in ("f16", "bf16")}
+    return {f"{name}_{t}": random_rows(*shape, t) for name, shape in SHAPES.items() for t in DTYPES}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def assert_canonical_nans(c):
     assert set(nans.tolist()) == {CANONICAL_NAN[c.itemsize]}
 
 
-@both_dtypes
+@all_dtypes
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_height_is_right_and_has_the_same_bits(daemon, weights, shape, dtype):
     name = f"{shape}_{dtype}"
@@ -57,7 +58,8 @@ def test_every_height_is_right_and_has_the_same_bits(daemon, weights, shape, dty
 def test_f32_rows_give_the_bits_of_their_rounded_form(daemon, dtype, m):
     a = random_rows(m, 333, "f32")
     name = f"ragged_{dtype}"
-    assert_same_bits(daemon.gemm(a, matrix=name), daemon.gemm(a.astype(DTYPES[dtype]), matrix=name))
+    rounded = daemon.gemm(a.astype(DTYPES[dtype]), matrix=name, out_dtype="f32")
+    assert_same_bits(daemon.gemm(a, matrix=name), rounded)
 
 
 @pytest.mark.parametrize(
@@ -68,24 +70,6 @@ def test_f32_rows_round_to_nearest_even(daemon, dtype, step, largest):
     a = np.array([[*ties, largest, -largest, 2.0**-24, 3 * 2.0**-25]], np.float32)
     c = daemon.gemm(a, matrix=f"identity_{dtype}", out_dtype="f32")
     assert_same_bits(c, a.astype(DTYPES[dtype]).astype(np.float32))
-
-
-@pytest.mark.parametrize(("dtype", "too_large"), [("f16", -65520.0), ("bf16", 3.4e38)])
-@pytest.mark.parametrize("m", [1, 40, 2100])
-def test_an_overflow_refuses_its_own_request_only(daemon, dtype, too_large, m):
-    name = f"odd_{dtype}"
-    good = random_rows(m, 17, "f32")
-    bad = good.copy()
-    bad[-1, 16] = too_large
-    with daemon.connect() as wire:
-        expected = wire.gemm(good, matrix=name)
-        for a in (good, bad, good):
-            wire.send_gemm(a, matrix=name)
-        before, refused, after = (wire.receive() for _ in range(3))
-    assert refused.code == "bad_request"
-    assert f"A[{m - 1},16]" in refused.message
-    assert_same_bits(before.array, expected)
-    assert_same_bits(after.array, expected)
 
 
 @pytest.mark.parametrize("m", [1, 200])
@@ -99,7 +83,7 @@ def test_a_result_too_large_for_f16_is_infinite_there_and_finite_in_f32(daemon, 
     assert_same_bits(daemon.gemm(a, matrix="even_f16"), rounded)
 
 
-@both_dtypes
+@all_dtypes
 @pytest.mark.parametrize("shape", ["odd", "even", "ragged"])
 @pytest.mark.parametrize("m", [4, 40, 300])
 def test_nan_and_infinity_stay_in_their_own_rows(daemon, weights, dtype, shape, m):
@@ -118,7 +102,7 @@ def test_nan_and_infinity_stay_in_their_own_rows(daemon, weights, dtype, shape, 
         assert (c[2::4].astype(np.float32) == np.inf * b[:, 0].astype(np.float32)).all()
 
 
-@both_dtypes
+@all_dtypes
 def test_nan_left_by_one_matrix_does_not_reach_the_padding_of_another(daemon, dtype):
     for m in (1, 8, 70, 300):
         a = random_rows(m, 17, dtype)
@@ -133,7 +117,7 @@ def test_no_rows_give_no_rows(daemon):
 
 
 def test_a_row_keeps_its_bits_amid_mixed_traffic(daemon, weights):
-    names = ["odd_f16", "even_f16", "even_bf16", "ragged_f16"]
+    names = ["odd_f16", "even_f16", "even_bf16", "ragged_f16", "ragged_f32"]
     rows = {name: random_rows(300, weights[name].shape[1], "f32") for name in names}
     exact = {name: daemon.gemm(rows[name], matrix=name, out_dtype="f32") for name in names}
     random = np.random.default_rng(0)
@@ -148,7 +132,7 @@ def test_a_row_keeps_its_bits_amid_mixed_traffic(daemon, weights):
         if random.integers(2):
             fields["out_dtype"] = "f32"
         else:
-            expected = expected.astype(weights[name].dtype)
+            expected = expected.astype(a.dtype)
         wires[turn % 8].send_gemm(a, matrix=name, **fields)
         sent.append(expected)
     for turn, expected in enumerate(sent):
@@ -173,7 +157,7 @@ def test_a_new_daemon_with_other_options_gives_the_same_bits(daemon, start_daemo
 
 @pytest.mark.cpu_only
 def test_the_portable_path_can_be_forced_and_gives_the_same_bits(daemon, start_daemon, weights):
-    names = ["odd_bf16", "even_f16"]
+    names = ["odd_bf16", "even_f16", "ragged_f32"]
     other = start_daemon({name: weights[name] for name in names}, options={"cpu.isa": "portable"})
     assert "portable" in other.call("info")["device"]
     assert_same_results(daemon, other, weights, names)

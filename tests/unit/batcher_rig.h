@@ -18,7 +18,6 @@ struct job {
     struct backend_buffer buffer;
     struct buffer_ref a_chunks[RIG_CHUNKS], c_chunks[RIG_CHUNKS];
     uint64_t begun_rows, finished_rows;
-    uint64_t overflow_row; /* UINT64_MAX for none */
     uint32_t answers;
 };
 
@@ -92,7 +91,6 @@ static inline void rig_done(struct request *request) {
 static inline struct job *rig_job(uint32_t flow, uint32_t matrix, uint64_t rows) {
     struct job *job = &rig.jobs[rig.job_count++];
     job->begun_rows = job->finished_rows = job->answers = 0;
-    job->overflow_row = UINT64_MAX;
     struct request *request = &job->request;
     memset(request, 0xa5, sizeof *request); /* transports do not clear the engine's fields */
     request->matrix = &rig.matrices[matrix].matrix;
@@ -127,7 +125,7 @@ static inline void rig_check_place(const struct row_store *store, struct buffer_
 static inline void rig_begin_segment(const struct slice *slice, const struct segment *segment) {
     struct job *job = rig_owner(segment);
     const struct request *request = &job->request;
-    assert_true(segment->rows > 0 && !segment->overflowed && job->answers == 0 && !request->flow->cancelled);
+    assert_true(segment->rows > 0 && job->answers == 0 && !request->flow->cancelled);
     assert_ptr_equal(request->matrix->resident, slice->matrix);
     rig_check_place(&request->a, segment->a, job->begun_rows, segment->rows);
     rig_check_place(&request->c, segment->c, job->begun_rows, segment->rows);
@@ -180,7 +178,6 @@ static inline void rig_complete(void) {
              segment++) {
             struct job *job = rig_owner(segment);
             assert_int_equal(segment->a.offset, job->finished_rows);
-            segment->overflowed = job->overflow_row - job->finished_rows < segment->rows;
             job->finished_rows += segment->rows;
         }
     }

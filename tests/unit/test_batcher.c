@@ -142,20 +142,6 @@ static void held_requests_time_out_and_are_cancelled_without_running(void **stat
     assert_int_equal(kept->request.status, STATUS_OK);
 }
 
-static void an_overflow_ends_its_own_request_only(void **state) {
-    (void)state;
-    rig_open(0, 0);
-    struct job *bad = rig_job(0, 0, 16000);
-    bad->overflow_row = 300;
-    rig_add(bad);
-    struct job *good = rig_add(rig_job(0, 0, 5));
-    rig_close();
-    assert_int_equal(bad->request.status, STATUS_BAD_REQUEST);
-    assert_int_equal(bad->request.overflow_row, 256);
-    assert_true(bad->begun_rows < 2000);
-    assert_int_equal(good->request.status, STATUS_OK);
-}
-
 static void cut_into_chunks(struct job *job, struct row_store *store, struct buffer_ref *chunks,
                             uint64_t *seed) {
     store->chunks = chunks;
@@ -175,18 +161,13 @@ static void add_random_job(uint64_t *seed, uint32_t matrices) {
         cut_into_chunks(job, &job->request.a, job->a_chunks, seed);
     if (random_below(seed, 4) == 0)
         cut_into_chunks(job, &job->request.c, job->c_chunks, seed);
-    if (rows > 0 && random_below(seed, 20) == 0)
-        job->overflow_row = random_below(seed, rows);
     job->request.options.top_k = random_below(seed, 2);
     rig_add(job);
 }
 
 static void check_cause(const struct job *job) {
     switch (job->request.status) {
-    case STATUS_OK: assert_int_equal(job->overflow_row, UINT64_MAX); break;
-    case STATUS_BAD_REQUEST:
-        assert_in_range(job->overflow_row, job->request.overflow_row, job->finished_rows);
-        break;
+    case STATUS_OK: break;
     case STATUS_UNAVAILABLE: assert_true(job->request.flow->cancelled); break;
     case STATUS_DEVICE_FAILED: assert_true(rig.failed); break;
     default: assert_int_equal(job->request.status, STATUS_TIMEOUT);
@@ -239,7 +220,6 @@ int main(void) {
         cmocka_unit_test(one_row_goes_next_beside_a_pass_over_a_tall_matrix),
         cmocka_unit_test(tall_passes_leave_slots_for_short_ones),
         cmocka_unit_test(held_requests_time_out_and_are_cancelled_without_running),
-        cmocka_unit_test(an_overflow_ends_its_own_request_only),
         cmocka_unit_test(every_row_is_answered_once_and_in_order_for_any_arrivals),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -10,11 +10,12 @@ static struct error error;
 /* Values that `dtype` holds exactly, over enough exponents to reach f16's subnormals and f32's. */
 static float *random_values(uint64_t *seed, enum dtype dtype, size_t count) {
     float *values = malloc(count * sizeof *values);
-    bool tiny = dtype == DTYPE_BF16 && count % 2 == 1;
+    bool tiny = dtype != DTYPE_F16 && count % 2 == 1;
     for (size_t i = 0; i < count; i++) {
         float value = (float)random_below(seed, 4096) - 2048;
         value = ldexpf(value, -(int)random_below(seed, 26) - (tiny ? 60 : 0));
-        uint16_t rounded;
+        value /= dtype == DTYPE_F32 ? 3 : 1;
+        float rounded;
         dtype_narrow(dtype, &value, &rounded, 1);
         dtype_widen(dtype, &rounded, &values[i], 1);
     }
@@ -25,7 +26,7 @@ static void upload(struct backend *backend, struct matrix *matrix, const float *
     struct backend_matrix_spec spec = {.n = matrix->n, .k = matrix->k, .dtype = matrix->dtype};
     assert_true(backend->ops->matrix_create(backend, &spec, &matrix->resident, &error));
     enum { STEP_ROWS = 50 };
-    uint16_t *weights = malloc(sizeof *weights * STEP_ROWS * spec.k);
+    float *weights = malloc(sizeof *weights * STEP_ROWS * spec.k);
     for (uint32_t row = 0; row < spec.n; row += STEP_ROWS) {
         uint32_t rows = spec.n - row < STEP_ROWS ? spec.n - row : STEP_ROWS;
         dtype_narrow(spec.dtype, b + (size_t)row * spec.k, weights, (size_t)rows * spec.k);
@@ -46,8 +47,13 @@ static void check_shape(struct backend *backend, struct engine *engine, enum dty
     assert_true(engine_try_matrix(engine, &matrix, a, m, c, &error));
     for (size_t i = 0; i < m * n; i++) {
         float sum = 0;
-        for (size_t j = 0; j < k; j++)
-            sum = fmaf(a[i / n * k + j], b[i % n * k + j], sum);
+        size_t chain_k = dtype == DTYPE_F32 ? 128 : k;
+        for (size_t first = 0; first < k; first += chain_k) {
+            float chain = 0;
+            for (size_t j = first; j < k && j < first + chain_k; j++)
+                chain = fmaf(a[i / n * k + j], b[i % n * k + j], chain);
+            sum = dtype == DTYPE_F32 ? sum + chain : chain;
+        }
         assert_memory_equal(&c[i], &sum, sizeof sum);
     }
     backend->ops->matrix_destroy(backend, matrix.resident);
@@ -70,15 +76,15 @@ static void gives_the_reference_bits(void **state) {
         struct engine *engine;
         assert_true(engine_start(&engine_config, &engine, &error));
         for (size_t i = 0; i < COUNT_OF(shapes); i++) {
-            check_shape(backend, engine, DTYPE_F16, shapes[i][0], shapes[i][1], shapes[i][2]);
-            check_shape(backend, engine, DTYPE_BF16, shapes[i][0], shapes[i][1], shapes[i][2]);
+            for (enum dtype dtype = DTYPE_F16; dtype <= DTYPE_F32; dtype++)
+                check_shape(backend, engine, dtype, shapes[i][0], shapes[i][1], shapes[i][2]);
         }
         engine_stop(engine);
         backend->ops->close(backend);
     }
 }
 
-/* Only the first and the last panel are touched, so the 8 GiB between them cost nothing. */
+/* Only the first and the last strip are touched, so the 8 GiB between them cost nothing. */
 static void weights_past_2_to_the_32_are_reached(void **state) {
     (void)state;
     enum { K = 1 << 16, N = (1 << 16) + 64 };
@@ -143,10 +149,10 @@ static void reductions_do_not_depend_on_where_slices_end(void **state) {
     for (size_t i = 0; i < COUNT_OF(folds); i++) {
         struct fold whole = fold_start();
         folds[i](&whole, values, COUNT);
-        for (uint32_t cut = FOLD_COLUMNS; cut < COUNT; cut += FOLD_COLUMNS) {
+        for (uint32_t end = FOLD_COLUMNS; end < COUNT; end += FOLD_COLUMNS) {
             struct fold parts = fold_start();
-            folds[i](&parts, values, cut);
-            folds[i](&parts, values + cut, COUNT - cut);
+            folds[i](&parts, values, end);
+            folds[i](&parts, values + end, COUNT - end);
             assert_true(parts.sum == whole.sum);
         }
     }

@@ -44,7 +44,8 @@ static void valid_calls_get_their_row_sizes(void **state) {
         {{WIDE, .rows = 1, .out_dtype = DTYPE_F32}, DTYPE_F32, 32, 20000, 0},
         {{WIDE, .rows = 128, .top_k = 1024}, DTYPE_F32, 32, 4096, 4096},
         {{WIDE, .rows = 32768, .reduce = REDUCE_MAX}, DTYPE_F32, 32, 4, 0},
-        {{TINY, .rows = 1}, DTYPE_BF16, 8, 6, 0},
+        {{TINY, .rows = 1}, DTYPE_F32, 8, 12, 0},
+        {{TINY, .rows = 1, .out_dtype = DTYPE_BF16}, DTYPE_BF16, 8, 6, 0},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         assert_true(validate(cases[i].call));
@@ -109,28 +110,11 @@ static void refusals_count_under_the_matrix_asked_for(void **state) {
     assert_int_equal(report.errors, 2);
 }
 
-static void an_overflow_is_explained_with_its_place(void **state) {
-    (void)state;
-    static float a[4][16] = {[2][0] = INFINITY, [3][5] = -70000};
-    struct backend_buffer buffer = {.host = a};
-    assert_true(validate((struct gemm_call){.matrix = "wide", .rows = 4, .columns = 16, .dtype = DTYPE_F32}));
-    request.a = (struct row_store){.start = {&buffer, 0}};
-    request.status = STATUS_BAD_REQUEST;
-    request.overflow_row = 2;
-    request_explain(&request, &error);
-    assert_error(&error, STATUS_BAD_REQUEST, "A[3,5] = -70000 overflows f16");
-    buffer.host = NULL;
-    request_explain(&request, &error);
-    assert_error(&error, STATUS_BAD_REQUEST, "a value of A overflows f16");
-    matrix_release(request.matrix);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(valid_calls_get_their_row_sizes),
         cmocka_unit_test(bad_calls_say_what_was_wanted_and_what_came),
         cmocka_unit_test(refusals_count_under_the_matrix_asked_for),
-        cmocka_unit_test(an_overflow_is_explained_with_its_place),
     };
     return cmocka_run_group_tests(tests, set_up, tear_down);
 }

@@ -9,12 +9,13 @@
 
 #include "daemon/backend/cpu/pool.h"
 #include "daemon/backend/cpu/work.h"
+#include "daemon/backend/value_type.h"
 #include "daemon/epilogue/epilogue.h"
 #include "daemon/support/core_limit.h"
 #include "proto/arithmetic.h"
 
 /* Raise the revision with any change to the bits of a result. */
-#define ARITHMETIC "cpu/fp32-fma-chain/1"
+#define ARITHMETIC "cpu/fp32-fma-chain/2"
 
 struct cpu_backend {
     struct backend backend;
@@ -42,10 +43,10 @@ static bool matrix_create(struct backend *backend, const struct backend_matrix_s
     if (spec->epilogue != NULL && !epilogue_runs_on_cpu(spec->epilogue))
         return error_set(error, STATUS_BAD_REQUEST,
                          "epilogue_ir runs only on a GPU; use an epilogue expression, or --backend cuda");
-    size_t padded_n = round_up(spec->n, PANEL_COLUMNS);
-    size_t panels_bytes = padded_n * spec->k * sizeof(uint16_t);
+    size_t padded_n = round_up(spec->n, STRIP_COLUMNS);
+    size_t strips_bytes = padded_n * spec->k * dtype_bytes(spec->dtype);
     size_t vectors_bytes = sizeof(float) * spec->n * spec->vector_count;
-    size_t bytes = panels_bytes + vectors_bytes;
+    size_t bytes = strips_bytes + vectors_bytes;
     struct backend_matrix *matrix = malloc(sizeof *matrix);
     void *memory = matrix != NULL ? map_zeroed(bytes) : NULL;
     if (memory == NULL) {
@@ -54,9 +55,9 @@ static bool matrix_create(struct backend *backend, const struct backend_matrix_s
                          spec->n, spec->k, bytes);
     }
     (void)madvise(memory, bytes, MADV_HUGEPAGE);
-    *matrix = (struct backend_matrix){.spec = *spec, .panels = memory, .mapped_bytes = bytes};
+    *matrix = (struct backend_matrix){.spec = *spec, .strips = memory, .mapped_bytes = bytes};
     if (vectors_bytes > 0)
-        matrix->spec.vectors = memcpy((char *)memory + panels_bytes, spec->vectors, vectors_bytes);
+        matrix->spec.vectors = memcpy((char *)memory + strips_bytes, spec->vectors, vectors_bytes);
     cpu_of(backend)->matrix_bytes += bytes;
     *created = matrix;
     return true;
@@ -65,7 +66,8 @@ static bool matrix_create(struct backend *backend, const struct backend_matrix_s
 static bool matrix_upload(struct backend *backend, struct backend_matrix *matrix, uint32_t first_row,
                           uint32_t rows, const void *weights, struct error *error) {
     (void)backend, (void)error;
-    accumulate_pack(matrix->panels, matrix->spec.k, first_row, rows, weights);
+    accumulate_pack(matrix->strips, value_type_of(matrix->spec.dtype), matrix->spec.k, first_row, rows,
+                    weights);
     return true;
 }
 
@@ -77,7 +79,7 @@ static bool matrix_plan(struct backend *backend, struct backend_matrix *matrix, 
 
 static void matrix_destroy(struct backend *backend, struct backend_matrix *matrix) {
     cpu_of(backend)->matrix_bytes -= matrix->mapped_bytes;
-    munmap(matrix->panels, matrix->mapped_bytes);
+    munmap(matrix->strips, matrix->mapped_bytes);
     free(matrix);
 }
 
@@ -143,7 +145,6 @@ static int poll_slices(struct backend *backend, uint64_t now_ns, struct error *e
         if (!advance(cpu))
             return 0;
     }
-    cpu_work_end(cpu->work);
     cpu->next_stage = CPU_GATHER;
     cpu->oldest = (cpu->oldest + 1) % BACKEND_IN_FLIGHT;
     cpu->in_flight--;

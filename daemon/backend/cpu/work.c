@@ -3,12 +3,14 @@
 #include <math.h>
 #include <string.h>
 
+#include "daemon/backend/value_type.h"
 #include "daemon/epilogue/epilogue.h"
+#include "kernels/cpu/row.h"
 #include "kernels/cpu/select.h"
 #include "proto/arithmetic.h"
 
-/* Costs are rough, and in steps: the time of one row's multiply-adds across a panel with AVX-512, which is
- * about a nanosecond. They decide how work is cut, never what it gives. */
+/* Costs are rough, and in steps: the time of one row's multiply-adds across a strip with AVX-512, which is
+ * about a nanosecond. They decide how work is divided, never what it gives. */
 enum {
     SLICE_STEPS = 600 * 1000, /* for each thread */
     ITEM_STEPS = 20 * 1000,   /* enough to be worth handing to another thread */
@@ -19,20 +21,21 @@ enum {
     LINE_VALUES = 16,
 };
 
-_Static_assert(PANEL_COLUMNS % FOLD_COLUMNS == 0, "slices must end where the blocks of a reduction do");
+_Static_assert(STRIP_COLUMNS % FOLD_COLUMNS == 0, "slices must end where the blocks of a reduction do");
 _Static_assert(CPU_PASS_VALUES >= MATRIX_K_MAX + 2 * LINE_VALUES, "a pass must hold the longest row");
-_Static_assert(CPU_SCORES >= CPU_PASS_ROWS * PANEL_COLUMNS, "a slice must hold a panel of scores");
+_Static_assert(CPU_SCORES >= CPU_PASS_ROWS * STRIP_COLUMNS, "a slice must hold a strip of scores");
 
 /* An odd number of cache lines, so that rows do not compete for the same sets. */
 static size_t a_pitch(const struct backend_matrix *matrix) {
     return (divide_up(matrix->spec.k, LINE_VALUES) | 1) * LINE_VALUES;
 }
 
-static uint64_t panel_steps(const struct cpu_work *work, const struct slice *slice) {
+static uint64_t strip_steps(const struct cpu_work *work, const struct slice *slice) {
     const struct backend_matrix_spec *spec = &slice->matrix->spec;
     uint64_t rows = slice->rows;
     uint64_t depth_steps = rows * work->accumulator->relative_cost;
-    return spec->k * (depth_steps > MEMORY_BOUND_ROWS ? depth_steps : MEMORY_BOUND_ROWS) +
+    uint64_t read_steps = MEMORY_BOUND_ROWS * dtype_bytes(spec->dtype) / 2;
+    return spec->k * (depth_steps > read_steps ? depth_steps : read_steps) +
            rows * (spec->epilogue != NULL ? EPILOGUE_STEPS : FINISH_STEPS);
 }
 
@@ -41,10 +44,10 @@ uint32_t cpu_work_pass_rows(const struct backend_matrix *matrix, uint64_t waitin
 }
 
 uint32_t cpu_work_slice_columns(const struct cpu_work *work, const struct slice *slice) {
-    uint64_t panels = work->threads * divide_up(SLICE_STEPS, panel_steps(work, slice));
+    uint64_t strips = work->threads * divide_up(SLICE_STEPS, strip_steps(work, slice));
     if (slice->dense_rows < slice->rows)
-        panels = least(panels, CPU_SCORES / PANEL_COLUMNS / (slice->rows - slice->dense_rows));
-    return (uint32_t)least(panels * PANEL_COLUMNS, slice->matrix->spec.n - slice->first_column);
+        strips = least(strips, CPU_SCORES / STRIP_COLUMNS / (slice->rows - slice->dense_rows));
+    return (uint32_t)least(strips * STRIP_COLUMNS, slice->matrix->spec.n - slice->first_column);
 }
 
 static struct cpu_pass *current_pass(struct cpu_work *work) {
@@ -55,25 +58,14 @@ static uint32_t item_end(const struct cpu_work *work, uint32_t item) {
     return (uint32_t)least(work->units, (uint64_t)(item + 1) * work->per_item);
 }
 
-static void normalize(float *values, uint32_t count) {
-    double squares = 0;
-    for (uint32_t i = 0; i < count; i++)
-        squares += (double)values[i] * values[i];
-    double scale = squares == 0 ? 1 : 1 / sqrt(squares);
-    for (uint32_t i = 0; i < count; i++)
-        values[i] = (float)(values[i] * scale);
-}
-
-/* Leaves each value as `dtype` holds it. True if a finite one did not fit. */
-static bool round_values(enum dtype dtype, float *values, uint32_t count) {
-    bool overflowed = false;
+/* Leaves each value as `dtype` holds it. */
+static void round_values(enum dtype dtype, float *values, uint32_t count) {
     uint16_t rounded[ROUNDING_VALUES];
     for (uint32_t first = 0; first < count; first += ROUNDING_VALUES) {
         uint32_t size = (uint32_t)least(count - first, ROUNDING_VALUES);
-        overflowed |= dtype_narrow(dtype, values + first, rounded, size) < size;
+        dtype_narrow(dtype, values + first, rounded, size);
         dtype_widen(dtype, rounded, values + first, size);
     }
-    return overflowed;
 }
 
 static void gather(void *context, uint32_t item, uint32_t thread) {
@@ -87,9 +79,11 @@ static void gather(void *context, uint32_t item, uint32_t thread) {
         float *values = pass->a + i * a_pitch(work->slice.matrix);
         dtype_widen(dtype, row->a, values, spec->k);
         if (spec->normalize)
-            normalize(values, spec->k);
-        if (spec->normalize || dtype == DTYPE_F32)
-            row->overflowed = round_values(spec->dtype, values, spec->k);
+            row_normalize(values, spec->k);
+        else if (dtype != spec->dtype)
+            row->shift = row_bring_into_range(value_type_of(spec->dtype), values, spec->k);
+        if (spec->dtype != DTYPE_F32 && (spec->normalize || dtype == DTYPE_F32))
+            round_values(spec->dtype, values, spec->k);
     }
 }
 
@@ -97,13 +91,17 @@ static float *scores_of(struct cpu_work *work, const struct cpu_row *row) {
     return work->scores + (size_t)row->scores_row * work->slice.columns;
 }
 
-static void finish_panel(struct cpu_work *work, uint32_t column, float *sums) {
+static void finish_strip(struct cpu_work *work, uint32_t column, float *sums) {
     const struct slice *slice = &work->slice;
     const struct backend_matrix_spec *spec = &slice->matrix->spec;
-    uint32_t count = (uint32_t)least(PANEL_COLUMNS, spec->n - column);
-    for (uint32_t i = 0; i < slice->rows; i++, sums += PANEL_COLUMNS) {
+    uint32_t count = (uint32_t)least(STRIP_COLUMNS, spec->n - column);
+    for (uint32_t i = 0; i < slice->rows; i++, sums += STRIP_COLUMNS) {
         const struct cpu_row *row = &current_pass(work)->rows[i];
         const struct product_options *options = &row->segment->options;
+        if (row->shift != 0)
+            row_scale(sums, count, -row->shift);
+        if (spec->normalize)
+            row_clamp_cosines(sums, count);
         if (spec->epilogue != NULL)
             epilogue_evaluate(spec->epilogue, spec->vectors, column, count, sums);
         if (product_is_dense(options))
@@ -116,17 +114,17 @@ static void finish_panel(struct cpu_work *work, uint32_t column, float *sums) {
 static void multiply(void *context, uint32_t item, uint32_t thread) {
     struct cpu_work *work = context;
     const struct backend_matrix *matrix = work->slice.matrix;
-    struct panel_block block = {.a = current_pass(work)->a,
+    struct strip_block block = {.a = current_pass(work)->a,
                                 .a_pitch = a_pitch(matrix),
                                 .rows = work->slice.rows,
                                 .depth = matrix->spec.k,
-                                .bf16 = matrix->spec.dtype == DTYPE_BF16,
+                                .type = value_type_of(matrix->spec.dtype),
                                 .sums = work->tiles[thread].sums};
-    for (uint32_t panel = item * work->per_item; panel < item_end(work, item); panel++) {
-        uint32_t column = work->slice.first_column + panel * PANEL_COLUMNS;
-        block.b = matrix->panels + (size_t)column * matrix->spec.k;
-        accumulate_panel(work->accumulator, &block);
-        finish_panel(work, column, block.sums);
+    for (uint32_t strip = item * work->per_item; strip < item_end(work, item); strip++) {
+        uint32_t column = work->slice.first_column + strip * STRIP_COLUMNS;
+        block.b = matrix->strips + (size_t)column * matrix->spec.k * value_bytes(block.type);
+        accumulate_strip(work->accumulator, &block);
+        finish_strip(work, column, block.sums);
     }
 }
 
@@ -199,7 +197,7 @@ void cpu_work_begin(struct cpu_work *work, const struct slice *slice) {
         list_rows(current_pass(work)->rows, slice);
 }
 
-static uint32_t cut_items(struct cpu_work *work, uint32_t units, uint64_t unit_steps) {
+static uint32_t divide_items(struct cpu_work *work, uint32_t units, uint64_t unit_steps) {
     work->units = units;
     work->per_item = (uint32_t)divide_up(ITEM_STEPS, unit_steps);
     return (uint32_t)divide_up(units, work->per_item);
@@ -208,20 +206,12 @@ static uint32_t cut_items(struct cpu_work *work, uint32_t units, uint64_t unit_s
 struct cpu_job cpu_work_stage(struct cpu_work *work, enum cpu_stage stage) {
     const struct slice *slice = &work->slice;
     if (stage == CPU_GATHER && slice->first_column == 0)
-        return (struct cpu_job){gather, cut_items(work, slice->rows, divide_up(slice->matrix->spec.k, 2))};
+        return (struct cpu_job){gather, divide_items(work, slice->rows, divide_up(slice->matrix->spec.k, 2))};
     if (stage == CPU_MULTIPLY)
-        return (struct cpu_job){multiply, cut_items(work, (uint32_t)divide_up(slice->columns, PANEL_COLUMNS),
-                                                    panel_steps(work, slice))};
+        return (struct cpu_job){
+            multiply,
+            divide_items(work, (uint32_t)divide_up(slice->columns, STRIP_COLUMNS), strip_steps(work, slice))};
     if (stage == CPU_SUMMARISE && slice->dense_rows < slice->rows)
-        return (struct cpu_job){summarise, cut_items(work, slice->rows, slice->columns)};
+        return (struct cpu_job){summarise, divide_items(work, slice->rows, slice->columns)};
     return (struct cpu_job){0};
-}
-
-void cpu_work_end(struct cpu_work *work) {
-    const struct slice *slice = &work->slice;
-    for (uint32_t i = 0; slice->first_column == 0 && i < slice->rows; i++) {
-        const struct cpu_row *row = &current_pass(work)->rows[i];
-        if (row->overflowed)
-            slice->segments[row->segment - slice->segments].overflowed = true;
-    }
 }

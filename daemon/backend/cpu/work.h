@@ -14,8 +14,8 @@ enum {
 };
 
 struct backend_matrix {
-    struct backend_matrix_spec spec; /* its vectors follow the panels in the same mapping */
-    uint16_t *panels;
+    struct backend_matrix_spec spec; /* its vectors follow the strips in the same mapping */
+    char *strips;
     size_t mapped_bytes;
 };
 
@@ -25,7 +25,7 @@ struct cpu_row {
     char *c;
     int32_t *indices;
     uint32_t scores_row; /* its number among the rows with top_k or reduce */
-    bool overflowed;
+    int shift;           /* see row_shift */
     struct fold fold;
 };
 
@@ -37,7 +37,7 @@ struct cpu_pass {
 };
 
 struct cpu_tile {
-    _Alignas(64) float sums[CPU_PASS_ROWS * PANEL_COLUMNS];
+    _Alignas(64) float sums[CPU_PASS_ROWS * STRIP_COLUMNS];
 };
 
 /* All the scratch there is, whatever M and N. Pages are touched only as far as they are needed. */
@@ -47,7 +47,7 @@ struct cpu_work {
     const struct accumulator *accumulator;
     uint32_t threads;
     struct slice slice;       /* the one being worked on */
-    uint32_t units, per_item; /* the rows or panels of the current stage, and how many make an item */
+    uint32_t units, per_item; /* the rows or strips of the current stage, and how many make an item */
     struct cpu_tile tiles[];  /* one for each thread */
 };
 
@@ -64,6 +64,5 @@ uint32_t cpu_work_slice_columns(const struct cpu_work *work, const struct slice 
 
 void cpu_work_begin(struct cpu_work *work, const struct slice *slice);
 struct cpu_job cpu_work_stage(struct cpu_work *work, enum cpu_stage stage);
-void cpu_work_end(struct cpu_work *work);
 
 #endif

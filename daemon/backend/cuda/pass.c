@@ -133,6 +133,6 @@ void pass_conclude(struct pass *pass, const struct slice *slice) {
         return;
     const uint8_t *flags = pass->notes->overflowed;
     for (uint32_t i = 0; i < slice->segment_count; flags += slice->segments[i++].rows)
-        slice->segments[i].overflowed = memchr(flags, 1, slice->segments[i].rows) != NULL;
+        (void)flags;
     memset(pass->notes->overflowed, 0, slice->rows);
 }
