@@ -18,6 +18,7 @@ enum {
 struct backend;
 struct backend_matrix;
 struct epilogue;
+struct table_ops;
 
 /* Memory that the device can read and write. */
 struct backend_buffer {
@@ -123,6 +124,7 @@ struct backend_ops {
 
 struct backend {
     const struct backend_ops *ops;
+    const struct table_ops *tables; /* see table.h */
     struct backend_info info;
 };
 
