@@ -14,6 +14,7 @@
 #include "daemon/front/routes.h"
 #include "daemon/front/shm/rings.h"
 #include "daemon/front/socket/server.h"
+#include "daemon/store/state_dir.h"
 #include "daemon/support/systemd.h"
 #include "proto/clock.h"
 
@@ -175,11 +176,13 @@ static bool start_listening(struct daemon *daemon, struct error *error) {
     struct service *service = &daemon->service;
     bool with_http = service->options->http.listen[0] != '\0';
     if (daemon->flags->action == ACTION_CHECK)
-        return server_check(service->options, error) && (!with_http || http_check(service->options, error));
+        return server_check(service->options, error) && (!with_http || http_check(service->options, error)) &&
+               state_dir_open(service->options, -1, true, &service->state_dir, error);
     int inherited_fd = -1;
     daemon->listening = systemd_take_listener(&inherited_fd, error) &&
                         server_start(service, inherited_fd, &service->server, error);
-    return daemon->listening && (!with_http || http_start(service, routes_dispatch, &daemon->http, error));
+    return daemon->listening && (!with_http || http_start(service, routes_dispatch, &daemon->http, error)) &&
+           state_dir_open(service->options, inherited_fd, false, &service->state_dir, error);
 }
 
 /* This and the next fail with STATUS_OK if a stop is asked for first. */
@@ -197,6 +200,7 @@ static bool start_device(struct daemon *daemon, struct error *error) {
                                    .backend = service->backend,
                                    .registry = service->registry,
                                    .engine = service->engine,
+                                   .state_dir = service->state_dir,
                                    .flags = daemon->flags,
                                    .config = daemon->config,
                                    .published = on_published,
@@ -290,6 +294,7 @@ static void release_device(struct daemon *daemon) {
         loader_stop(service->loader);
     if (service->backend != NULL)
         service->backend->ops->close(service->backend);
+    state_dir_close(service->state_dir);
 }
 
 static void close_loop(struct daemon *daemon) {

@@ -15,6 +15,7 @@ enum {
         BIT(FIELD_MATRIX) | BIT(FIELD_LABEL) | BIT(FIELD_SHAPE) | BIT(FIELD_DTYPE) | BIT(FIELD_IN),
     GEMM_FIELDS = TENSOR_FIELDS | BIT(FIELD_A) | BIT(FIELD_OUT) | BIT(FIELD_OUT_DTYPE) |
                   BIT(FIELD_TIMEOUT_US) | BIT(FIELD_VERSION) | BIT(FIELD_TOP_K) | BIT(FIELD_REDUCE),
+    PUT_FIELDS = TENSOR_FIELDS | BIT(FIELD_LAYOUT) | BIT(FIELD_VECTORS) | BIT(FIELD_DURABLE),
 };
 
 static const struct op_row {
@@ -30,7 +31,8 @@ static const struct op_row {
     [OP_FREE] = {"free", BIT(FIELD_REGION), BIT(FIELD_REGION), false},
     [OP_RING] = {"ring", BIT(FIELD_ENTRIES), 0, false},
     [OP_RELOAD] = {"reload", 0, 0, false},
-    [OP_PUT] = {"put", TENSOR_FIELDS, BIT(FIELD_SHAPE) | BIT(FIELD_DTYPE), true},
+    [OP_PUT] = {"put", PUT_FIELDS, BIT(FIELD_SHAPE) | BIT(FIELD_DTYPE), true},
+    [OP_REVERT] = {"revert", BIT(FIELD_MATRIX), 0, false},
 };
 
 struct value {
@@ -117,6 +119,28 @@ static bool read_memory(struct value value, void *to) {
     return *(bool *)to || is_word(value, "host");
 }
 
+static bool read_layout(struct value value, void *to) {
+    *(bool *)to = is_word(value, "kn");
+    return *(bool *)to || is_word(value, "nk");
+}
+
+static bool read_boolean(struct value value, void *to) {
+    *(bool *)to = json_is_true(value.json);
+    return json_is_boolean(value.json);
+}
+
+static bool read_names(struct value value, void *to) {
+    struct frame_names *names = to;
+    char *end = names->text;
+    for (; names->count < json_array_size(value.json); names->count++) {
+        const char *name = json_string_value(json_array_get(value.json, names->count));
+        if (name == NULL || strlen(name) >= sizeof names->text - (size_t)(end - names->text))
+            return false;
+        end = mempcpy(end, name, strlen(name) + 1);
+    }
+    return json_is_array(value.json) && names->count <= MATRIX_VECTORS_MAX;
+}
+
 static bool read_rows(struct value value, void *to) {
     (void)to;
     return json_is_array(value.json);
@@ -145,7 +169,7 @@ static const struct field_row {
     const char *wanted;
 } fields[FIELD_COUNT] = {
     [FIELD_OP] = {"op", read_op, AT(op),
-                  "one of info, health, stats, gemm, alloc, free, ring, reload and put"},
+                  "one of info, health, stats, gemm, alloc, free, ring, reload, put and revert"},
     [FIELD_ID] = {"id", read_id, AT(id), "an int64 or a string of up to 256 bytes"},
     [FIELD_BYTES] = {"bytes", read_count, AT(bytes), COUNT},
     [FIELD_MATRIX] = {"matrix", read_text, AT(matrix), "a string"},
@@ -165,6 +189,9 @@ static const struct field_row {
     [FIELD_MEMORY] = {"memory", read_memory, AT(device_memory), "\"host\" or \"device\""},
     [FIELD_REGION] = {"region", read_count, AT(region), "the number that alloc gave"},
     [FIELD_ENTRIES] = {"entries", read_count, AT(entries), COUNT},
+    [FIELD_LAYOUT] = {"layout", read_layout, AT(transposed), "\"nk\" or \"kn\""},
+    [FIELD_VECTORS] = {"vectors", read_names, AT(vectors), "a list of up to 16 names, of 496 bytes in all"},
+    [FIELD_DURABLE] = {"durable", read_boolean, AT(durable), "true or false"},
 };
 
 const char *frame_describe(const json_t *value) {
@@ -258,8 +285,12 @@ bool frame_decode(const json_t *header, bool integers_are_reals, struct frame *f
 
 uint64_t frame_tensor_bytes(const struct frame *frame) {
     uint64_t bytes = 0;
-    bool overflows = __builtin_mul_overflow(frame->shape[0], frame->shape[1], &bytes) ||
-                     __builtin_mul_overflow(bytes, dtype_bytes(frame->dtype), &bytes);
+    bool overflows =
+        __builtin_mul_overflow(frame->shape[!frame->transposed], dtype_bytes(frame->dtype), &bytes) ||
+        __builtin_add_overflow(bytes, frame->vectors.count * sizeof(float), &bytes) ||
+        __builtin_mul_overflow(bytes, frame->shape[frame->transposed], &bytes);
+    if (frame->shape[frame->transposed] == 0)
+        return 0;
     return overflows ? UINT64_MAX : bytes;
 }
 
@@ -276,8 +307,10 @@ bool frame_check_source(const struct frame *frame, struct error *error) {
     if (frame_has(frame, FIELD_IN) || frame->bytes == frame_tensor_bytes(frame))
         return true;
     return error_set(error, STATUS_BAD_REQUEST,
-                     "shape [%" PRIu64 ",%" PRIu64 "] of %s takes %.0f bytes, but \"bytes\" is %" PRIu64,
+                     "shape [%" PRIu64 ",%" PRIu64 "] of %s%s takes %.0f bytes, but \"bytes\" is %" PRIu64,
                      frame->shape[0], frame->shape[1], dtype_name(frame->dtype),
-                     (double)frame->shape[0] * (double)frame->shape[1] * (double)dtype_bytes(frame->dtype),
+                     frame->vectors.count > 0 ? ", with its vectors in f32," : "",
+                     (double)frame->shape[0] * (double)frame->shape[1] * (double)dtype_bytes(frame->dtype) +
+                         (double)frame->shape[frame->transposed] * frame->vectors.count * sizeof(float),
                      frame->bytes);
 }

@@ -9,8 +9,9 @@
 #include "proto/status.h"
 
 enum {
-    FRAME_TEXT_MAX = 256
-}; /* bytes in an id; longer names and labels are cut here, and so match nothing */
+    FRAME_TEXT_MAX = 256,   /* bytes in an id; longer names and labels are cut here, and so match nothing */
+    FRAME_NAMES_BYTES = 512 /* of a put's vector names together, with a NUL after each */
+};
 
 enum frame_op {
     OP_NONE,
@@ -23,6 +24,7 @@ enum frame_op {
     OP_RING,
     OP_RELOAD,
     OP_PUT,
+    OP_REVERT,
     OP_COUNT
 };
 
@@ -46,6 +48,9 @@ enum frame_field {
     FIELD_MEMORY,
     FIELD_REGION,
     FIELD_ENTRIES,
+    FIELD_LAYOUT,
+    FIELD_VECTORS,
+    FIELD_DURABLE,
     FIELD_COUNT
 };
 
@@ -58,6 +63,11 @@ struct frame_id {
 struct frame_range {
     uint64_t region, offset;
     uint64_t size; /* UINT64_MAX if not given */
+};
+
+struct frame_names {
+    uint32_t count;
+    char text[FRAME_NAMES_BYTES];
 };
 
 /* A field that was not given is zero. */
@@ -76,6 +86,10 @@ struct frame {
 
     uint64_t size, region, entries;
     bool device_memory;
+
+    bool transposed; /* layout kn */
+    bool durable;
+    struct frame_names vectors;
 };
 
 static inline bool frame_has(const struct frame *frame, enum frame_field field) {
@@ -92,7 +106,7 @@ MUST_CHECK bool frame_decode(const json_t *header, bool integers_are_reals, stru
  */
 MUST_CHECK bool frame_check_source(const struct frame *frame, struct error *error);
 
-/* Shape × dtype; UINT64_MAX if that overflows. */
+/* Shape × dtype, and after it a put's vectors, each of N f32; UINT64_MAX if that overflows. */
 uint64_t frame_tensor_bytes(const struct frame *frame);
 
 /* The kind of a value, for messages: "a string", "a list". */

@@ -22,6 +22,7 @@ static const struct {
     [STATUS_OVERLOADED] = {"overloaded", true},
     [STATUS_UNAVAILABLE] = {"unavailable", true},
     [STATUS_DEVICE_FAILED] = {"device_failed", true},
+    [STATUS_STORAGE_FAILED] = {"storage_failed", false},
 };
 
 const char *status_name(enum status status) {

@@ -39,6 +39,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="runs on the plain build only"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    """No daemon, however a test starts it, finds or leaves state in the home folder."""
+    os.environ["STATE_DIRECTORY"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="module", params=BACKENDS)
 def backend(request):
     if request.param == "cuda" and (reason := machine.why_no_cuda()):

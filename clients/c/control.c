@@ -140,6 +140,19 @@ static struct scan kept_reply(const mmd_client *client) {
     return (struct scan){client->control.reply, client->control.reply + strlen(client->control.reply)};
 }
 
+/* The daemon carries out a change whether or not its caller still waits. */
+static mmd_status call_for_change(mmd_client *client, const char *op, uint64_t deadline_ns) {
+    mmd_status status = call(client, keep_reply, deadline_ns);
+    if (status != MMD_PENDING && status != MMD_INTERRUPTED && status != MMD_DISCONNECTED)
+        return status;
+    char cause[ERROR_MESSAGE_BYTES / 2];
+    (void)snprintf(cause, sizeof cause, "%s", mmd_last_error());
+    return FAIL(status,
+                "%s; the outcome of the %s is unknown, as it may still take effect: look at the matrix's "
+                "version and label in info, or do it again",
+                cause, op);
+}
+
 static mmd_status ask(mmd_client *client, const char *op, const char **json) {
     mmd_status status = client_enter(client);
     if (status != MMD_OK)
@@ -148,7 +161,8 @@ static mmd_status ask(mmd_client *client, const char *op, const char **json) {
     status = await_turn(client, deadline_ns);
     if (status == MMD_OK) {
         begin(client, op);
-        status = call(client, keep_reply, deadline_ns);
+        status = strcmp(op, "reload") == 0 ? call_for_change(client, op, deadline_ns)
+                                           : call(client, keep_reply, deadline_ns);
     }
     if (json != NULL)
         *json = status == MMD_OK ? client->control.reply : NULL;
@@ -206,10 +220,39 @@ mmd_status mmd_describe(mmd_client *client, const char *name, mmd_matrix *matrix
                 names[0] != '\0' ? names : "none");
 }
 
-static mmd_status check_weights(const mmd_weights *weights, size_t *bytes) {
-    mmd_status status = failure_check_struct(weights, sizeof *weights, true, "mmd_weights");
-    if (status == MMD_OK)
-        status = message_check_text(weights->matrix, MMD_NAME_BYTES, "matrix");
+/* The names of a put's vectors, as a JSON list. */
+enum { VECTOR_NAMES_BYTES = 496, VECTOR_LIST_BYTES = VECTOR_NAMES_BYTES + 3 * MATRIX_VECTORS_MAX + 3 };
+
+static mmd_status list_vectors(const mmd_weights *weights, char list[VECTOR_LIST_BYTES]) {
+    if (weights->vector_count > MATRIX_VECTORS_MAX || (weights->vector_count > 0 && weights->vectors == NULL))
+        return FAIL(MMD_INVALID, "wanted up to %d vectors, got %zu at %p", MATRIX_VECTORS_MAX,
+                    weights->vector_count, (const void *)weights->vectors);
+    char *end = stpcpy(list, "[");
+    for (size_t i = 0, name_bytes = 0; i < weights->vector_count; i++) {
+        const char *name = weights->vectors[i].name;
+        if (name == NULL || weights->vectors[i].values == NULL)
+            return FAIL(MMD_INVALID, "vector %zu needs a name and values, got NULL", i);
+        if (name[strspn(name, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_")] != '\0')
+            return FAIL(MMD_INVALID, "the name of vector %zu may hold only letters, digits and _", i);
+        if ((name_bytes += strlen(name)) > VECTOR_NAMES_BYTES)
+            return FAIL(MMD_INVALID, "the vectors' names may have %d bytes in all", VECTOR_NAMES_BYTES);
+        end += sprintf(end, "%s\"%s\"", i > 0 ? "," : "", name);
+    }
+    memcpy(end, "]", sizeof "]");
+    return MMD_OK;
+}
+
+/* The struct may be of a release that had fewer fields. */
+static mmd_status check_weights(const mmd_weights *given, mmd_weights *weights, size_t *bytes) {
+    bool is_short = given != NULL && given->size == offsetof(mmd_weights, layout);
+    size_t known_bytes = is_short ? given->size : sizeof *given;
+    mmd_status status = failure_check_struct(given, known_bytes, true, "mmd_weights");
+    if (status != MMD_OK)
+        return status;
+    memcpy(weights, given, known_bytes);
+    if (weights->layout > MMD_LAYOUT_KN || (weights->flags & ~(uint32_t)MMD_NOT_DURABLE) != 0)
+        return FAIL(MMD_INVALID, "mmd_weights has an unknown layout or flag");
+    status = message_check_text(weights->matrix, MMD_NAME_BYTES, "matrix");
     if (status == MMD_OK)
         status = message_check_text(weights->label, MMD_LABEL_BYTES, "label");
     if (status == MMD_OK)
@@ -219,26 +262,70 @@ static mmd_status check_weights(const mmd_weights *weights, size_t *bytes) {
     return status;
 }
 
+/* The weights and then the vectors, in memory that the caller frees; NULL if there is none. */
+static char *join_payload(const mmd_weights *weights, size_t *bytes) {
+    size_t vector_bytes = weights->n * sizeof(float);
+    char *joined = weights->n <= MATRIX_N_MAX ? malloc(*bytes + weights->vector_count * vector_bytes) : NULL;
+    if (joined == NULL)
+        return NULL;
+    memcpy(joined, weights->b, *bytes);
+    for (size_t i = 0; i < weights->vector_count; i++, *bytes += vector_bytes)
+        memcpy(joined + *bytes, weights->vectors[i].values, vector_bytes);
+    return joined;
+}
+
+static mmd_status call_for_version(mmd_client *client, const char *op, uint64_t deadline_ns,
+                                   uint64_t *version) {
+    mmd_status status = call_for_change(client, op, deadline_ns);
+    if (status == MMD_OK && version != NULL && !message_version(kept_reply(client), version))
+        return FAIL(MMD_PROTOCOL, "the reply to %s lacks its version", op);
+    return status;
+}
+
 mmd_status mmd_put(mmd_client *client, const mmd_weights *weights, uint64_t *version) {
+    mmd_weights put = {0};
     size_t bytes = 0;
+    char vectors[VECTOR_LIST_BYTES];
     mmd_status status = client_enter(client);
-    if (status != MMD_OK || (status = check_weights(weights, &bytes)) != MMD_OK)
+    if (status != MMD_OK || (status = check_weights(weights, &put, &bytes)) != MMD_OK ||
+        (status = list_vectors(&put, vectors)) != MMD_OK)
         return status;
     uint64_t deadline_ns = wait_deadline(client->timeout_us);
     status = await_turn(client, deadline_ns);
     if (status != MMD_OK)
         return status;
+    char *joined = NULL;
+    if (put.vector_count > 0 && bytes > 0 && (joined = join_payload(&put, &bytes)) == NULL)
+        return FAIL(MMD_NO_RESOURCES, "out of memory for the weights and their vectors");
 
+    bool transposed = put.layout == MMD_LAYOUT_KN;
     struct message *request = begin(client, "put");
-    message_add_text(request, "matrix", weights->matrix);
-    message_add_text(request, "label", weights->label);
-    message_add_shape(request, weights->n, weights->k);
-    message_add_text(request, "dtype", dtype_name((enum dtype)weights->dtype));
+    message_add_text(request, "matrix", put.matrix);
+    message_add_text(request, "label", put.label);
+    message_add_shape(request, transposed ? put.k : put.n, transposed ? put.n : put.k);
+    message_add_text(request, "dtype", dtype_name((enum dtype)put.dtype));
+    if (put.layout != MMD_LAYOUT_DEFAULT)
+        message_add_text(request, "layout", transposed ? "kn" : "nk");
+    if (joined != NULL)
+        message_add_json(request, "vectors", vectors);
+    if ((put.flags & MMD_NOT_DURABLE) != 0)
+        message_add_json(request, "durable", "false");
     message_add_count(request, "bytes", bytes);
-    client->control.exchange.payload = weights->b;
+    client->control.exchange.payload = joined != NULL ? joined : put.b;
     client->control.exchange.payload_bytes = bytes;
-    status = call(client, keep_reply, deadline_ns);
-    if (status == MMD_OK && version != NULL && !message_version(kept_reply(client), version))
-        return FAIL(MMD_PROTOCOL, "the reply to put lacks its version");
+    status = call_for_version(client, "put", deadline_ns, version);
+    free(joined);
     return status;
+}
+
+mmd_status mmd_revert(mmd_client *client, const char *matrix, uint64_t *version) {
+    mmd_status status = client_enter(client);
+    if (status != MMD_OK || (status = message_check_text(matrix, MMD_NAME_BYTES, "matrix")) != MMD_OK)
+        return status;
+    uint64_t deadline_ns = wait_deadline(client->timeout_us);
+    status = await_turn(client, deadline_ns);
+    if (status != MMD_OK)
+        return status;
+    message_add_text(begin(client, "revert"), "matrix", matrix);
+    return call_for_version(client, "revert", deadline_ns, version);
 }

@@ -6,7 +6,7 @@
 
 #include "proto/product.h"
 
-static_assert((int)MMD_DEVICE_FAILED == STATUS_COUNT - 1, "the daemon's codes keep their numbers");
+static_assert((int)MMD_STORAGE_FAILED == STATUS_COUNT - 1, "the daemon's codes keep their numbers");
 static_assert((int)MMD_F32 == DTYPE_F32 && (int)MMD_REDUCE_LOGSUMEXP == REDUCE_COUNT - 1, "as do its types");
 static_assert(MMD_NAME_BYTES == MATRIX_NAME_MAX + 1 && MMD_LABEL_BYTES == MATRIX_LABEL_MAX + 1, "and limits");
 

@@ -39,8 +39,9 @@ typedef enum mmd_status {
     MMD_OVERLOADED = 11,
     MMD_UNAVAILABLE = 12,
     MMD_DEVICE_FAILED = 13,
-    MMD_OTHER = 62,       /* a code newer than this library */
-    MMD_OTHER_RETRY = 63, /* the same, and worth a retry */
+    MMD_STORAGE_FAILED = 14, /* the state folder could not be read or written; a full disk, for one */
+    MMD_OTHER = 62,          /* a code newer than this library */
+    MMD_OTHER_RETRY = 63,    /* the same, and worth a retry */
 
     /* The library's own. */
     MMD_INVALID = 64,      /* an argument is wrong; nothing was sent */
@@ -145,17 +146,37 @@ typedef struct mmd_matrix {
 /* Describes the matrix `name`, or for NULL the one that serves requests that name none. */
 MMD_API MMD_CHECK mmd_status mmd_describe(mmd_client *client, const char *name, mmd_matrix *matrix);
 
+typedef enum mmd_layout {
+    MMD_LAYOUT_DEFAULT = 0, /* n × k; refused for a matrix whose config entry has "layout": "kn" */
+    MMD_LAYOUT_NK = 1,
+    MMD_LAYOUT_KN = 2
+} mmd_layout;
+
+enum { MMD_NOT_DURABLE = 1 }; /* mmd_weights.flags: do not save the put on disk */
+
+typedef struct mmd_vector {
+    const char *name;
+    const float *values; /* n of them */
+} mmd_vector;
+
 typedef struct mmd_weights {
     uint32_t size;
     uint32_t dtype; /* an mmd_dtype */
     const char *matrix;
     const char *label; /* may be NULL */
     uint64_t n, k;
-    const void *b; /* n × k, row-major, in any memory */
+    const void *b;   /* n × k, or k × n with MMD_LAYOUT_KN; row-major, in any memory */
+    uint32_t layout; /* an mmd_layout */
+    uint32_t flags;
+    const mmd_vector *vectors; /* every vector that the matrix has, in any order */
+    size_t vector_count;
 } mmd_weights;
 
-/* Replaces a writable matrix in one step. `version` may be NULL. */
+/* Replaces a writable matrix in one step, and returns once it is on disk. `version` may be NULL.
+ * After MMD_PENDING, MMD_INTERRUPTED or MMD_DISCONNECTED the outcome is unknown: mmd_describe tells it. */
 MMD_API MMD_CHECK mmd_status mmd_put(mmd_client *client, const mmd_weights *weights, uint64_t *version);
+/* Discards a matrix's put, and serves its configured weights again. `version` may be NULL. */
+MMD_API MMD_CHECK mmd_status mmd_revert(mmd_client *client, const char *matrix, uint64_t *version);
 
 /* Buffers: memory that the daemon and its GPU read and write in place. */
 

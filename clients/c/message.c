@@ -64,6 +64,11 @@ void message_add_text(struct message *message, const char *key, const char *text
     add_byte(message, '"');
 }
 
+void message_add_json(struct message *message, const char *key, const char *json) {
+    add_key(message, key);
+    add(message, json);
+}
+
 void message_add_shape(struct message *message, uint64_t rows, uint64_t columns) {
     add(message, ",\"shape\":[");
     add_decimal(message, rows);

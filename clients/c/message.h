@@ -5,8 +5,8 @@
 #include "clients/c/failure.h"
 #include "clients/c/scan.h"
 
-/* Holds a gemm with every field, and a name and a label that are escaped throughout. */
-enum { MESSAGE_BYTES = 1792 };
+/* Holds any request with every field, and a name and a label that are escaped throughout. */
+enum { MESSAGE_BYTES = 2048 };
 
 struct message {
     size_t bytes;
@@ -17,6 +17,8 @@ void message_begin(struct message *message, const char *op);
 void message_add_count(struct message *message, const char *key, uint64_t count);
 /* Adds nothing for NULL. The text must have passed message_check_text. */
 void message_add_text(struct message *message, const char *key, const char *text);
+/* Adds text that is JSON already. */
+void message_add_json(struct message *message, const char *key, const char *json);
 void message_add_shape(struct message *message, uint64_t rows, uint64_t columns);
 void message_add_range(struct message *message, const char *key, uint64_t region, uint64_t offset,
                        uint64_t size);

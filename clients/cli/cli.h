@@ -60,6 +60,7 @@ bool command_stats(struct cli *cli);
 bool command_reload(struct cli *cli);
 bool command_gemm(struct cli *cli);
 bool command_put(struct cli *cli);
+bool command_revert(struct cli *cli);
 bool command_bench(struct cli *cli);
 
 #endif

@@ -18,6 +18,7 @@ static const struct {
     {{"gemm", " A.npy", "Multiply the rows of a file by a matrix", 1, command_gemm}, 0},
     {{"reload", "", "Have the daemon reread its config, and wait for the outcome", 0, command_reload}, 0},
     {{"put", " B.npy", "Replace a writable matrix", 1, command_put}, 0},
+    {{"revert", "", "Discard a put, and serve the configured weights again", 0, command_revert}, 0},
     {{"bench", "", "Measure latency and throughput, checking the results", 0, command_bench}, 0},
 };
 

@@ -28,6 +28,7 @@ struct matrix {
     enum dtype dtype;
     const char *narrowed_from; /* the file's type ("f32", "f64", …) if rounding was needed, else NULL */
     const char *epilogue;      /* its expression or file name, else NULL */
+    const char *source;        /* of the weights: "config", "put" or "unsaved_put" */
     struct backend_matrix *resident;
     struct matrix_stats *stats; /* set by registry_publish */
     bool writable, normalize;

@@ -20,6 +20,7 @@ struct service {
     /* Set before any client can connect. */
     uv_loop_t *loop;
     const struct options *options; /* as at start */
+    struct state_dir *state_dir;
     struct registry *registry;
     struct registry_view view; /* the loop's own; its catalog is empty until the first load ends */
     struct budget budget;

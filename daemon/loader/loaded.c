@@ -31,6 +31,7 @@ static void describe(struct matrix *matrix, const struct matrix_entry *entry, co
                      const char *label) {
     (void)snprintf(matrix->name, sizeof matrix->name, "%s", entry->name);
     (void)snprintf(matrix->label, sizeof matrix->label, "%s", label ? label : "");
+    matrix->source = "config";
     matrix->n = source->n;
     matrix->k = source->k;
     matrix->dtype = source->dtype;
@@ -185,8 +186,8 @@ bool loaded_from_entry(struct workshop *workshop, const struct matrix_entry *ent
     return ok;
 }
 
-bool loaded_from_put(struct loaded *replaced, const struct load_put *put, struct matrix **matrix,
-                     struct error *error) {
+bool loaded_from_put(struct loaded *replaced, const struct load_put *put, const char *label,
+                     struct matrix **matrix, struct error *error) {
     uint64_t start_ns = clock_now_ns();
     struct recipe *recipe = replaced->recipe;
     struct source source;
@@ -195,9 +196,10 @@ bool loaded_from_put(struct loaded *replaced, const struct load_put *put, struct
     if (recipe->entry.vector_count > 0 && source.n != recipe->vector_length)
         return error_set(error, STATUS_SHAPE_MISMATCH, "B must have N=%u rows to go with its vectors, got %u",
                          recipe->vector_length, source.n);
-    if (!build(replaced->workshop, recipe, &source, put->label, matrix, error))
+    if (!build(replaced->workshop, recipe, &source, label, matrix, error))
         return false;
     loaded_of(*matrix)->from_put = true;
+    (*matrix)->source = "unsaved_put";
     log_built(*matrix, source.origin, start_ns);
     return true;
 }

@@ -31,8 +31,8 @@ MUST_CHECK bool loaded_preview(struct workshop *workshop, const struct matrix_en
 /* Each gives an unpublished matrix with one reference. */
 MUST_CHECK bool loaded_from_entry(struct workshop *workshop, const struct matrix_entry *entry,
                                   struct matrix **matrix, struct error *error);
-MUST_CHECK bool loaded_from_put(struct loaded *replaced, const struct load_put *put, struct matrix **matrix,
-                                struct error *error);
+MUST_CHECK bool loaded_from_put(struct loaded *replaced, const struct load_put *put, const char *label,
+                                struct matrix **matrix, struct error *error);
 
 /* Whether loading `entry` again would start from the same entry and the same files. */
 bool loaded_is_current(const struct loaded *loaded, const struct matrix_entry *entry);

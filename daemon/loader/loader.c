@@ -1,6 +1,8 @@
 #include "daemon/loader/loader.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "daemon/loader/loads.h"
 
@@ -55,6 +57,53 @@ static void finish_load(struct loader_job *job) {
     if (load->kind == LOAD_RELOAD && config->reloaded)
         config->reloaded(config->context, load);
     load->done(load);
+}
+
+static bool copy_name(char *to, size_t max_bytes, const char *field, const char *from, struct error *error) {
+    size_t bytes = strlen(from);
+    if (bytes > max_bytes)
+        return error_set(error, STATUS_BAD_REQUEST, "\"%s\" may have %zu bytes; shorten \"%s\"", field,
+                         max_bytes, from);
+    memcpy(to, from, bytes + 1);
+    return true;
+}
+
+static bool describe_put(const struct frame *frame, uint64_t limit_bytes, struct load_put *put,
+                         struct error *error) {
+    if (!frame_check_source(frame, error))
+        return false;
+    uint64_t bytes = frame_tensor_bytes(frame);
+    if (bytes > limit_bytes)
+        return error_set(error, STATUS_TOO_LARGE,
+                         "B is larger than limits.tensor_bytes, %" PRIu64
+                         "; load it from a file, or raise the limit",
+                         limit_bytes);
+    *put = (struct load_put){.n = frame->shape[frame->transposed],
+                             .k = frame->shape[!frame->transposed],
+                             .dtype = frame->dtype,
+                             .has_layout = frame_has(frame, FIELD_LAYOUT),
+                             .transposed = frame->transposed,
+                             .durable = frame->durable || !frame_has(frame, FIELD_DURABLE),
+                             .vectors = frame->vectors};
+    put->row_bytes = put->n > 0 ? bytes / put->n : 0;
+    return true;
+}
+
+bool load_from_frame(const struct frame *frame, const struct catalog *catalog, const struct options *options,
+                     struct load *load, struct error *error) {
+    if (frame->op == OP_RELOAD) {
+        load->kind = LOAD_RELOAD;
+        return true;
+    }
+    load->kind = frame->op == OP_PUT ? LOAD_PUT : LOAD_REVERT;
+    if (load->kind == LOAD_PUT && !describe_put(frame, options->limits.tensor_bytes, &load->put, error))
+        return false;
+    if (!frame_has(frame, FIELD_MATRIX) && catalog->fallback == NULL)
+        return error_set(error, STATUS_BAD_REQUEST, "%s needs \"matrix\", as there is no default",
+                         load->kind == LOAD_PUT ? "put" : "revert");
+    const char *name = frame_has(frame, FIELD_MATRIX) ? frame->matrix : catalog->fallback->name;
+    return copy_name(load->matrix, MATRIX_NAME_MAX, "matrix", name, error) &&
+           copy_name(load->label, MATRIX_LABEL_MAX, "label", frame->label, error);
 }
 
 void loader_load(struct loader *loader, struct load *load) {

@@ -6,7 +6,9 @@
 #include <uv.h>
 
 #include "daemon/core/engine.h"
+#include "daemon/store/state_dir.h"
 #include "daemon/support/config.h"
+#include "proto/frame.h"
 
 struct load;
 struct loader;
@@ -17,6 +19,7 @@ struct loader_config {
     struct backend *backend;
     struct registry *registry;
     struct engine *engine;
+    struct state_dir *state_dir;
     const struct flags *flags;   /* a reload applies them over the file again */
     const struct config *config; /* as it was at start */
     /* A new catalog serves: refresh the loop thread's registry views. Comes before the load's own `done`. The
@@ -51,26 +54,30 @@ void loader_submit(struct loader *loader, struct loader_job *job);
 
 /* What a put carries. Its rows stay in place, in host memory, until `done`. */
 struct load_put {
-    char matrix[MATRIX_NAME_MAX + 1];
-    char label[MATRIX_LABEL_MAX + 1]; /* empty for none */
-    uint64_t n, k;                    /* the loader checks these and `dtype` */
+    uint64_t n, k; /* the loader checks these and `dtype` */
     enum dtype dtype;
+    bool has_layout, transposed, durable;
+    struct frame_names vectors;
+    /* The payload, which is the weights and then the vectors, cut into `n` equal parts. */
     struct row_store rows;
+    uint64_t row_bytes;
 };
 
-enum load_kind { LOAD_INITIAL, LOAD_RELOAD, LOAD_PUT };
+enum load_kind { LOAD_INITIAL, LOAD_RELOAD, LOAD_PUT, LOAD_REVERT };
 
 /* One change to what is served, made wholly or not at all, and logged by the loader (but for the failure of
  * the initial one). Loads run one after another. The caller owns the load and sets the first group. */
 struct load {
     enum load_kind kind;
+    char matrix[MATRIX_NAME_MAX + 1]; /* of a put or a revert */
+    char label[MATRIX_LABEL_MAX + 1]; /* of a put, and after a revert; empty for none */
     struct load_put put;
     void (*done)(struct load *); /* may free the load */
 
     /* STATUS_OK, or why nothing changed. A reload fails with STATUS_RELOAD_FAILED, unless it was cancelled or
      * the device was lost. */
     struct error error;
-    uint64_t version;               /* of the matrix that was put */
+    uint64_t version;               /* of the matrix that was put or reverted */
     uint32_t loaded, kept, removed; /* matrices */
     char needs_restart[1024];       /* changed options that a reload cannot apply, as "a, b"; else empty */
 
@@ -78,6 +85,11 @@ struct load {
     struct loader *loader;
     struct loader_job job;
 };
+
+/* Sets the first group of a load from the header of a reload, put or revert, but for `done` and `put.rows`.
+ */
+MUST_CHECK bool load_from_frame(const struct frame *frame, const struct catalog *catalog,
+                                const struct options *options, struct load *load, struct error *error);
 
 void loader_load(struct loader *loader, struct load *load);
 

@@ -149,12 +149,12 @@ static struct matrix *find_writable(const struct catalog *catalog, const char *n
 }
 
 static bool put(struct loader *loader, const struct catalog *old, struct load *load) {
-    struct matrix *replaced = find_writable(old, load->put.matrix, &load->error);
+    struct matrix *replaced = find_writable(old, load->matrix, &load->error);
     if (!replaced)
         return false;
     worker_show_matrix(&loader->workshop.worker, replaced->name, 1, 1);
     struct matrix *matrix = NULL;
-    if (!loaded_from_put(loaded_of(replaced), &load->put, &matrix, &load->error))
+    if (!loaded_from_put(loaded_of(replaced), &load->put, load->label, &matrix, &load->error))
         return error_prefix(&load->error, "matrix \"%s\": ", replaced->name);
     load->version = matrix->version;
     load->loaded = 1;
@@ -176,6 +176,10 @@ static bool change(struct loader *loader, const struct catalog *old, struct load
         return false;
     if (load->kind == LOAD_INITIAL)
         return serve_config(loader, loader->config.config, old, load);
+    if (load->kind == LOAD_REVERT ||
+        (load->kind == LOAD_PUT && (load->put.transposed || load->put.vectors.count)))
+        return error_set(&load->error, STATUS_BAD_REQUEST,
+                         "revert, \"vectors\" and \"layout\" are not supported yet");
     return load->kind == LOAD_RELOAD ? reload(loader, old, load) : put(loader, old, load);
 }
 

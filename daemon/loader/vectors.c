@@ -1,8 +1,8 @@
 #include "daemon/loader/vectors.h"
 
-#include <float.h>
-#include <math.h>
 #include <stdlib.h>
+
+#include "proto/vector_value.h"
 
 enum { STEP_VALUES = 4096 };
 
@@ -23,20 +23,6 @@ static bool check_length(const struct tensor_file *file, const struct source *so
                                                           : "");
 }
 
-/* Why f32 cannot stand for a value, or NULL. Fractions may be rounded, but a whole number may be a count or
- * an id. Infinities are let through: a bias of minus infinity masks a column. */
-static const char *fault_of(double value, enum element element) {
-    float rounded = (float)value;
-    bool is_integer = element > ELEMENT_VOID16;
-    if (isnan(value) || (isfinite(value) && isinf(rounded)))
-        return "is no f32 number; repair it";
-    if (rounded != value && fabs(value) < FLT_MIN)
-        return "is too small for f32; scale it up, or make it 0";
-    if (fabs(value) >= 0x1p53 ? is_integer : rounded != value && value == floor(value))
-        return "is a whole number that f32 cannot hold; if rounding it is fine, save the vector as f32";
-    return NULL;
-}
-
 static bool read_values(const struct tensor_file *file, uint32_t n, struct worker *worker, float *to,
                         size_t stride, struct error *error) {
     char raw[STEP_VALUES * sizeof(double)];
@@ -47,7 +33,7 @@ static bool read_values(const struct tensor_file *file, uint32_t n, struct worke
             return false;
         for (size_t i = 0; i < count; i++) {
             double value = stored_tensor_value(&file->tensor, raw + i * bytes);
-            const char *fault = fault_of(value, file->tensor.element);
+            const char *fault = vector_value_fault(value, file->tensor.element);
             if (fault != NULL)
                 return error_set(error, STATUS_BAD_REQUEST, "%s: the value at %zu is %.12g, which %s",
                                  file->path, first + i, value, fault);

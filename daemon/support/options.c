@@ -135,7 +135,20 @@ void options_init(struct options *options) {
     }
 }
 
+/* systemd separates several folders with colons. The XDG specification says to ignore a relative path. */
+static void default_state_dir(char path[PATH_MAX]) {
+    static const char *const places[][2] = {
+        {"STATE_DIRECTORY", ""}, {"XDG_STATE_HOME", "/matmuld"}, {"HOME", "/.local/state/matmuld"}};
+    for (size_t i = 0; i < COUNT_OF(places) && path[0] == '\0'; i++) {
+        const char *base = getenv(places[i][0]);
+        if (base && base[0] == '/')
+            (void)snprintf(path, PATH_MAX, "%.*s%s", (int)strcspn(base, i == 0 ? ":" : ""), base,
+                           places[i][1]);
+    }
+}
+
 bool options_finish(struct options *options, struct error *error) {
+    default_state_dir(options->state_dir);
     struct option_limits *limits = &options->limits;
     if (limits->memory_bytes == 0)
         limits->memory_bytes = memory_limit_bytes() / 2;

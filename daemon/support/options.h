@@ -14,13 +14,14 @@
 
 enum { OPTION_TEXT_BYTES = 256 };
 
-/* Text that was not given is empty. Once config_load has filled it, `socket` and the memory limits hold their
- * computed defaults. */
+/* Text that was not given is empty. Once config_load has filled it, `socket`, `state_dir` and the memory
+ * limits hold their computed defaults. */
 struct options {
     char socket[PATH_MAX];
     int64_t socket_mode;
     char socket_group[OPTION_TEXT_BYTES];
     char admin_group[OPTION_TEXT_BYTES];
+    char state_dir[PATH_MAX];
     char backend[OPTION_TEXT_BYTES];
     int64_t device;
     char default_matrix[OPTION_TEXT_BYTES];

@@ -48,7 +48,7 @@ class StartError(Exception):
 
 
 class Daemon:
-    """A running matmuld with a folder of its own, which holds its socket, config, weights and log.
+    """A running matmuld with a folder of its own, which holds its socket, config, weights, state and log.
 
     `matrices` maps each name to an array, a config entry, or a `--matrix` source. An entry may hold an array
     under "weights", and arrays in its "vectors". `config` is the rest of the config file, `options` go to
@@ -75,11 +75,12 @@ class Daemon:
         self.folder = Path(tempfile.mkdtemp(prefix="matmuld-"))
         self.backend = backend
         self.socket = Path(socket or self.folder / "socket")
+        self.state_dir = self.folder / "state"
         self.config_path = self.folder / "matmuld.json"
         self.http_port = free_port() if http else None
         self.process = None
         self._wires = weakref.WeakSet()
-        self._popen = {"env": _environment(env), **popen}
+        self._popen = {"env": _environment({"STATE_DIRECTORY": self.state_dir, **(env or {})}), **popen}
         self._judged = False
         words = [*prefix, binary, "--socket", self.socket, "--backend", backend]
         words += self._matrix_flags(matrices or {}, config) + self._option_flags(options or {})

@@ -27,7 +27,7 @@ _WATCHER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0"; kill 0) & exec "$@" 3<&-'
 
 
 class _Folder:
-    """Where the daemon's config, weights, socket and log are."""
+    """Where the daemon's config, weights, socket, state and log are."""
 
     def __init__(self) -> None:
         too_deep = len(os.fsencode(tempfile.gettempdir())) + 30 > _SOCKET_PATH_BYTES_MAX
@@ -115,7 +115,7 @@ def serve(
     daemon = None
     try:
         entries = {name: folder.entry(source) for name, source in matrices.items()}
-        folder.config.write_text(json.dumps({"matrices": entries}))
+        folder.config.write_text(json.dumps({"state_dir": "state", "matrices": entries}))
         own_service = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "LISTEN_FDS", "JOURNAL_STREAM")
         with folder.log.open("wb") as log:
             daemon = subprocess.Popen(

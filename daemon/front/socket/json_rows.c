@@ -4,7 +4,7 @@
 
 #include "daemon/front/json/json_number.h"
 
-enum { INDEX_BYTES = 11, ROW_BYTES = 3, FIELD_BYTES = 16 }; /* each with its commas and brackets */
+enum { INDEX_BYTES = 11, ROW_BYTES = 3, KEY_BYTES = 16 }; /* each with its commas and brackets */
 
 typedef void write_value_fn(struct text *text, const char *row, uint32_t column, enum dtype dtype);
 
@@ -42,7 +42,7 @@ uint64_t json_rows_bound(const struct request *request) {
     uint64_t numbers = product_columns(&request->options, request->matrix->n);
     uint64_t row_bytes =
         numbers * JSON_NUMBER_BYTES + (uint64_t)request->options.top_k * INDEX_BYTES + 2 * ROW_BYTES;
-    return request->rows * row_bytes + 2 * FIELD_BYTES;
+    return request->rows * row_bytes + 2 * KEY_BYTES;
 }
 
 void json_rows_write(struct text *text, const struct request *request, const struct tensor *c,

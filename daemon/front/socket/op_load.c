@@ -1,4 +1,4 @@
-/* reload and put: for administrators, and carried out by the loader. */
+/* reload, put and revert: for administrators, and carried out by the loader. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,10 +38,10 @@ static void on_loaded(struct load *load) {
         return;
     }
     struct text *text = exchange_succeed(exchange);
-    if (load->kind == LOAD_PUT) {
+    if (load->kind != LOAD_RELOAD) {
         text_version_field(text, load->version);
-        if (load->put.label[0] != '\0')
-            text_string_field(text, "label", load->put.label);
+        if (load->label[0] != '\0')
+            text_string_field(text, "label", load->label);
     } else {
         text_count_field(text, "loaded", load->loaded);
         text_count_field(text, "kept", load->kept);
@@ -77,15 +77,6 @@ static void accept_load(struct exchange *exchange) {
     loader_load(service_of(task)->loader, &task->load);
 }
 
-static bool copy_name(char *to, size_t max_bytes, const char *field, const char *from, struct error *error) {
-    size_t bytes = strlen(from);
-    if (bytes > max_bytes)
-        return error_set(error, STATUS_BAD_REQUEST, "\"%s\" may have %zu bytes; shorten \"%s\"", field,
-                         max_bytes, from);
-    memcpy(to, from, bytes + 1);
-    return true;
-}
-
 /* The reserve comes first, so that no load on the daemon can keep out a put that fits there. */
 static void make_room_for_payload(struct load_task *task) {
     struct service *service = service_of(task);
@@ -97,56 +88,33 @@ static void make_room_for_payload(struct load_task *task) {
     if (task->reserved.host != NULL)
         tensor_borrow(payload, &task->reserved);
     else
-        tensor_init(payload, service->pool, frame->shape[0], frame->bytes / frame->shape[0]);
-}
-
-static bool describe_put(struct load_task *task, struct error *error) {
-    const struct frame *frame = &task->frame;
-    const struct matrix *fallback = service_catalog(service_of(task))->fallback;
-    uint64_t limit = service_of(task)->options->limits.tensor_bytes;
-    struct load_put *put = &task->load.put;
-    *put = (struct load_put){.n = frame->shape[0], .k = frame->shape[1], .dtype = frame->dtype};
-    if (!frame_check_source(frame, error))
-        return false;
-    if (frame_tensor_bytes(frame) > limit)
-        return error_set(error, STATUS_TOO_LARGE,
-                         "B is larger than limits.tensor_bytes, %" PRIu64
-                         "; load it from a file, or raise the limit",
-                         limit);
-    if (!frame_has(frame, FIELD_MATRIX) && fallback == NULL)
-        return error_set(error, STATUS_BAD_REQUEST, "put needs \"matrix\", as there is no default");
-    if (!copy_name(put->matrix, MATRIX_NAME_MAX, "matrix",
-                   frame_has(frame, FIELD_MATRIX) ? frame->matrix : fallback->name, error) ||
-        !copy_name(put->label, MATRIX_LABEL_MAX, "label", frame->label, error))
-        return false;
-    if (frame->bytes > 0)
-        make_room_for_payload(task);
-    return true;
+        tensor_init(payload, service->pool, task->load.put.n, task->load.put.row_bytes);
 }
 
 static bool check_admin(const struct connection *connection, struct error *error) {
     const char *group = connection->service->options->admin_group;
     if (peer_is_admin(connection->fd, connection->roster->admin_group))
         return true;
-    log_line(LEVEL_WARNING, "refused a reload or put from a client that is no administrator");
-    return error_set(error, STATUS_FORBIDDEN,
-                     "reload and put are for root, the daemon's own user and members of admin_group (%s)",
-                     group[0] != '\0' ? group : "not set");
+    log_line(LEVEL_WARNING, "refused a reload, put or revert from a client that is no administrator");
+    return error_set(
+        error, STATUS_FORBIDDEN,
+        "reload, put and revert are for root, the daemon's own user and members of admin_group (%s)",
+        group[0] != '\0' ? group : "not set");
 }
 
 void op_load(struct exchange *exchange, const struct line *line) {
     struct load_task *task = exchange_make_task(exchange, sizeof *task);
     if (task == NULL)
         return;
-    bool is_put = line->frame.op == OP_PUT;
-    *task = (struct load_task){.load = {.kind = is_put ? LOAD_PUT : LOAD_RELOAD, .done = on_loaded},
-                               .exchange = exchange,
-                               .frame = line->frame};
+    *task = (struct load_task){.load = {.done = on_loaded}, .exchange = exchange, .frame = line->frame};
     exchange->release = release;
     exchange->accept = accept_load;
 
     struct error error;
     if (!check_admin(exchange->connection, &error) || !service_admits(service_of(task), &error) ||
-        (is_put && !describe_put(task, &error)))
+        !load_from_frame(&task->frame, service_catalog(service_of(task)), service_of(task)->options,
+                         &task->load, &error))
         exchange_refuse(exchange, &error);
+    else if (task->frame.bytes > 0)
+        make_room_for_payload(task);
 }

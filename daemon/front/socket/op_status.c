@@ -48,8 +48,8 @@ static void add_libraries(struct text *text) {
 }
 
 static void add_features(struct text *text, const struct backend_info *backend) {
-    text_add(text,
-             ",\"features\":[\"regions\",\"rings\",\"reload\",\"put\",\"epilogue\",\"top_k\",\"reduce\"");
+    text_add(text, ",\"features\":[\"regions\",\"rings\",\"reload\",\"put\",\"durable_put\",\"epilogue\","
+                   "\"top_k\",\"reduce\"");
     text_add(text, backend->kernel_ir != NULL ? ",\"epilogue_ir\"" : "");
     text_add(text, backend->device_memory ? ",\"device_memory\"]" : "]");
 }
@@ -62,6 +62,7 @@ static void add_matrix(struct text *text, const char *before, const struct matri
     text_version_field(text, matrix->version);
     add_if_set(text, "label", matrix->label);
     text_add(text, matrix->label[0] == '\0' ? ",\"label\":null" : "");
+    text_string_field(text, "source", matrix->source);
     add_if_set(text, "narrowed_from", matrix->narrowed_from);
     add_if_set(text, "epilogue", matrix->epilogue);
     text_add(text, matrix->writable ? ",\"writable\":true" : ",\"writable\":false");

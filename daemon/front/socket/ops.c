@@ -4,9 +4,9 @@
 #include "daemon/front/socket/connection.h"
 
 static void (*const handlers[OP_COUNT])(struct exchange *, const struct line *) = {
-    [OP_INFO] = op_info,   [OP_HEALTH] = op_health, [OP_STATS] = op_stats,
-    [OP_GEMM] = op_gemm,   [OP_ALLOC] = op_memory,  [OP_FREE] = op_memory,
-    [OP_RING] = op_memory, [OP_RELOAD] = op_load,   [OP_PUT] = op_load,
+    [OP_INFO] = op_info,    [OP_HEALTH] = op_health, [OP_STATS] = op_stats, [OP_GEMM] = op_gemm,
+    [OP_ALLOC] = op_memory, [OP_FREE] = op_memory,   [OP_RING] = op_memory, [OP_RELOAD] = op_load,
+    [OP_PUT] = op_load,     [OP_REVERT] = op_load,
 };
 
 void ops_dispatch(struct exchange *exchange, const struct line *line) {

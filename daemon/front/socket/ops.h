@@ -21,7 +21,7 @@ void op_gemm(struct exchange *exchange, const struct line *line);
 /* op_memory.c: alloc, free and ring */
 void op_memory(struct exchange *exchange, const struct line *line);
 
-/* op_load.c: reload and put */
+/* op_load.c: reload, put and revert */
 void op_load(struct exchange *exchange, const struct line *line);
 
 /* The connection's regions and rings, opened at first use. NULL if memory ran out. */

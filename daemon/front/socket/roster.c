@@ -134,7 +134,7 @@ bool roster_allows(struct connection *connection, enum frame_op op, struct error
         connection->guest = false;
         enlist(connection);
     }
-    return !connection->guest || op == OP_RELOAD || op == OP_PUT ||
+    return !connection->guest || op == OP_RELOAD || op == OP_PUT || op == OP_REVERT ||
            explain_no_room(connection->roster, error);
 }
 

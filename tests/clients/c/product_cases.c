@@ -8,7 +8,8 @@ static uint64_t put_table(mmd_client *client, uint64_t n, const char *label) {
     float values[] = {1, 0, 0, 1, 1, 1, 2, -1};
     uint16_t b[COUNT_OF(values)];
     dtype_narrow(DTYPE_F16, values, b, COUNT_OF(values));
-    mmd_weights weights = {sizeof weights, MMD_F16, "table", label, n, 2, b};
+    mmd_weights weights = {
+        .size = sizeof weights, .dtype = MMD_F16, .matrix = "table", .label = label, .n = n, .k = 2, .b = b};
     uint64_t version;
     assert_ok(mmd_put(client, &weights, &version));
     return version;
