@@ -37,6 +37,12 @@ def in_the_documented_order(a, b):
     return total
 
 
+def top_k(daemon, a, matrix, k):
+    with daemon.connect() as wire:
+        wire.send_gemm(a, matrix=matrix, top_k=k)
+        return wire.receive()
+
+
 def row_errors(c, a, b):
     exact = a.astype(np.float64) @ b.astype(np.float64).T
     return np.linalg.norm(c - exact, axis=1) / np.linalg.norm(exact, axis=1)
@@ -74,7 +80,8 @@ def test_an_f32_matrix_has_epilogues_top_k_and_reductions(daemon):
     expected = np.maximum(in_the_documented_order(a, B) + BIAS, 0)
     assert_same_bits(daemon.gemm(a, matrix="layer_f32"), expected)
     assert_same_bits(daemon.gemm(a, matrix="layer_f32", reduce="max"), expected.max(axis=1, keepdims=True))
-    values, indices = daemon.gemm(a, matrix="layer_f32", top_k=5)
+    best = top_k(daemon, a, "layer_f32", 5)
+    values, indices = best.array, best.indices
     assert (indices == np.argsort(-expected, axis=1, kind="stable")[:, :5]).all()
     assert_same_bits(values, np.take_along_axis(expected, indices, axis=1))
 
@@ -97,7 +104,7 @@ def test_a_scaled_row_is_scaled_back_before_epilogues_and_top_k(daemon, shift):
     for m in (1, 1, 1, 130):
         scaled = np.ldexp(a[:m], shift)
         assert_same_bits(daemon.gemm(scaled, matrix="layer_f16"), np.maximum(expected[:m] + BIAS, 0))
-        assert_same_bits(daemon.gemm(scaled, matrix="f16", top_k=3)[0], -np.sort(-expected[:m])[:, :3])
+        assert_same_bits(daemon.gemm(scaled, matrix="f16", top_k=3), -np.sort(-expected[:m])[:, :3])
 
 
 def test_the_greatest_f32_does_not_overflow_bf16(daemon):
@@ -119,7 +126,7 @@ def test_a_cosine_is_never_past_one(daemon, dtype):
     c = daemon.gemm(a, matrix=f"cosine_{dtype}")
     assert (c.min(), c.max()) == (-1, 1)
     assert np.abs(c[:33].diagonal() - 1).max() < 2e-3
-    assert daemon.gemm(a, matrix=f"cosine_{dtype}", top_k=1)[0].max() == 1
+    assert daemon.gemm(a, matrix=f"cosine_{dtype}", top_k=1).max() == 1
     for row in range(33):
         assert_same_bits(daemon.gemm(a[row : row + 1], matrix=f"cosine_{dtype}"), c[row : row + 1])
 

@@ -177,13 +177,13 @@ def test_gpt2s_layer_agrees_with_float64(start_daemon):
     daemon, model = serve_gpt2(start_daemon, "mlp")
     weight, bias = map(model.get_tensor, ("h.0.mlp.c_fc.weight", "h.0.mlp.c_fc.bias"))
     a = hidden_states(model.get_slice("wte.weight")[:1000])
-    assert_right(daemon.gemm(a, matrix="mlp"), gelu_tanh(reference(a, weight.T.astype(np.float16)) + bias))
+    assert_right(daemon.gemm(a, matrix="mlp"), gelu_tanh(reference(a, weight.T) + bias))
 
 
 @pytest.mark.plain_build
 def test_gpt2s_head_agrees_with_float64(start_daemon):
     daemon, model = serve_gpt2(start_daemon, "head")
-    wte = model.get_tensor("wte.weight").astype(np.float16)
+    wte = model.get_tensor("wte.weight")
     a = hidden_states(wte)
     logits = reference(a, wte)
     for m in (1, len(a)):

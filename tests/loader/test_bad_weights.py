@@ -97,10 +97,10 @@ CASES = {
     "infinity_to_scale": (with_value(np.inf), {"normalize": True}, "row 5, column 2 is infinite"),
     "overflow": (
         with_value(65520),
-        {},
+        {"dtype": "f16"},
         'is 65520, which overflows f16 (at most 65504); set the matrix\'s "dtype"',
     ),
-    "overflow_bf16": (with_value(1e300, B.astype("f8")), {"dtype": "bf16"}, "1e+300, which overflows both"),
+    "overflow_bf16": (with_value(1e300, B.astype("f8")), {"dtype": "bf16"}, "1e+300, which overflows bf16"),
     "unnamed": (TWO, {}, "several 2-D tensors"),
     "misnamed": (
         TWO,

@@ -90,9 +90,8 @@ def test_published_weights_load_as_f16(start_daemon, model):
 @pytest.mark.parametrize(
     ("value", "dtype", "words"),
     [
-        (16_777_217, np.int32, "16777217, which is a whole number"),
+        (16_777_217, np.int32, "is I32, not"),
         (16_777_217, np.float64, "16777217, which is a whole number"),
-        (2**60 + 1, np.int64, "a whole number"),
         (1e-60, np.float64, "too small for f32"),
     ],
 )

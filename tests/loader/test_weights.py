@@ -14,6 +14,7 @@ from harness import DTYPES, assert_right, assert_same_bits, model_file, random_r
 
 B = random_rows(33, 17)
 BRAIN = random_rows(33, 17, "bf16")
+WIDE = B.astype("f4")
 BIAS = random_rows(1, 33, "f32")[0]
 MASK = np.where(np.arange(33) % 2, -np.inf, 0)
 # Wide enough in f64 to need several bands when it is stored column by column, and several steps either way.
@@ -71,19 +72,19 @@ FORMS = {
     "plain": (B, save_npy(B), {}),
     "version_2": (B, save_npy(B, (2, 0)), {}),
     "version_3": (B, save_npy(B, (3, 0)), {}),
-    "f32": (B, save_npy(B.astype("<f4")), {}),
-    "f64": (B, save_npy(B.astype("<f8")), {}),
+    "f32": (WIDE, save_npy(B.astype("<f4")), {}),
+    "f64": (WIDE, save_npy(B.astype("<f8")), {}),
     "big_f16": (B, save_npy(B.astype(">f2")), {}),
-    "big_f32": (B, save_npy(B.astype(">f4")), {}),
-    "big_f64_fortran": (B, save_npy(np.asfortranarray(B.astype(">f8"))), {}),
+    "big_f32": (WIDE, save_npy(B.astype(">f4")), {}),
+    "big_f64_fortran": (WIDE, save_npy(np.asfortranarray(B.astype(">f8"))), {}),
     "fortran": (B, save_npy(np.asfortranarray(B)), {}),
-    "kn": (B, save_npy(B.T.astype("<f4", order="C")), {"layout": "kn"}),
+    "kn": (WIDE, save_npy(B.T.astype("<f4", order="C")), {"layout": "kn"}),
     "kn_fortran": (B, save_npy(B.T), {"layout": "kn"}),
     "reordered_keys": (B, save_npy_header("{'shape':(33L,17L),\"fortran_order\":False,'descr':'<f2'}"), {}),
     "only_2d": (B, save_tensors(w=B, b=BIAS, step=np.array(3), cube=np.zeros((2, 2, 2))), {}),
-    "named": (B, save_tensors(w=B.astype("f8"), other=BRAIN), {"tensor": "w"}),
+    "named": (WIDE, save_tensors(w=B.astype("f8"), other=BRAIN), {"tensor": "w"}),
     "conv1d": (B, save_tensors(w=B.T), {"layout": "kn"}),
-    "unaligned": (B, save_unaligned, {}),
+    "unaligned": (WIDE, save_unaligned, {}),
     "long_header": (B, save_many, {}),
     "sharded": (B, save_shards, {"tensor": "w"}),
     "bf16": (BRAIN, save_tensors(w=BRAIN), {}),
@@ -91,8 +92,8 @@ FORMS = {
     "f32_to_bf16": (BRAIN, save_npy(BRAIN.astype("f4")), {"dtype": "bf16"}),
     "bf16_to_f16": (BRAIN.astype("f4").astype("f2"), save_tensors(w=BRAIN), {"dtype": "f16"}),
     "large": (LARGE, save_npy(LARGE), {}),
-    "large_by_columns": (LARGE, save_npy(np.asfortranarray(LARGE.astype("f8"))), {}),
-    "rounded_once": (NEAR_TIES.astype("f2"), save_npy(NEAR_TIES), {}),
+    "large_by_columns": (LARGE, save_npy(np.asfortranarray(LARGE.astype("f8"))), {"dtype": "f16"}),
+    "rounded_once": (NEAR_TIES.astype("f2"), save_npy(NEAR_TIES), {"dtype": "f16"}),
     "one_value": (B[:1, :1], save_npy(B[:1, :1]), {}),
 }
 
@@ -140,7 +141,7 @@ def daemon(start_shared_daemon, folder):
             "labelled": {"file": folder / "plain", "label": "one", "writable": True},
             "colons": f"{folder}/12:30 modèle.safetensors:é:w",
             "colon": f"{folder}/a:b c.npy",
-            "lengths": {"weights": lengths, "normalize": True},
+            "lengths": {"weights": lengths, "dtype": "f16", "normalize": True},
             "extremes": EXTREMES,
             "jumpy": {"file": folder / "plain", "epilogue": "x > 0 ? 1 / (x - x) : log(x) + exp(1e6 * x)"},
             "random": "random:512x67",
@@ -167,7 +168,7 @@ def test_each_form_gives_the_exact_weights(daemon, info, name):
 
 
 def test_version_ignores_format_layout_name_and_label(info):
-    for content in (B, BRAIN, LARGE):
+    for content in (B, WIDE, BRAIN, LARGE):
         assert len({info[name]["version"] for name, form in FORMS.items() if form[0] is content}) == 1
     assert {info[name]["version"] for name in ("labelled", "colons", "colon")} == {info["plain"]["version"]}
 
@@ -178,7 +179,7 @@ def test_version_changes_with_all_that_changes_a_result(info, folder):
 
 
 def test_narrowing_is_logged_and_shown(daemon, info):
-    assert 'matrix "f64": loaded 33x17 f16, narrowed from f64' in daemon.log
+    assert 'matrix "f64": loaded 33x17 f32, narrowed from f64' in daemon.log
     assert info["f64"]["narrowed_from"] == "f64"
     assert not info["plain"].get("narrowed_from")
 
@@ -241,7 +242,7 @@ def test_a_real_model_agrees_with_float64(start_daemon):
     tensors = ["embeddings.word_embeddings.weight", "encoder.layer.0.intermediate.dense.weight"]
     daemon = start_daemon({name: f"{path}:{name}" for name in tensors})
     with safe_open(path, "np") as file:
-        words, dense = (file.get_tensor(name).astype("f2") for name in tensors)
+        words, dense = (file.get_tensor(name) for name in tensors)
     a = np.concatenate([words[1000:1008], random_rows(9, words.shape[1])])
     for name, b in zip(tensors, (words, dense), strict=True):
-        assert_right(daemon.gemm(a, matrix=name), reference(a, b))
+        assert np.abs(daemon.gemm(a, matrix=name) - reference(a, b)).max() < 1e-5
