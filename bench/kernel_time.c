@@ -27,23 +27,23 @@ struct bench {
     struct gpu gpu;
     struct kernels kernels;
     struct planner planner;
-    cublasLtHandle_t library;
+    cublasLtHandle_t cublas;
     bool cold;
     uint64_t peer_workspace;
     struct error error;
 
-    struct trial trial;
+    struct tuner tuner;
     const struct method *method;
     uint64_t copies; /* of B */
     size_t b_bytes;
     int copy_count; /* in use at this height */
     uint32_t rows;
-    struct library_call *peer;
+    struct cublas_call *peer;
     int algorithm;
 };
 
 static struct product product_for(const struct bench *bench, int call) {
-    struct product product = trial_product(&bench->trial, bench->rows);
+    struct product product = tuner_product(&bench->tuner, bench->rows);
     product.b = bench->copies + (size_t)(call % bench->copy_count) * bench->b_bytes;
     return product;
 }
@@ -57,8 +57,8 @@ static cudaError_t run_plan(void *context, int call, cudaStream_t stream) {
 static cudaError_t run_peer(void *context, int call, cudaStream_t stream) {
     const struct bench *bench = context;
     struct product product = product_for(bench, call);
-    return library_run(bench->peer, bench->algorithm, product.a, product.b, product.finish.rows.first.c,
-                       bench->peer_workspace, stream);
+    return cublas_run(bench->peer, bench->algorithm, product.a, product.b, product.finish.rows.first.c,
+                      bench->peer_workspace, stream);
 }
 
 /* One contender's times, in ascending order. */
@@ -71,10 +71,10 @@ static float median_us(const struct times *times) {
     return times->us[(times->count - 1) / 2];
 }
 
-static bool time_once(struct bench *bench, trial_work *work, struct times *times) {
-    int calls = MAX(trial_long_run(&bench->trial, bench->rows), bench->copy_count);
+static bool time_once(struct bench *bench, tuner_work *work, struct times *times) {
+    int calls = MAX(tuner_long_run(&bench->tuner, bench->rows), bench->copy_count);
     float time_us = 0;
-    if (!trial_time(&bench->trial, work, bench, calls, 1, &time_us, &bench->error))
+    if (!tuner_time(&bench->tuner, work, bench, calls, 1, &time_us, &bench->error))
         return false;
     int place = times->count++;
     for (; place > 0 && times->us[place - 1] > time_us; place--)
@@ -84,7 +84,7 @@ static bool time_once(struct bench *bench, trial_work *work, struct times *times
 }
 
 struct outcome {
-    struct times ours, peers[LIBRARY_ALGORITHMS_MAX];
+    struct times ours, peers[LT_ALGORITHMS_MAX];
     int winner;         /* by its median */
     float peer_best_us; /* the best round of any */
 };
@@ -110,10 +110,10 @@ static bool race(struct bench *bench, struct outcome *outcome) {
 }
 
 static bool check_ours(struct bench *bench) {
-    const struct library_call *library = bench->method->library;
+    const struct cublas_call *cublas = bench->method->cublas;
     bool same = false;
-    return trial_check(&bench->trial, bench->method, library != NULL ? library->shape.rows : bench->rows,
-                       &same, &bench->error) &&
+    return tuner_check(&bench->tuner, bench->method, cublas != NULL ? cublas->shape.rows : bench->rows, &same,
+                       &bench->error) &&
            (same || error_set(&bench->error, STATUS_DEVICE_FAILED, "wrong bits at %u rows", bench->rows));
 }
 
@@ -122,13 +122,13 @@ static const char *truth(bool value) {
 }
 
 static bool measure(struct bench *bench, const char *separator) {
-    const struct panel *panel = &bench->trial.panel;
+    const struct padded_shape *shape = &bench->tuner.shape;
     bench->peer =
-        library_call_create(bench->library, (struct library_shape){.rows = bench->rows,
-                                                                   .columns = panel->columns,
-                                                                   .pitch = panel->pitch,
-                                                                   .dtype = panel->dtype,
-                                                                   .workspace_bytes = PEER_WORKSPACE_BYTES});
+        cublas_call_create(bench->cublas, (struct cublas_shape){.rows = bench->rows,
+                                                                .columns = shape->columns,
+                                                                .pitch = shape->pitch,
+                                                                .dtype = shape->dtype,
+                                                                .workspace_bytes = PEER_WORKSPACE_BYTES});
     if (bench->peer == NULL)
         return error_set(&bench->error, STATUS_BAD_REQUEST, "cuBLASLt offers nothing for %u rows",
                          bench->rows);
@@ -136,18 +136,18 @@ static bool measure(struct bench *bench, const char *separator) {
     bool same_bits = false;
     bool timed =
         check_ours(bench) && race(bench, &outcome) &&
-        trial_check(&bench->trial, &(struct method){.library = bench->peer, .algorithm = outcome.winner},
+        tuner_check(&bench->tuner, &(struct method){.cublas = bench->peer, .algorithm = outcome.winner},
                     bench->rows, &same_bits, &bench->error);
-    library_call_free(bench->peer);
+    cublas_call_free(bench->peer);
 
     char name[METHOD_NAME_BYTES];
     if (timed)
         printf("%s{\"n\":%u,\"k\":%u,\"m\":%u,\"cold\":%s,\"ours_us\":%.2f,\"cublaslt_us\":%.2f,"
                "\"ours_best_us\":%.2f,\"cublaslt_best_us\":%.2f,\"cublaslt_has_our_bits\":%s,"
                "\"is_one_pass\":%s,\"kernel\":\"%s\"}",
-               separator, panel->columns, panel->pitch, bench->rows, truth(bench->cold),
+               separator, shape->columns, shape->pitch, bench->rows, truth(bench->cold),
                median_us(&outcome.ours), median_us(&outcome.peers[outcome.winner]), outcome.ours.us[0],
-               outcome.peer_best_us, truth(same_bits), truth(bench->rows <= sizing_rows_max(*panel)),
+               outcome.peer_best_us, truth(same_bits), truth(bench->rows <= sizing_rows_max(*shape)),
                method_name(bench->method, name));
     return timed;
 }
@@ -155,7 +155,7 @@ static bool measure(struct bench *bench, const char *separator) {
 /* Enough copies of B to turn the cache over several times. An A that overflows the cache does part of that.
  */
 static int copies_for(const struct bench *bench, uint32_t rows) {
-    size_t a_bytes = 2ULL * rows * bench->trial.panel.pitch;
+    size_t a_bytes = 2ULL * rows * bench->tuner.shape.pitch;
     return bench->cold ? (int)(COLD_BYTES / (bench->b_bytes + (a_bytes > COLD_BYTES / 4 ? a_bytes : 0)) + 1)
                        : 1;
 }
@@ -164,16 +164,16 @@ static int copies_for(const struct bench *bench, uint32_t rows) {
  * quicker. */
 static bool measure_height(struct bench *bench, const struct plan *plan, uint32_t rows,
                            const char *separator) {
-    struct panel panel = bench->trial.panel;
+    struct padded_shape shape = bench->tuner.shape;
     struct plan *unsliced = NULL;
-    if (rows > sizing_rows_max(panel) &&
-        !planner_get_unsliced(&bench->planner, panel, rows, &unsliced, &bench->error))
+    if (rows > sizing_rows_max(shape) &&
+        !planner_get_unsliced(&bench->planner, shape, rows, &unsliced, &bench->error))
         return false;
     plan = unsliced != NULL ? unsliced : plan;
     bench->rows = rows;
     bench->copy_count = copies_for(bench, rows);
     bench->method =
-        sizing_is_direct(rows, 2ULL * panel.columns) ? plan_own(plan, rows) : plan_fastest(plan, rows);
+        sizing_is_direct(rows, 2ULL * shape.columns) ? plan_own(plan, rows) : plan_fastest(plan, rows);
     bool measured = measure(bench, separator);
     planner_put(&bench->planner, unsliced);
     return measured;
@@ -183,32 +183,32 @@ static bool measure_shape(struct bench *bench, uint32_t n, uint32_t k, const uin
                           size_t count) {
     static const char *separator = "[\n";
     struct error *error = &bench->error;
-    struct panel panel = panel_of(&bench->gpu, n, k, DTYPE_F16);
-    if (panel.columns != n || panel.pitch != k)
-        return error_set(error, STATUS_BAD_REQUEST, "%ux%u is not one unpadded panel", n, k);
+    struct padded_shape shape = plan_shape(&bench->gpu, n, k, DTYPE_F16);
+    if (shape.columns != n || shape.pitch != k)
+        return error_set(error, STATUS_BAD_REQUEST, "%ux%u is not one unpadded shape", n, k);
     uint32_t tallest = 0;
     for (size_t i = 0; i < count; i++)
         tallest = MAX(tallest, heights[i]);
     bench->b_bytes = 2ULL * n * k;
 
     struct plan *plan = NULL;
-    if (!planner_get(&bench->planner, panel, &plan, error) ||
-        !trial_open(&bench->trial, &bench->gpu, &bench->kernels, panel, round_up(tallest, 8) + PADDING_ROWS,
+    if (!planner_get(&bench->planner, shape, &plan, error) ||
+        !tuner_open(&bench->tuner, &bench->gpu, &bench->kernels, shape, round_up(tallest, 8) + PADDING_ROWS,
                     error))
         return false;
-    bench->trial.rests = true;
-    bench->trial.workspace = bench->peer_workspace;
+    bench->tuner.rests = true;
+    bench->tuner.workspace = bench->peer_workspace;
     size_t copies_bytes = (size_t)copies_for(bench, 1) * bench->b_bytes;
     bool fine = gpu_allocate(&bench->gpu, copies_bytes, 0, &bench->copies, error);
     for (size_t at = 0; at < copies_bytes && fine; at += bench->b_bytes)
-        fine = gpu_check(cudaMemcpyAsync(gpu_pointer(bench->copies + at), gpu_pointer(bench->trial.b),
+        fine = gpu_check(cudaMemcpyAsync(gpu_pointer(bench->copies + at), gpu_pointer(bench->tuner.b),
                                          bench->b_bytes, cudaMemcpyDefault, bench->gpu.loader_stream),
                          "copying B", error);
     for (size_t i = 0; i < count && fine; i++, separator = ",\n")
         fine = measure_height(bench, plan, heights[i], separator);
     if (fine) {
         gpu_free(&bench->gpu, bench->copies, copies_bytes);
-        trial_close(&bench->trial);
+        tuner_close(&bench->tuner);
         planner_put(&bench->planner, plan);
     }
     return fine;
@@ -262,7 +262,7 @@ int main(int argc, char **argv) {
     bool fine = gpu_open(&bench.gpu, &config, &info, &bench.error) &&
                 kernels_load(&bench.kernels, &bench.gpu, &info, &bench.error) &&
                 gpu_allocate(&bench.gpu, PEER_WORKSPACE_BYTES, 0, &bench.peer_workspace, &bench.error) &&
-                (cublasLtCreate(&bench.library) == CUBLAS_STATUS_SUCCESS ||
+                (cublasLtCreate(&bench.cublas) == CUBLAS_STATUS_SUCCESS ||
                  error_set(&bench.error, STATUS_UNAVAILABLE, "cuBLASLt did not start"));
     for (size_t i = 0; i < side_count && fine; i += 2)
         fine = measure_shape(&bench, sides[i], sides[i + 1], heights, height_count);

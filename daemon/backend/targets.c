@@ -75,7 +75,7 @@ static int word_bytes(const char *word) {
 }
 
 /* Notes the last target that gave each answer. A malformed one is an error, whatever the others say. */
-static bool ask_targets(const char *targets, unsigned device, const char *witnesses[], struct error *why) {
+static bool ask_targets(const char *targets, unsigned device, const char *deciders[], struct error *why) {
     const char *word = targets + strspn(targets, separators);
     while (*word) {
         const char *end = word + strcspn(word, separators);
@@ -85,7 +85,7 @@ static bool ask_targets(const char *targets, unsigned device, const char *witnes
                              "a target must be sm_ or compute_, a number from %d up, and an optional a or f "
                              "(like sm_90a), got \"%.*s\"",
                              NUMBER_MIN, word_bytes(word), word);
-        witnesses[runs_on(&target, device)] = word;
+        deciders[runs_on(&target, device)] = word;
         word = end + strspn(end, separators);
     }
     return true;
@@ -99,11 +99,11 @@ enum targets_verdict targets_judge(const char *device, const char *targets, stru
                   QUOTED_BYTES_MAX, device);
         return TARGETS_ERROR;
     }
-    const char *witnesses[ANSWER_UNDECIDABLE + 1] = {0};
-    if (!ask_targets(targets, parsed.number, witnesses, why))
+    const char *deciders[ANSWER_UNDECIDABLE + 1] = {0};
+    if (!ask_targets(targets, parsed.number, deciders, why))
         return TARGETS_ERROR;
 
-    const char *yes = witnesses[ANSWER_YES], *undecidable = witnesses[ANSWER_UNDECIDABLE];
+    const char *yes = deciders[ANSWER_YES], *undecidable = deciders[ANSWER_UNDECIDABLE];
     if (yes) {
         error_set(why, STATUS_OK, "%s is supported by the target %.*s", device, word_bytes(yes), yes);
         return TARGETS_SUPPORTED;
@@ -118,6 +118,6 @@ enum targets_verdict targets_judge(const char *device, const char *targets, stru
     error_set(why, STATUS_BAD_REQUEST,
               "%s is not supported by the built targets (%.*s); rebuild with %s in MATMULD_CUDA_TARGETS "
               "(the kernels need sm_80 or later), or use --backend cpu",
-              device, QUOTED_BYTES_MAX, witnesses[ANSWER_NO] ? targets : "none", device);
+              device, QUOTED_BYTES_MAX, deciders[ANSWER_NO] ? targets : "none", device);
     return TARGETS_UNSUPPORTED;
 }

@@ -74,7 +74,7 @@ MISTAKES = [
     (entry(file="w", normalise=True), 'unknown key "normalise"; the nearest is "normalize"'),
     (entry(), 'exactly one of "file" and "random"'),
     (entry(file="w", layout="NK"), "layout must be nk or kn"),
-    (entry(file="w", dtype="f64"), "must be f16, bf16 or f32"),
+    (entry(file="w", dtype="f64"), "must be f32, f16 or bf16"),
     (entry(file="w", writable="yes"), "writable must be true or false, not text"),
     (entry(file="w", label="l" * 128), "at most 127 bytes"),
     (entry(file="w", epilogue="x", epilogue_ir="e.ll"), "keep one"),

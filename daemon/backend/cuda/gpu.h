@@ -39,7 +39,9 @@ struct gpu {
     void (*note)(const char *line);
 
     atomic_uint_least64_t memory_bytes;
-    atomic_bool loader_busy; /* many driver calls wait for running kernels, so the resident one must leave */
+    /* Threads in a blocking operation. Many driver calls wait for running kernels, so the resident one
+     * leaves. */
+    atomic_uint loader_busy;
 };
 
 MUST_CHECK bool gpu_open(struct gpu *gpu, const struct backend_config *config, struct backend_info *info,

@@ -38,16 +38,16 @@ static uint32_t stages_for(const struct kernel *kernel, const struct tiling *til
 size_t method_candidates(const struct gpu *gpu, const struct kernels *kernels, uint32_t rows,
                          uint32_t columns, struct method methods[METHODS_MAX]) {
     size_t count = 0;
-    methods[count++] = (struct method){.cut.family = FAMILY_TILE};
+    methods[count++] = (struct method){.layout.family = FAMILY_TILE};
     for (enum family family = FAMILY_WARPGROUP; family > FAMILY_TILE; family--) {
-        struct cut cuts[TILING_CUTS_MAX];
-        size_t most = count > 1 ? 1 : TILING_CUTS_MAX; /* few-rows rarely beats wgmma */
-        size_t offered = tiling_cuts(family, rows, columns, sms_of(gpu), cuts);
+        struct block_layout layouts[TILING_LAYOUTS_MAX];
+        size_t most = count > 1 ? 1 : TILING_LAYOUTS_MAX; /* few-rows rarely beats wgmma */
+        size_t offered = tiling_layouts(family, rows, columns, sms_of(gpu), layouts);
         for (size_t i = 0; i < MIN(offered, most); i++) {
-            struct tiling tiling = tiling_of(cuts[i], rows, columns, sms_of(gpu), kernels->is_linked);
+            struct tiling tiling = tiling_of(layouts[i], rows, columns, sms_of(gpu), kernels->is_linked);
             const struct kernel *kernel = kernel_for(kernels, &tiling);
             if (kernel->handle != NULL && stages_for(kernel, &tiling, false) >= STAGES_MIN)
-                methods[count++] = (struct method){.cut = cuts[i]};
+                methods[count++] = (struct method){.layout = layouts[i]};
         }
     }
     return count;
@@ -65,11 +65,11 @@ static cudaError_t map_tensor(const struct gpu *gpu, struct tensor_map *map, uin
         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-static cudaError_t launch_fed(const struct gpu *gpu, struct cut cut, const struct product *product,
-                              struct launch launch, cudaStream_t stream) {
+static cudaError_t launch_fed(const struct gpu *gpu, struct block_layout layout,
+                              const struct product *product, struct launch launch, cudaStream_t stream) {
     const struct finish_params *finish = &product->finish;
     struct tiling tiling =
-        tiling_of(cut, finish->rows.count, finish->columns, sms_of(gpu), product->kernels->is_linked);
+        tiling_of(layout, finish->rows.count, finish->columns, sms_of(gpu), product->kernels->is_linked);
     const struct kernel *kernel = kernel_for(product->kernels, &tiling);
     struct fed_params params = {
         .readers = tiling.readers,
@@ -98,13 +98,13 @@ static cudaError_t launch_fed(const struct gpu *gpu, struct cut cut, const struc
 cudaError_t method_launch(const struct gpu *gpu, const struct method *method, const struct product *product,
                           cudaStream_t stream) {
     const struct finish_params *finish = &product->finish;
-    if (method->library != NULL)
-        return library_run(method->library, method->algorithm, product->a, product->b,
-                           finish->rows.first.c + 2ULL * finish->first_column, product->workspace, stream);
+    if (method->cublas != NULL)
+        return cublas_run(method->cublas, method->algorithm, product->a, product->b,
+                          finish->rows.first.c + 2ULL * finish->first_column, product->workspace, stream);
 
     struct launch launch = {.early = product->follows_gather && gpu->properties.major >= 9};
-    if (method->cut.family != FAMILY_TILE)
-        return launch_fed(gpu, method->cut, product, launch, stream);
+    if (method->layout.family != FAMILY_TILE)
+        return launch_fed(gpu, method->layout, product, launch, stream);
     struct tile_params params = {
         .finish = *finish, .a = product->a, .b = product->b, .pitch = product->pitch};
     launch.blocks_x = divide_up(finish->columns, TILE_SIDE);
@@ -115,14 +115,14 @@ cudaError_t method_launch(const struct gpu *gpu, const struct method *method, co
 }
 
 const char *method_name(const struct method *method, char name[METHOD_NAME_BYTES]) {
-    if (method->library != NULL)
+    if (method->cublas != NULL)
         (void)snprintf(name, METHOD_NAME_BYTES, "cuBLASLt #%d for %u rows", method->algorithm,
-                       method->library->shape.rows);
-    else if (method->cut.family == FAMILY_TILE)
+                       method->cublas->shape.rows);
+    else if (method->layout.family == FAMILY_TILE)
         (void)snprintf(name, METHOD_NAME_BYTES, "tile");
     else
         (void)snprintf(name, METHOD_NAME_BYTES, "%s on 1/%u of the rows and %u columns",
-                       method->cut.family == FAMILY_FEW_ROWS ? "few_rows" : "warpgroup",
-                       method->cut.row_blocks, method->cut.block_columns);
+                       method->layout.family == FAMILY_FEW_ROWS ? "few_rows" : "warpgroup",
+                       method->layout.row_blocks, method->layout.block_columns);
     return name;
 }

@@ -3,15 +3,15 @@
 #ifndef DAEMON_BACKEND_CUDA_METHOD_H
 #define DAEMON_BACKEND_CUDA_METHOD_H
 
+#include "daemon/backend/cuda/cublas.h"
 #include "daemon/backend/cuda/kernels.h"
-#include "daemon/backend/cuda/library.h"
 #include "daemon/backend/cuda/tiling.h"
 #include "kernels/cuda/params.h"
 
-/* cuBLASLt if `library` is set, else one of our kernels. All zeros is the tile kernel. */
+/* cuBLASLt if `cublas` is set, else one of our kernels. All zeros is the tile kernel. */
 struct method {
-    struct cut cut;
-    const struct library_call *library;
+    struct block_layout layout;
+    const struct cublas_call *cublas;
     int algorithm;
 };
 
@@ -28,7 +28,7 @@ struct product {
     bool follows_gather;
 };
 
-enum { METHODS_MAX = 1 + 2 * TILING_CUTS_MAX, METHOD_NAME_BYTES = 64 };
+enum { METHODS_MAX = 1 + 2 * TILING_LAYOUTS_MAX, METHOD_NAME_BYTES = 64 };
 
 /* Lists those of our own that are worth timing for this many rows and columns, the tile kernel first. */
 size_t method_candidates(const struct gpu *gpu, const struct kernels *kernels, uint32_t rows,

@@ -21,12 +21,12 @@ static struct cuda_backend *cuda_of(const struct backend *backend) {
 static struct cuda_backend *take_device(struct backend *backend) {
     struct cuda_backend *cuda = cuda_of(backend);
     gpu_enter(&cuda->gpu);
-    atomic_store(&cuda->gpu.loader_busy, true);
+    atomic_fetch_add(&cuda->gpu.loader_busy, 1);
     return cuda;
 }
 
 static bool return_device(struct backend *backend, bool outcome) {
-    atomic_store(&cuda_of(backend)->gpu.loader_busy, false);
+    atomic_fetch_sub(&cuda_of(backend)->gpu.loader_busy, 1);
     return outcome;
 }
 
@@ -43,7 +43,7 @@ static bool matrix_upload(struct backend *backend, struct backend_matrix *matrix
 
 static bool matrix_plan(struct backend *backend, struct backend_matrix *matrix, struct error *error) {
     return return_device(backend,
-                         planner_get(&take_device(backend)->planner, matrix->panel, &matrix->plan, error));
+                         planner_get(&take_device(backend)->planner, matrix->shape, &matrix->plan, error));
 }
 
 static void matrix_destroy(struct backend *backend, struct backend_matrix *matrix) {

@@ -18,7 +18,7 @@ enum { GATHER_BLOCKS = 256 }; /* enough to fill the link */
 _Static_assert(OUTPUT_LOGSUMEXP - OUTPUT_SUM == REDUCE_LOGSUMEXP - REDUCE_SUM, "reductions are in one order");
 _Static_assert((int)TOP_K_MAX <= SELECT_THREADS, "select_rows has a thread for each of the k");
 
-bool pass_open(struct pass *pass, struct gpu *gpu, struct error *error) {
+bool pass_open(struct device_pass *pass, struct gpu *gpu, struct error *error) {
     pass->gpu = gpu;
     if (!gpu_allocate(gpu, MEMORY_BYTES, 0, &pass->a, error))
         return false;
@@ -32,7 +32,7 @@ bool pass_open(struct pass *pass, struct gpu *gpu, struct error *error) {
                      error);
 }
 
-void pass_close(struct pass *pass) {
+void pass_close(struct device_pass *pass) {
     if (pass->arrived != NULL)
         (void)cudaEventDestroy(pass->arrived);
     if (pass->selected != NULL)
@@ -64,7 +64,7 @@ static struct row_map map_of(const struct segment *segment, const struct backend
                             .count = segment->rows};
 }
 
-void pass_describe(struct pass *pass, const struct slice *slice) {
+void pass_describe(struct device_pass *pass, const struct slice *slice) {
     pass->rows = map_of(slice->segments, slice->matrix);
     pass->has_f32 = pass->rows.first.a_is_f32;
     pass->common_output = slice->dense_rows == slice->rows ? pass->rows.first.output : OUTPUT_NONE;
@@ -90,14 +90,14 @@ void pass_describe(struct pass *pass, const struct slice *slice) {
 
 /* The copy engine fills the link better, but starts later, and can neither round, pad nor clear thresholds.
  */
-bool pass_prefers_copies(const struct pass *pass, const struct slice *slice, bool alone) {
+bool pass_prefers_copies(const struct device_pass *pass, const struct slice *slice, bool alone) {
     const struct backend_matrix *matrix = slice->matrix;
-    return !pass->has_f32 && !matrix->normalize && matrix->k == matrix->panel.pitch &&
+    return !pass->has_f32 && !matrix->normalize && matrix->k == matrix->shape.pitch &&
            slice->dense_rows == slice->rows && slice->segment_count <= PASS_COPIES_MAX &&
            2ULL * slice->rows * matrix->k > (alone ? IDLE_GATHER_BYTES : BUSY_GATHER_BYTES);
 }
 
-cudaError_t pass_copy(const struct pass *pass, const struct slice *slice, cudaStream_t stream) {
+cudaError_t pass_copy(const struct device_pass *pass, const struct slice *slice, cudaStream_t stream) {
     uint64_t to = pass->a;
     cudaError_t result = cudaSuccess;
     for (uint32_t i = 0; i < slice->segment_count && result == cudaSuccess; i++) {
@@ -109,7 +109,7 @@ cudaError_t pass_copy(const struct pass *pass, const struct slice *slice, cudaSt
     return result;
 }
 
-cudaError_t pass_gather(const struct pass *pass, const struct slice *slice, cudaStream_t stream) {
+cudaError_t pass_gather(const struct device_pass *pass, const struct slice *slice, cudaStream_t stream) {
     const struct backend_matrix *matrix = slice->matrix;
     struct gather_params params = {.rows = pass->rows,
                                    .a = pass->a,
@@ -117,8 +117,8 @@ cudaError_t pass_gather(const struct pass *pass, const struct slice *slice, cuda
                                    .thresholds = pass->thresholds,
                                    .overflowed = (uintptr_t)pass->notes->overflowed,
                                    .k = matrix->k,
-                                   .pitch = matrix->panel.pitch,
-                                   .bf16 = matrix->panel.dtype == DTYPE_BF16,
+                                   .pitch = matrix->shape.pitch,
+                                   .bf16 = matrix->shape.dtype == DTYPE_BF16,
                                    .normalize = matrix->normalize};
     if (params.rows.table != 0)
         params.rows.table = (uintptr_t)pass->notes->table;
@@ -128,7 +128,7 @@ cudaError_t pass_gather(const struct pass *pass, const struct slice *slice, cuda
     return kernel_launch(&matrix->kernels.table[KERNEL_GATHER], launch, &params, stream);
 }
 
-void pass_conclude(struct pass *pass, const struct slice *slice) {
+void pass_conclude(struct device_pass *pass, const struct slice *slice) {
     if (!pass->has_f32)
         return;
     const uint8_t *flags = pass->notes->overflowed;

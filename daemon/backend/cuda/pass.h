@@ -13,7 +13,7 @@ struct pass_notes {
     uint8_t overflowed[BACKEND_PASS_ROWS];
 };
 
-struct pass {
+struct device_pass {
     struct gpu *gpu;
     uint64_t a, state, table, thresholds; /* one allocation, starting at `a` */
     struct pass_notes *notes;
@@ -24,17 +24,19 @@ struct pass {
     bool has_f32;
 };
 
-MUST_CHECK bool pass_open(struct pass *pass, struct gpu *gpu, struct error *error);
-void pass_close(struct pass *pass);
+MUST_CHECK bool pass_open(struct device_pass *pass, struct gpu *gpu, struct error *error);
+void pass_close(struct device_pass *pass);
 
 /* With a pass's first slice: describe it, then bring its rows in by one of the two ways. */
-void pass_describe(struct pass *pass, const struct slice *slice);
-bool pass_prefers_copies(const struct pass *pass, const struct slice *slice, bool alone);
-MUST_CHECK cudaError_t pass_copy(const struct pass *pass, const struct slice *slice, cudaStream_t stream);
-MUST_CHECK cudaError_t pass_gather(const struct pass *pass, const struct slice *slice, cudaStream_t stream);
+void pass_describe(struct device_pass *pass, const struct slice *slice);
+bool pass_prefers_copies(const struct device_pass *pass, const struct slice *slice, bool alone);
+MUST_CHECK cudaError_t pass_copy(const struct device_pass *pass, const struct slice *slice,
+                                 cudaStream_t stream);
+MUST_CHECK cudaError_t pass_gather(const struct device_pass *pass, const struct slice *slice,
+                                   cudaStream_t stream);
 
 /* When its last slice is complete: marks the segments that overflowed. */
-void pass_conclude(struct pass *pass, const struct slice *slice);
+void pass_conclude(struct device_pass *pass, const struct slice *slice);
 
 static inline bool slice_is_last(const struct slice *slice) {
     return slice->first_column + slice->columns == slice->matrix->n;

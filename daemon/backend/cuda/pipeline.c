@@ -14,7 +14,7 @@ bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, bool may_spin, st
     for (size_t i = 0; i < BACKEND_PASSES && opened; i++)
         opened = pass_open(&pipeline->passes[i], gpu, error);
     for (size_t i = 0; i < BACKEND_IN_FLIGHT && opened; i++)
-        opened = runway_open(&pipeline->flights[i].runway, gpu, error);
+        opened = launcher_open(&pipeline->submitted[i].launcher, gpu, error);
     return opened;
 }
 
@@ -23,7 +23,7 @@ void pipeline_close(struct pipeline *pipeline) {
     for (size_t i = 0; i < BACKEND_PASSES; i++)
         pass_close(&pipeline->passes[i]);
     for (size_t i = 0; i < BACKEND_IN_FLIGHT; i++)
-        runway_close(&pipeline->flights[i].runway);
+        launcher_close(&pipeline->submitted[i].launcher);
 }
 
 uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matrix *matrix,
@@ -31,8 +31,8 @@ uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matr
     enum traffic traffic =
         pipeline->now_ns - pipeline->crowded_ns > SOLITUDE_MS * 1000000ULL ? TRAFFIC_SOLITARY : TRAFFIC_MIXED;
     if (pipeline->in_flight > 0) {
-        const struct flight *newest =
-            &pipeline->flights[(pipeline->oldest + pipeline->in_flight - 1) % BACKEND_IN_FLIGHT];
+        const struct submitted_slice *newest =
+            &pipeline->submitted[(pipeline->oldest + pipeline->in_flight - 1) % BACKEND_IN_FLIGHT];
         if (newest->is_resident || (waiting_rows < COMPANY_ROWS && newest->slice.matrix == matrix))
             return 0;
         if (newest->slice.segment_count >= COMPANY_ROWS)
@@ -44,67 +44,68 @@ uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matr
     return sizing_rows(matrix, waiting_rows, traffic);
 }
 
-static void launch(struct pipeline *pipeline, struct flight *flight, bool alone) {
-    pipeline->failure =
-        runway_launch(&flight->runway, &pipeline->passes[flight->slice.pass], &flight->slice, alone);
+static void launch(struct pipeline *pipeline, struct submitted_slice *submitted, bool alone) {
+    pipeline->failure = launcher_run(&submitted->launcher, &pipeline->passes[submitted->slice.pass],
+                                     &submitted->slice, alone);
 }
 
 void pipeline_submit(struct pipeline *pipeline, const struct slice *slice) {
     bool alone = pipeline->in_flight == 0;
     if (alone)
         pipeline->oldest = 0; /* a lone caller keeps to one stream, whose state stays in the caches */
-    struct flight *flight =
-        &pipeline->flights[(pipeline->oldest + pipeline->in_flight++) % BACKEND_IN_FLIGHT];
+    struct submitted_slice *submitted =
+        &pipeline->submitted[(pipeline->oldest + pipeline->in_flight++) % BACKEND_IN_FLIGHT];
     if (pipeline->failure != cudaSuccess)
         return;
     gpu_enter(pipeline->gpu);
-    flight->is_resident = resident_offer(&pipeline->resident, slice, alone);
-    flight->slice = *slice;
-    flight->check_ns = 0;
+    submitted->is_resident = resident_offer(&pipeline->resident, slice, alone);
+    submitted->slice = *slice;
+    submitted->check_ns = 0;
     if (!slice->probe && (slice->segment_count > 1 || slice->rows < COMPANY_ROWS))
         pipeline->crowded_ns = pipeline->now_ns;
-    if (!flight->is_resident)
-        launch(pipeline, flight, alone);
+    if (!submitted->is_resident)
+        launch(pipeline, submitted, alone);
 }
 
-static void check_overdue(struct pipeline *pipeline, struct flight *flight) {
-    cudaError_t result =
-        flight->is_resident ? resident_check(&pipeline->resident) : cudaStreamQuery(flight->runway.stream);
-    if (result == cudaSuccess && flight->is_resident) {
-        flight->is_resident = false;
-        launch(pipeline, flight, false);
+static void check_overdue(struct pipeline *pipeline, struct submitted_slice *submitted) {
+    cudaError_t result = submitted->is_resident ? resident_check(&pipeline->resident)
+                                                : cudaStreamQuery(submitted->launcher.stream);
+    if (result == cudaSuccess && submitted->is_resident) {
+        submitted->is_resident = false;
+        launch(pipeline, submitted, false);
     } else if (result != cudaErrorNotReady) {
         pipeline->failure = result;
     }
 }
 
-static bool has_landed(struct pipeline *pipeline, struct flight *flight, uint64_t now_ns) {
-    if (flight->is_resident ? resident_answered(&pipeline->resident) : runway_is_done(&flight->runway))
+static bool is_complete(struct pipeline *pipeline, struct submitted_slice *submitted, uint64_t now_ns) {
+    if (submitted->is_resident ? resident_answered(&pipeline->resident)
+                               : launcher_is_done(&submitted->launcher))
         return true;
-    if (now_ns >= flight->check_ns) {
-        if (flight->check_ns != 0)
-            check_overdue(pipeline, flight);
-        flight->check_ns = now_ns + CHECK_AFTER_US * 1000ULL;
+    if (now_ns >= submitted->check_ns) {
+        if (submitted->check_ns != 0)
+            check_overdue(pipeline, submitted);
+        submitted->check_ns = now_ns + CHECK_AFTER_US * 1000ULL;
     }
     return false;
 }
 
 int pipeline_poll(struct pipeline *pipeline, uint64_t now_ns, struct error *error) {
-    int landed = 0;
+    int completed = 0;
     pipeline->now_ns = now_ns;
     resident_tend(&pipeline->resident, now_ns);
     while (pipeline->in_flight > 0 && pipeline->failure == cudaSuccess) {
-        struct flight *flight = &pipeline->flights[pipeline->oldest];
-        if (!has_landed(pipeline, flight, now_ns))
+        struct submitted_slice *submitted = &pipeline->submitted[pipeline->oldest];
+        if (!is_complete(pipeline, submitted, now_ns))
             break;
-        if (!flight->is_resident && slice_is_last(&flight->slice))
-            pass_conclude(&pipeline->passes[flight->slice.pass], &flight->slice);
+        if (!submitted->is_resident && slice_is_last(&submitted->slice))
+            pass_conclude(&pipeline->passes[submitted->slice.pass], &submitted->slice);
         pipeline->oldest = (pipeline->oldest + 1) % BACKEND_IN_FLIGHT;
         pipeline->in_flight--;
-        landed++;
+        completed++;
     }
     if (gpu_check(pipeline->failure, "running a batch", error))
-        return landed;
+        return completed;
     error->status = STATUS_DEVICE_FAILED;
     return -1;
 }

@@ -3,11 +3,11 @@
 #ifndef DAEMON_BACKEND_CUDA_PIPELINE_H
 #define DAEMON_BACKEND_CUDA_PIPELINE_H
 
+#include "daemon/backend/cuda/launcher.h"
 #include "daemon/backend/cuda/resident.h"
-#include "daemon/backend/cuda/runway.h"
 
-struct flight {
-    struct runway runway;
+struct submitted_slice {
+    struct launcher launcher;
     struct slice slice;
     bool is_resident;
     uint64_t check_ns; /* when to ask the driver why it is not complete; 0 until first polled */
@@ -16,8 +16,8 @@ struct flight {
 struct pipeline {
     struct gpu *gpu;
     struct resident resident;
-    struct pass passes[BACKEND_PASSES];
-    struct flight flights[BACKEND_IN_FLIGHT];
+    struct device_pass passes[BACKEND_PASSES];
+    struct submitted_slice submitted[BACKEND_IN_FLIGHT];
     uint32_t oldest, in_flight;
     uint64_t now_ns, crowded_ns;
     cudaError_t failure;

@@ -8,10 +8,10 @@
 #include "proto/clock.h"
 
 enum {
-    PLAN_TIME_MS = 900,          /* no trial starts after this, which keeps a plan under a second */
-    PANEL_BYTES_MAX = 256 << 20, /* a matrix beyond either of these is tall */
-    PANEL_COLUMNS_MAX = 1 << 16,
-    TINY_VALUES = 1 << 18, /* a smaller panel takes about as long as a launch, whoever multiplies it, */
+    PLAN_TIME_MS = 900,            /* no timing starts after this, which keeps a plan under a second */
+    PLANNED_BYTES_MAX = 256 << 20, /* a matrix beyond either of these is tall */
+    PLANNED_COLUMNS_MAX = 1 << 16,
+    TINY_VALUES = 1 << 18, /* a smaller shape takes about as long as a launch, whoever multiplies it, */
     TINY_STRIDE = 6,       /* so only a few heights are tried, and only with our own kernels */
     UNSLICED_STEPS = 3,
 };
@@ -29,11 +29,11 @@ struct timed_method {
 struct step {
     uint32_t rows;
     struct timed_method own, fastest;
-    struct library_call *call;
+    struct cublas_call *call;
 };
 
 struct plan {
-    struct panel panel;
+    struct padded_shape shape;
     bool is_unsliced; /* made for a benchmark, and so with no deadline */
     unsigned references;
     struct plan *next;
@@ -43,20 +43,20 @@ struct plan {
 
 struct planning {
     struct plan *plan;
-    struct trial trial;
+    struct tuner tuner;
     uint64_t deadline_ns;
     const struct method *method; /* being timed */
     uint32_t rows;
 };
 
-struct panel panel_of(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype dtype) {
-    struct panel panel = {
+struct padded_shape plan_shape(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype dtype) {
+    struct padded_shape shape = {
         .columns = round_up(n, COLUMN_ALIGNMENT), .pitch = round_up(k, ATOM_K), .dtype = dtype};
-    uint32_t most = MIN(PANEL_BYTES_MAX / (2 * panel.pitch), PANEL_COLUMNS_MAX);
+    uint32_t most = MIN(PLANNED_BYTES_MAX / (2 * shape.pitch), PLANNED_COLUMNS_MAX);
     uint32_t wave = 128 * (uint32_t)gpu->properties.multiProcessorCount;
-    if (panel.columns > most)
-        panel.columns = most - most % (most >= wave ? wave : COLUMN_ALIGNMENT);
-    return panel;
+    if (shape.columns > most)
+        shape.columns = most - most % (most >= wave ? wave : COLUMN_ALIGNMENT);
+    return shape;
 }
 
 static uint32_t height_after(uint32_t rows) {
@@ -66,18 +66,18 @@ static uint32_t height_after(uint32_t rows) {
 static cudaError_t run_candidate(void *context, int call, cudaStream_t stream) {
     (void)call;
     const struct planning *planning = context;
-    struct product product = trial_product(&planning->trial, planning->rows);
-    return method_launch(planning->trial.gpu, planning->method, &product, stream);
+    struct product product = tuner_product(&planning->tuner, planning->rows);
+    return method_launch(planning->tuner.gpu, planning->method, &product, stream);
 }
 
 static bool time_candidate(struct planning *planning, float *time_us, struct error *error) {
-    struct trial *trial = &planning->trial;
-    if (trial->rests)
-        return trial_time(trial, run_candidate, planning, trial_long_run(trial, planning->rows), 3, time_us,
+    struct tuner *tuner = &planning->tuner;
+    if (tuner->rests)
+        return tuner_time(tuner, run_candidate, planning, tuner_long_run(tuner, planning->rows), 3, time_us,
                           error);
     bool is_brief =
-        (uint64_t)MAX(planning->rows, 256) * trial->panel.columns * trial->panel.pitch <= 1ULL << 33;
-    return trial_time(trial, run_candidate, planning, is_brief ? 8 : 2, 2, time_us, error);
+        (uint64_t)MAX(planning->rows, 256) * tuner->shape.columns * tuner->shape.pitch <= 1ULL << 33;
+    return tuner_time(tuner, run_candidate, planning, is_brief ? 8 : 2, 2, time_us, error);
 }
 
 /* Replaces `best` if the method has the reference's bits and is faster. One that cannot run is passed over.
@@ -90,19 +90,19 @@ static bool consider(struct planning *planning, const struct method *method, uin
     float time_us = INFINITY;
     planning->method = method;
     planning->rows = rows;
-    const struct panel *panel = &planning->plan->panel;
-    if (!trial_check(&planning->trial, method, rows, &same, error) ||
+    const struct padded_shape *shape = &planning->plan->shape;
+    if (!tuner_check(&planning->tuner, method, rows, &same, error) ||
         (same && !time_candidate(planning, &time_us, error))) {
-        gpu_note(planning->trial.gpu, "%s", error->message);
+        gpu_note(planning->tuner.gpu, "%s", error->message);
         return error->status != STATUS_DEVICE_FAILED;
     }
 
     char name[METHOD_NAME_BYTES];
     if (same)
-        gpu_note(planning->trial.gpu, "plan %ux%u, %u rows: %s takes %.2f us", panel->columns, panel->pitch,
+        gpu_note(planning->tuner.gpu, "plan %ux%u, %u rows: %s takes %.2f us", shape->columns, shape->pitch,
                  rows, method_name(method, name), time_us);
     else
-        gpu_note(planning->trial.gpu, "plan %ux%u, %u rows: %s is not admitted", panel->columns, panel->pitch,
+        gpu_note(planning->tuner.gpu, "plan %ux%u, %u rows: %s is not admitted", shape->columns, shape->pitch,
                  rows, method_name(method, name));
     if (time_us < best->time_us)
         *best = (struct timed_method){*method, time_us};
@@ -110,9 +110,9 @@ static bool consider(struct planning *planning, const struct method *method, uin
 }
 
 static bool try_own(struct planning *planning, struct step *step, struct error *error) {
-    const struct trial *trial = &planning->trial;
+    const struct tuner *tuner = &planning->tuner;
     struct method methods[METHODS_MAX];
-    size_t count = method_candidates(trial->gpu, trial->kernels, step->rows, trial->panel.columns, methods);
+    size_t count = method_candidates(tuner->gpu, tuner->kernels, step->rows, tuner->shape.columns, methods);
     /* The tile kernel is the slowest to try and the least likely to win, so it is timed only if no other is.
      */
     while (count-- > 0)
@@ -122,32 +122,31 @@ static bool try_own(struct planning *planning, struct step *step, struct error *
     return true;
 }
 
-static bool suits_library(const struct plan *plan, const struct step *step) {
-    return plan->is_unsliced || sizing_stages_whole(plan->panel, step->rows);
+static bool suits_cublas(const struct plan *plan, const struct step *step) {
+    return plan->is_unsliced || sizing_stages_whole(plan->shape, step->rows);
 }
 
-static bool has_library_steps(const struct plan *plan) {
+static bool has_cublas_steps(const struct plan *plan) {
     for (size_t i = 0; i < plan->step_count; i++)
-        if (suits_library(plan, &plan->steps[i]))
+        if (suits_cublas(plan, &plan->steps[i]))
             return true;
     return false;
 }
 
 /* Our own is timed again beside cuBLASLt, because the card's clock falls as it gets hot. */
-static bool try_library(struct planning *planning, cublasLtHandle_t library, struct step *step,
-                        struct error *error) {
-    const struct panel *panel = &planning->plan->panel;
-    if (clock_now_ns() > planning->deadline_ns || !suits_library(planning->plan, step))
+static bool try_cublas(struct planning *planning, cublasLtHandle_t cublas, struct step *step,
+                       struct error *error) {
+    const struct padded_shape *shape = &planning->plan->shape;
+    if (clock_now_ns() > planning->deadline_ns || !suits_cublas(planning->plan, step))
         return true;
-    step->call =
-        library_call_create(library, (struct library_shape){.rows = step->rows,
-                                                            .columns = panel->columns,
-                                                            .pitch = panel->pitch,
-                                                            .dtype = panel->dtype,
-                                                            .workspace_bytes = LIBRARY_WORKSPACE_BYTES});
+    step->call = cublas_call_create(cublas, (struct cublas_shape){.rows = step->rows,
+                                                                  .columns = shape->columns,
+                                                                  .pitch = shape->pitch,
+                                                                  .dtype = shape->dtype,
+                                                                  .workspace_bytes = LT_WORKSPACE_BYTES});
     for (int i = 0; step->call != NULL && i < step->call->count; i++)
-        if (!library_splits_k(step->call, i) &&
-            !consider(planning, &(struct method){.library = step->call, .algorithm = i}, step->rows,
+        if (!cublas_splits_k(step->call, i) &&
+            !consider(planning, &(struct method){.cublas = step->call, .algorithm = i}, step->rows,
                       &step->fastest, error))
             return false;
     struct timed_method again = {.time_us = INFINITY};
@@ -168,34 +167,34 @@ static void settle(struct plan *plan) {
             step->fastest = step->own;
     }
     for (struct step *step = last; step > plan->steps; step--)
-        if (step->fastest.method.library != NULL &&
+        if (step->fastest.method.cublas != NULL &&
             step->fastest.time_us < clear_gain * step[-1].fastest.time_us)
             step[-1].fastest = step->fastest;
 }
 
-static bool run_trials(struct planner *planner, struct planning *planning, struct error *error) {
+static bool time_candidates(struct planner *planner, struct planning *planning, struct error *error) {
     struct plan *plan = planning->plan;
     bool same = false;
-    if (!trial_check(&planning->trial, &(struct method){.cut.family = FAMILY_TILE}, plan->steps->rows, &same,
-                     error))
+    if (!tuner_check(&planning->tuner, &(struct method){.layout.family = FAMILY_TILE}, plan->steps->rows,
+                     &same, error))
         return false;
     if (!same)
         return error_set(error, STATUS_DEVICE_FAILED, "the GPU gave two different results for one product");
-    bool is_tiny = (uint64_t)plan->panel.columns * plan->panel.pitch < TINY_VALUES;
+    bool is_tiny = (uint64_t)plan->shape.columns * plan->shape.pitch < TINY_VALUES;
     for (size_t i = 0; i < plan->step_count; i += is_tiny ? TINY_STRIDE : 1)
         if (!try_own(planning, &plan->steps[i], error))
             return false;
 
-    if (is_tiny || !has_library_steps(plan))
+    if (is_tiny || !has_cublas_steps(plan))
         return true;
-    if (planner->library == NULL && cublasLtCreate(&planner->library) != CUBLAS_STATUS_SUCCESS) {
-        planner->library = NULL;
+    if (planner->cublas == NULL && cublasLtCreate(&planner->cublas) != CUBLAS_STATUS_SUCCESS) {
+        planner->cublas = NULL;
         gpu_note(planner->gpu, "cuBLASLt did not start, so the plan has only our own kernels");
         return true;
     }
     /* It matters most for many rows, so they come first. */
     for (size_t i = plan->step_count; i-- > 0;)
-        if (!try_library(planning, planner->library, &plan->steps[i], error))
+        if (!try_cublas(planning, planner->cublas, &plan->steps[i], error))
             return false;
     return true;
 }
@@ -204,13 +203,13 @@ static bool fill_plan(struct planner *planner, struct plan *plan, struct error *
     uint64_t began_ns = clock_now_ns();
     struct planning planning = {
         .plan = plan, .deadline_ns = plan->is_unsliced ? UINT64_MAX : began_ns + PLAN_TIME_MS * 1000000ULL};
-    bool made = trial_open(&planning.trial, planner->gpu, planner->kernels, plan->panel,
+    bool made = tuner_open(&planning.tuner, planner->gpu, planner->kernels, plan->shape,
                            plan->steps[plan->step_count - 1].rows, error);
-    planning.trial.rests = plan->is_unsliced;
-    made = made && run_trials(planner, &planning, error);
-    trial_close(&planning.trial);
+    planning.tuner.rests = plan->is_unsliced;
+    made = made && time_candidates(planner, &planning, error);
+    tuner_close(&planning.tuner);
     settle(plan);
-    gpu_note(planner->gpu, "plan %ux%u took %.0f ms", plan->panel.columns, plan->panel.pitch,
+    gpu_note(planner->gpu, "plan %ux%u took %.0f ms", plan->shape.columns, plan->shape.pitch,
              (double)(clock_now_ns() - began_ns) / 1e6);
     if (!made && error->status == STATUS_OVERLOADED) {
         gpu_note(planner->gpu, "%s; the tile kernel serves what was not timed", error->message);
@@ -220,14 +219,15 @@ static bool fill_plan(struct planner *planner, struct plan *plan, struct error *
 }
 
 /* A plan in which nothing has been timed. */
-static struct plan *blank_plan(struct panel panel, uint32_t lowest, uint32_t tallest, bool is_unsliced) {
+static struct plan *blank_plan(struct padded_shape shape, uint32_t lowest, uint32_t tallest,
+                               bool is_unsliced) {
     size_t count = 1;
     for (uint32_t rows = lowest; rows < tallest; rows = height_after(rows))
         count++;
     struct plan *plan = malloc(sizeof *plan + count * sizeof *plan->steps);
     if (plan == NULL)
         return NULL;
-    *plan = (struct plan){.panel = panel, .is_unsliced = is_unsliced, .references = 1, .step_count = count};
+    *plan = (struct plan){.shape = shape, .is_unsliced = is_unsliced, .references = 1, .step_count = count};
     for (uint32_t i = 0, rows = lowest; i < count; i++, rows = height_after(rows))
         plan->steps[i] = (struct step){.rows = rows, .own.time_us = INFINITY, .fastest.time_us = INFINITY};
     return plan;
@@ -246,27 +246,28 @@ static bool adopt(struct planner *planner, struct plan *blank, struct plan **pla
     return true;
 }
 
-bool planner_get(struct planner *planner, struct panel panel, struct plan **plan, struct error *error) {
+bool planner_get(struct planner *planner, struct padded_shape shape, struct plan **plan,
+                 struct error *error) {
     for (struct plan *known = planner->plans; known != NULL; known = known->next) {
-        if (known->panel.columns == panel.columns && known->panel.pitch == panel.pitch &&
-            known->panel.dtype == panel.dtype && !known->is_unsliced) {
+        if (known->shape.columns == shape.columns && known->shape.pitch == shape.pitch &&
+            known->shape.dtype == shape.dtype && !known->is_unsliced) {
             known->references++;
             *plan = known;
             return true;
         }
     }
-    return adopt(planner, blank_plan(panel, height_after(0), sizing_rows_max(panel), false), plan, error);
+    return adopt(planner, blank_plan(shape, height_after(0), sizing_rows_max(shape), false), plan, error);
 }
 
-bool planner_get_unsliced(struct planner *planner, struct panel panel, uint32_t rows, struct plan **plan,
-                          struct error *error) {
+bool planner_get_unsliced(struct planner *planner, struct padded_shape shape, uint32_t rows,
+                          struct plan **plan, struct error *error) {
     uint32_t lowest = height_after(0);
     while (lowest < rows)
         lowest = height_after(lowest);
     uint32_t tallest = lowest;
     for (int i = 1; i < UNSLICED_STEPS; i++)
         tallest = height_after(tallest);
-    return adopt(planner, blank_plan(panel, lowest, tallest, true), plan, error);
+    return adopt(planner, blank_plan(shape, lowest, tallest, true), plan, error);
 }
 
 void planner_put(struct planner *planner, struct plan *plan) {
@@ -277,13 +278,13 @@ void planner_put(struct planner *planner, struct plan *plan) {
         link = &(*link)->next;
     *link = plan->next;
     for (size_t i = 0; i < plan->step_count; i++)
-        library_call_free(plan->steps[i].call);
+        cublas_call_free(plan->steps[i].call);
     free(plan);
 }
 
 void planner_close(struct planner *planner) {
-    if (planner->library != NULL)
-        (void)cublasLtDestroy(planner->library);
+    if (planner->cublas != NULL)
+        (void)cublasLtDestroy(planner->cublas);
 }
 
 static const struct step *step_for(const struct plan *plan, uint32_t rows) {

@@ -166,7 +166,7 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
                                      .patience_ns = PATIENCE_MS * 1000000ULL,
                                      .generation = resident->generation,
                                      .k = matrix->k,
-                                     .pitch = matrix->panel.pitch,
+                                     .pitch = matrix->shape.pitch,
                                      .k_stages = divide_up(matrix->k, STAGE_K),
                                      .columns = round_up(matrix->n, 16),
                                      .block_columns = block_columns(resident, matrix)};

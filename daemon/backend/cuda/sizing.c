@@ -6,7 +6,7 @@
 enum { LINK_BYTES = 1792 << 10, WEIGHT_BYTES = 176 << 20 };
 static const uint64_t multiplies = 18000000000;
 
-enum { DIRECT_BYTES = 512 << 10, UNSPLIT_BYTES = 1 << 20, SCOUTED_ROWS = 64 };
+enum { DIRECT_BYTES = 512 << 10, UNSPLIT_BYTES = 1 << 20, THRESHOLDS_FIRST_ROWS = 64 };
 
 static uint64_t columns_in_time(uint64_t pitch, uint32_t rows, uint32_t dense_rows, uint32_t link_bytes) {
     uint64_t columns = MIN(WEIGHT_BYTES / (2 * pitch), multiplies / (pitch * rows));
@@ -16,34 +16,34 @@ static uint64_t columns_in_time(uint64_t pitch, uint32_t rows, uint32_t dense_ro
     return MAX(columns - columns % COLUMN_ALIGNMENT, COLUMN_ALIGNMENT);
 }
 
-static bool is_one_slice(struct panel panel, uint32_t rows, uint32_t link_bytes) {
-    return columns_in_time(panel.pitch, rows, rows, link_bytes) >= panel.columns;
+static bool is_one_slice(struct padded_shape shape, uint32_t rows, uint32_t link_bytes) {
+    return columns_in_time(shape.pitch, rows, rows, link_bytes) >= shape.columns;
 }
 
-static uint32_t rows_in_time(struct panel panel, uint32_t link_bytes) {
-    uint32_t most = MIN(link_bytes / (2 * panel.pitch), BACKEND_PASS_ROWS);
-    while (most > SIZING_SLICED_ROWS && !is_one_slice(panel, most, link_bytes))
+static uint32_t rows_in_time(struct padded_shape shape, uint32_t link_bytes) {
+    uint32_t most = MIN(link_bytes / (2 * shape.pitch), BACKEND_PASS_ROWS);
+    while (most > SIZING_SLICED_ROWS && !is_one_slice(shape, most, link_bytes))
         most = MAX(most / 2, SIZING_SLICED_ROWS);
     return most;
 }
 
-uint32_t sizing_rows_max(struct panel panel) {
-    return MAX(rows_in_time(panel, LINK_BYTES), rows_in_time(panel, SIZING_A_BYTES));
+uint32_t sizing_rows_max(struct padded_shape shape) {
+    return MAX(rows_in_time(shape, LINK_BYTES), rows_in_time(shape, SIZING_A_BYTES));
 }
 
-bool sizing_stages_whole(struct panel panel, uint32_t rows) {
-    return rows <= sizing_rows_max(panel) && !sizing_is_direct(rows, 2ULL * panel.columns) &&
-           (rows > SIZING_SLICED_ROWS || is_one_slice(panel, rows, LINK_BYTES));
+bool sizing_stages_whole(struct padded_shape shape, uint32_t rows) {
+    return rows <= sizing_rows_max(shape) && !sizing_is_direct(rows, 2ULL * shape.columns) &&
+           (rows > SIZING_SLICED_ROWS || is_one_slice(shape, rows, LINK_BYTES));
 }
 
 /* Every copy leaves the link idle for about 3 µs, which costs a solitary stream less if its copies are long.
  */
 uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, enum traffic traffic) {
-    uint32_t row_bytes = 2 * matrix->panel.pitch;
+    uint32_t row_bytes = 2 * matrix->shape.pitch;
     uint32_t link_bytes = traffic == TRAFFIC_SOLITARY && waiting_rows * row_bytes > 2 * SIZING_A_BYTES
                               ? SIZING_A_BYTES
                               : LINK_BYTES;
-    struct panel whole = {.columns = matrix->n, .pitch = matrix->panel.pitch};
+    struct padded_shape whole = {.columns = matrix->n, .pitch = matrix->shape.pitch};
     uint32_t most = rows_in_time(whole, link_bytes);
 
     /* Where reading B is the cost, a pass takes all that it can. Where the link is, the last passes shrink by
@@ -60,22 +60,22 @@ bool sizing_is_direct(uint32_t rows, uint64_t row_bytes) {
 
 /* Until a row has a threshold, all of its scores are written out. For many rows that is worth cutting short.
  */
-static bool wants_scout(const struct slice *slice) {
-    return slice->first_column == 0 && slice->rows - slice->dense_rows >= SCOUTED_ROWS;
+static bool wants_thresholds_first(const struct slice *slice) {
+    return slice->first_column == 0 && slice->rows - slice->dense_rows >= THRESHOLDS_FIRST_ROWS;
 }
 
-bool sizing_is_scout(const struct slice *slice) {
-    return wants_scout(slice) && slice->columns < slice->matrix->n;
+bool sizing_finds_thresholds(const struct slice *slice) {
+    return wants_thresholds_first(slice) && slice->columns < slice->matrix->n;
 }
 
 uint32_t sizing_columns(const struct gpu *gpu, const struct slice *slice) {
     uint32_t left = slice->matrix->n - slice->first_column;
     uint32_t columns =
-        (uint32_t)columns_in_time(slice->matrix->panel.pitch, slice->rows, slice->dense_rows, LINK_BYTES);
+        (uint32_t)columns_in_time(slice->matrix->shape.pitch, slice->rows, slice->dense_rows, LINK_BYTES);
     if (left <= columns || slice->rows > SIZING_SLICED_ROWS)
         return left;
     uint32_t wave = 128 * (uint32_t)gpu->properties.multiProcessorCount;
     if (columns <= wave)
         return columns;
-    return wants_scout(slice) ? wave : columns - columns % wave;
+    return wants_thresholds_first(slice) ? wave : columns - columns % wave;
 }

@@ -19,16 +19,16 @@ enum traffic {
 uint32_t sizing_rows(const struct backend_matrix *matrix, uint64_t waiting_rows, enum traffic traffic);
 uint32_t sizing_columns(const struct gpu *gpu, const struct slice *slice);
 
-/* The tallest pass over a matrix with this panel. */
-uint32_t sizing_rows_max(struct panel panel);
+/* The tallest pass over a matrix with this shape. */
+uint32_t sizing_rows_max(struct padded_shape shape);
 
-/* Whether one slice can take these rows by the whole panel and stage the results, as cuBLASLt needs. */
-bool sizing_stages_whole(struct panel panel, uint32_t rows);
+/* Whether one slice can take these rows by the whole shape and stage the results, as cuBLASLt needs. */
+bool sizing_stages_whole(struct padded_shape shape, uint32_t rows);
 
 /* Whether results are few enough for our kernel to write them across the link, given the choice. */
 bool sizing_is_direct(uint32_t rows, uint64_t row_bytes);
 
 /* Whether this slice is a short first one, whose selection the rest of its pass waits for. */
-bool sizing_is_scout(const struct slice *slice);
+bool sizing_finds_thresholds(const struct slice *slice);
 
 #endif

@@ -1,5 +1,5 @@
-/* How a product is cut into blocks for the kernels that the tensor memory accelerator feeds, and which cuts
- * are worth timing. Pure functions; any thread. */
+/* How a product is divided into blocks for the kernels that the tensor memory accelerator feeds, and which
+ * layouts are worth timing. Pure functions; any thread. */
 #ifndef DAEMON_BACKEND_CUDA_TILING_H
 #define DAEMON_BACKEND_CUDA_TILING_H
 
@@ -11,7 +11,7 @@ enum family { FAMILY_TILE, FAMILY_FEW_ROWS, FAMILY_WARPGROUP };
 
 /* Suits a batch of any height: the rows are shared evenly between `row_blocks`, or more if they do not fit.
  */
-struct cut {
+struct block_layout {
     enum family family;
     uint32_t row_blocks, block_columns;
 };
@@ -24,12 +24,13 @@ struct tiling {
     uint32_t stage_atoms, stage_bytes;
 };
 
-struct tiling tiling_of(struct cut cut, uint32_t rows, uint32_t columns, uint32_t sms, bool is_linked);
+struct tiling tiling_of(struct block_layout layout, uint32_t rows, uint32_t columns, uint32_t sms,
+                        bool is_linked);
 
-enum { TILING_CUTS_MAX = 3 };
+enum { TILING_LAYOUTS_MAX = 3 };
 
-/* The cuts that should be quickest, best first. There may be none for few-rows. */
-size_t tiling_cuts(enum family family, uint32_t rows, uint32_t columns, uint32_t sms,
-                   struct cut cuts[TILING_CUTS_MAX]);
+/* The layouts that should be quickest, best first. There may be none for few-rows. */
+size_t tiling_layouts(enum family family, uint32_t rows, uint32_t columns, uint32_t sms,
+                      struct block_layout layouts[TILING_LAYOUTS_MAX]);
 
 #endif

@@ -9,7 +9,7 @@
 enum { UPLOAD_STEP_BYTES = 512 << 10 };
 
 static size_t b_bytes(const struct backend_matrix *matrix) {
-    return 2ULL * round_up(matrix->n, COLUMN_ALIGNMENT) * matrix->panel.pitch;
+    return 2ULL * round_up(matrix->n, COLUMN_ALIGNMENT) * matrix->shape.pitch;
 }
 
 static size_t vectors_bytes(const struct backend_matrix *matrix) {
@@ -67,7 +67,7 @@ bool weights_create(struct planner *planner, const struct backend_matrix_spec *s
                                      .n = spec->n,
                                      .k = spec->k,
                                      .normalize = spec->normalize,
-                                     .panel = panel_of(planner->gpu, spec->n, spec->k, spec->dtype),
+                                     .shape = plan_shape(planner->gpu, spec->n, spec->k, spec->dtype),
                                      .vector_count = spec->vector_count};
     if (!gpu_allocate(planner->gpu, b_bytes(fresh), 0, &fresh->b, error) ||
         !attach_vectors(planner->gpu, fresh, spec->vectors, error) ||
@@ -81,7 +81,7 @@ bool weights_create(struct planner *planner, const struct backend_matrix_spec *s
 
 bool weights_upload(struct gpu *gpu, struct backend_matrix *matrix, uint32_t first_row, uint32_t rows,
                     const void *weights, struct error *error) {
-    size_t pitch_bytes = 2ULL * matrix->panel.pitch;
+    size_t pitch_bytes = 2ULL * matrix->shape.pitch;
     return upload_rows(gpu, matrix->b + first_row * pitch_bytes, pitch_bytes, weights, 2ULL * matrix->k, rows,
                        error);
 }

@@ -8,7 +8,7 @@ struct backend_matrix {
     uint64_t id; /* never reused, unlike its address */
     uint32_t n, k;
     bool normalize;
-    struct panel panel;
+    struct padded_shape shape;
     uint64_t b, vectors;
     uint32_t vector_count;
     struct kernels kernels;
@@ -29,7 +29,7 @@ static inline struct finish_params weights_finish(const struct backend_matrix *m
                                   .vector_count = matrix->vector_count,
                                   .first_column = first_column,
                                   .columns = columns,
-                                  .bf16 = matrix->panel.dtype == DTYPE_BF16};
+                                  .bf16 = matrix->shape.dtype == DTYPE_BF16};
 }
 
 #endif

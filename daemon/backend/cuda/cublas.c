@@ -1,11 +1,11 @@
-#include "daemon/backend/cuda/library.h"
+#include "daemon/backend/cuda/cublas.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 /* cuBLASLt is column-major, so it computes Cᵀ = B·Aᵀ, with B as its transposed first operand. */
-static bool describe(struct library_call *call) {
-    const struct library_shape *shape = &call->shape;
+static bool describe(struct cublas_call *call) {
+    const struct cublas_shape *shape = &call->shape;
     cudaDataType type = shape->dtype == DTYPE_BF16 ? CUDA_R_16BF : CUDA_R_16F;
     cublasOperation_t transposed = CUBLAS_OP_T;
     return cublasLtMatmulDescCreate(&call->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F) ==
@@ -20,7 +20,7 @@ static bool describe(struct library_call *call) {
                CUBLAS_STATUS_SUCCESS;
 }
 
-static void undescribe(const struct library_call *call) {
+static void undescribe(const struct cublas_call *call) {
     cublasLtMatrixLayout_t layouts[] = {call->a, call->b, call->c};
     for (size_t i = 0; i < COUNT_OF(layouts); i++)
         if (layouts[i] != NULL)
@@ -29,18 +29,18 @@ static void undescribe(const struct library_call *call) {
         (void)cublasLtMatmulDescDestroy(call->operation);
 }
 
-static bool ask(cublasLtHandle_t handle, struct library_call *call, cublasLtMatmulPreference_t preference) {
+static bool ask(cublasLtHandle_t handle, struct cublas_call *call, cublasLtMatmulPreference_t preference) {
     return cublasLtMatmulAlgoGetHeuristic(handle, call->operation, call->b, call->a, call->c, call->c,
-                                          preference, LIBRARY_ALGORITHMS_MAX, call->algorithms,
+                                          preference, LT_ALGORITHMS_MAX, call->algorithms,
                                           &call->count) == CUBLAS_STATUS_SUCCESS;
 }
 
-static void add_algorithm(struct library_call *call, const cublasLtMatmulHeuristicResult_t *offer) {
+static void add_algorithm(struct cublas_call *call, const cublasLtMatmulHeuristicResult_t *offer) {
     for (int i = 0; i < call->count; i++)
         if (memcmp(&call->algorithms[i].algo, &offer->algo, sizeof offer->algo) == 0)
             return;
     cublasLtMatmulHeuristicResult_t checked = {0};
-    if (call->count < LIBRARY_ALGORITHMS_MAX &&
+    if (call->count < LT_ALGORITHMS_MAX &&
         cublasLtMatmulAlgoCheck(call->handle, call->operation, call->b, call->a, call->c, call->c,
                                 &offer->algo, &checked) == CUBLAS_STATUS_SUCCESS &&
         checked.workspaceSize <= call->shape.workspace_bytes)
@@ -49,8 +49,8 @@ static void add_algorithm(struct library_call *call, const cublasLtMatmulHeurist
 
 /* Adds what the heuristic offers for one row less. For a round height it leaves out some of the algorithms
  * that are fastest there, by up to 5%. */
-static void add_neighbours(struct library_call *call, cublasLtMatmulPreference_t preference) {
-    struct library_call shorter = {.shape = call->shape};
+static void add_neighbours(struct cublas_call *call, cublasLtMatmulPreference_t preference) {
+    struct cublas_call shorter = {.shape = call->shape};
     shorter.shape.rows--;
     if (shorter.shape.rows > 0 && describe(&shorter) && ask(call->handle, &shorter, preference))
         for (int i = 0; i < shorter.count; i++)
@@ -58,7 +58,7 @@ static void add_neighbours(struct library_call *call, cublasLtMatmulPreference_t
     undescribe(&shorter);
 }
 
-static bool find_algorithms(struct library_call *call) {
+static bool find_algorithms(struct cublas_call *call) {
     cublasLtMatmulPreference_t preference = NULL;
     uint64_t workspace_bytes = call->shape.workspace_bytes;
     if (cublasLtMatmulPreferenceCreate(&preference) != CUBLAS_STATUS_SUCCESS)
@@ -73,25 +73,25 @@ static bool find_algorithms(struct library_call *call) {
     return found && call->count > 0;
 }
 
-struct library_call *library_call_create(cublasLtHandle_t handle, struct library_shape shape) {
-    struct library_call *call = calloc(1, sizeof *call);
+struct cublas_call *cublas_call_create(cublasLtHandle_t handle, struct cublas_shape shape) {
+    struct cublas_call *call = calloc(1, sizeof *call);
     if (call == NULL)
         return NULL;
     call->handle = handle;
     call->shape = shape;
     if (describe(call) && find_algorithms(call))
         return call;
-    library_call_free(call);
+    cublas_call_free(call);
     return NULL;
 }
 
-void library_call_free(struct library_call *call) {
+void cublas_call_free(struct cublas_call *call) {
     if (call != NULL)
         undescribe(call);
     free(call);
 }
 
-bool library_splits_k(const struct library_call *call, int algorithm) {
+bool cublas_splits_k(const struct cublas_call *call, int algorithm) {
     int32_t parts = 0;
     size_t written = 0;
     return cublasLtMatmulAlgoConfigGetAttribute(&call->algorithms[algorithm].algo,
@@ -100,8 +100,8 @@ bool library_splits_k(const struct library_call *call, int algorithm) {
            parts > 1;
 }
 
-cudaError_t library_run(const struct library_call *call, int algorithm, uint64_t a, uint64_t b, uint64_t c,
-                        uint64_t workspace, cudaStream_t stream) {
+cudaError_t cublas_run(const struct cublas_call *call, int algorithm, uint64_t a, uint64_t b, uint64_t c,
+                       uint64_t workspace, cudaStream_t stream) {
     const float one = 1;
     const float zero = 0;
     cublasStatus_t status = cublasLtMatmul(call->handle, call->operation, &one, gpu_pointer(b), call->b,

@@ -1,19 +1,19 @@
-/* A test bed for one panel shape: random inputs, their product in the reference order, and a stopwatch.
+/* A test bed for one shape: random inputs, their product in the reference order, and a stopwatch.
  * Loader thread. Every launch is short and of low priority, so batches pass between them. */
-#ifndef DAEMON_BACKEND_CUDA_TRIAL_H
-#define DAEMON_BACKEND_CUDA_TRIAL_H
+#ifndef DAEMON_BACKEND_CUDA_TUNER_H
+#define DAEMON_BACKEND_CUDA_TUNER_H
 
 #include "daemon/backend/cuda/method.h"
 
-struct panel {
+struct padded_shape {
     uint32_t columns, pitch; /* both padded */
     enum dtype dtype;
 };
 
-struct trial {
+struct tuner {
     struct gpu *gpu;
     const struct kernels *kernels;
-    struct panel panel;
+    struct padded_shape shape;
     uint32_t rows;
     uint64_t memory, a, b, reference, results, workspace, unlike;
     size_t memory_bytes;
@@ -23,25 +23,25 @@ struct trial {
     bool rests;
 };
 
-/* `rows`, a multiple of 8, is the most that a method will be given. Close the trial even if this fails. */
-MUST_CHECK bool trial_open(struct trial *trial, struct gpu *gpu, const struct kernels *kernels,
-                           struct panel panel, uint32_t rows, struct error *error);
-void trial_close(struct trial *trial);
+/* `rows`, a multiple of 8, is the most that a method will be given. Close the tuner even if this fails. */
+MUST_CHECK bool tuner_open(struct tuner *tuner, struct gpu *gpu, const struct kernels *kernels,
+                           struct padded_shape shape, uint32_t rows, struct error *error);
+void tuner_close(struct tuner *tuner);
 
-/* The product that gives `rows` narrow results from the trial's own inputs. */
-struct product trial_product(const struct trial *trial, uint32_t rows);
+/* The product that gives `rows` narrow results from the tuner's own inputs. */
+struct product tuner_product(const struct tuner *tuner, uint32_t rows);
 
 /* Sets `same` if the method, on `rows` rows at a time, is shown to give the reference's bits. */
-MUST_CHECK bool trial_check(struct trial *trial, const struct method *method, uint32_t rows, bool *same,
+MUST_CHECK bool tuner_check(struct tuner *tuner, const struct method *method, uint32_t rows, bool *same,
                             struct error *error);
 
 /* The device time of one `work`, which launches on the given stream, as the lower median of `repeats` runs of
  * `calls` in a graph, where the host's launch cost does not count. */
-typedef cudaError_t trial_work(void *context, int call, cudaStream_t stream);
-MUST_CHECK bool trial_time(struct trial *trial, trial_work *work, void *context, int calls, int repeats,
+typedef cudaError_t tuner_work(void *context, int call, cudaStream_t stream);
+MUST_CHECK bool tuner_time(struct tuner *tuner, tuner_work *work, void *context, int calls, int repeats,
                            float *time_us, struct error *error);
 
 /* The calls in a run that is long enough for the clock to settle: a millisecond or so. */
-int trial_long_run(const struct trial *trial, uint32_t rows);
+int tuner_long_run(const struct tuner *tuner, uint32_t rows);
 
 #endif

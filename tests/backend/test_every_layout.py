@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.cuda_only, pytest.mark.plain_build]
 
 
 def test_every_block_shape_has_the_reference_bits(backend):
-    run = subprocess.run([BUILD / "tests/every_cut"], capture_output=True, text=True, timeout=120)
+    run = subprocess.run([BUILD / "tests/every_layout"], capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stderr
     verdicts = run.stdout.splitlines()
     if not verdicts:

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/backend/cuda/trial.h"
+#include "daemon/backend/cuda/tuner.h"
 #include "daemon/epilogue/epilogue.h"
 
 /* K ends in the middle of a stage and goes round the longest ring; N ends in the middle of most tiles. */
@@ -25,7 +25,7 @@ static const uint32_t threshold_key = 0x80000000 | 0x432f0000;
 enum batch { BATCH_MIXED, BATCH_TOP_K, BATCHES };
 
 static struct gpu gpu;
-static struct trial trial;
+static struct tuner tuner;
 static struct error error;
 static uint64_t outputs[2], table, thresholds, unlike;
 
@@ -57,7 +57,7 @@ static bool prepare(void) {
 }
 
 static cudaError_t run_batch(const struct method *method, uint32_t rows, enum batch batch, size_t output) {
-    struct product product = trial_product(&trial, rows);
+    struct product product = tuner_product(&tuner, rows);
     product.finish.columns = RAGGED_COLUMNS;
     product.finish.has_dense_rows = batch == BATCH_MIXED;
     product.finish.rows = (struct row_map){.first.output = OUTPUT_TOP_K, .count = rows};
@@ -85,7 +85,7 @@ static bool matches_tile_kernel(const struct method *method, uint32_t rows, enum
         gpu_check(run_batch(method, rows, batch, 0), doing, &error) &&
         gpu_check(run_batch(&(struct method){0}, rows, batch, 1), doing, &error) &&
         gpu_check(cudaMemsetAsync(gpu_pointer(unlike), 0, sizeof count, stream), doing, &error) &&
-        gpu_check(kernel_launch(&trial.kernels->table[KERNEL_COMPARE], launch, &params, stream), doing,
+        gpu_check(kernel_launch(&tuner.kernels->table[KERNEL_COMPARE], launch, &params, stream), doing,
                   &error) &&
         gpu_check(cudaMemcpyAsync(&count, gpu_pointer(unlike), sizeof count, cudaMemcpyDefault, stream),
                   doing, &error) &&
@@ -96,15 +96,15 @@ static bool matches_tile_kernel(const struct method *method, uint32_t rows, enum
 
 static void report(bool same, const char *batch, const struct method *method, uint32_t rows) {
     char name[METHOD_NAME_BYTES];
-    printf("%s: %s %s, %u rows, %s%s\n", same ? "same" : "unlike", batch, dtype_name(trial.panel.dtype), rows,
-           trial.kernels->is_linked ? "linked " : "", method_name(method, name));
+    printf("%s: %s %s, %u rows, %s%s\n", same ? "same" : "unlike", batch, dtype_name(tuner.shape.dtype), rows,
+           tuner.kernels->is_linked ? "linked " : "", method_name(method, name));
 }
 
-static bool try_cut(struct cut cut, uint32_t rows) {
-    struct method method = {.cut = cut};
+static bool try_layout(struct block_layout layout, uint32_t rows) {
+    struct method method = {.layout = layout};
     bool same = false;
-    if (!trial.kernels->is_linked) {
-        if (!trial_check(&trial, &method, rows, &same, &error))
+    if (!tuner.kernels->is_linked) {
+        if (!tuner_check(&tuner, &method, rows, &same, &error))
             return false;
         report(same, "dense", &method, rows);
     }
@@ -118,21 +118,22 @@ static bool try_cut(struct cut cut, uint32_t rows) {
 
 static bool try_family(enum family family) {
     bool is_few = family == FAMILY_FEW_ROWS;
-    if (trial.kernels->table[is_few ? KERNEL_FEW_ROWS_8 : KERNEL_WARPGROUP_1].handle == NULL)
+    if (tuner.kernels->table[is_few ? KERNEL_FEW_ROWS_8 : KERNEL_WARPGROUP_1].handle == NULL)
         return true;
     for (uint32_t columns = 16; columns <= (is_few ? 64 : 128); columns += 16)
         for (uint32_t rows = 8; rows <= (is_few ? 64 : WARPGROUP_1_ROWS_MAX); rows += 8)
-            if (!try_cut((struct cut){family, 1, columns}, rows) ||
-                !try_cut((struct cut){family, WALKING_BLOCKS, columns}, WALKING_BLOCKS * rows - 43))
+            if (!try_layout((struct block_layout){family, 1, columns}, rows) ||
+                !try_layout((struct block_layout){family, WALKING_BLOCKS, columns},
+                            WALKING_BLOCKS * rows - 43))
                 return false;
     return true;
 }
 
 static bool try_kernels(const struct kernels *kernels, enum dtype dtype) {
-    struct panel panel = {.columns = COLUMNS, .pitch = PITCH, .dtype = dtype};
-    bool ran = trial_open(&trial, &gpu, kernels, panel, ROWS_MAX, &error) && try_family(FAMILY_FEW_ROWS) &&
+    struct padded_shape shape = {.columns = COLUMNS, .pitch = PITCH, .dtype = dtype};
+    bool ran = tuner_open(&tuner, &gpu, kernels, shape, ROWS_MAX, &error) && try_family(FAMILY_FEW_ROWS) &&
                try_family(FAMILY_WARPGROUP);
-    trial_close(&trial);
+    tuner_close(&tuner);
     return ran;
 }
 
