@@ -48,9 +48,9 @@ static bool load(struct bench *bench, const struct backend_config *config, struc
     bench->batcher = batcher_create(backend, 0, 0);
     if (bench->batcher == NULL)
         return error_set(error, STATUS_OVERLOADED, "no memory for the batcher");
-    return backend->ops->matrix_create(backend, &spec, &bench->matrix.resident, error) &&
-           backend->ops->matrix_upload(backend, bench->matrix.resident, 0, N, bench->b_f16, error) &&
-           backend->ops->matrix_plan(backend, bench->matrix.resident, error);
+    return backend->ops->matrix_create(backend, &spec, &bench->matrix.storage, error) &&
+           backend->ops->matrix_upload(backend, bench->matrix.storage, 0, N, bench->b_f16, error) &&
+           backend->ops->matrix_plan(backend, bench->matrix.storage, error);
 }
 
 static void on_done(struct request *request) {

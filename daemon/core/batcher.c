@@ -13,7 +13,7 @@ enum {
     CULL_PAUSE_NS = 400,
 };
 
-struct flight {
+struct submitted_slice {
     struct pass *pass;
     bool last; /* of its pass */
 };
@@ -24,12 +24,13 @@ struct batcher {
     uint32_t max_rows;
     bool hurried, failed;
 
-    struct list turns;     /* matrices with waiting rows or an open pass */
-    struct matrix *served; /* the one among them that had the last turn */
+    struct list turns;        /* models with waiting rows or an open pass */
+    struct model *served;     /* the one among them that had the last turn */
+    struct model unpublished; /* stands for the model of a matrix that is still being checked */
     uint32_t open_passes;
     uint32_t held_passes; /* a bit for each */
-    struct flight flights[BACKEND_IN_FLIGHT];
-    uint32_t oldest_flight, in_flight;
+    struct submitted_slice submitted[BACKEND_IN_FLIGHT];
+    uint32_t oldest, in_flight;
 
     uint64_t deadline_ns; /* no waiting request times out sooner */
     uint64_t cancel_check_ns, cull_pause_ends_ns;
@@ -52,15 +53,15 @@ void batcher_destroy(struct batcher *batcher) {
     free(batcher);
 }
 
-/* After this the request may be gone, and with it its flow and its matrix. */
+/* After this the request may be gone, and with it its flow, its matrix and its model. */
 static void answer(struct request *request, uint64_t now_ns) {
-    struct matrix_stats *stats = request->matrix->stats;
     if (!request->internal && request->status != STATUS_OK) {
-        stats_record_error(stats, request->status);
+        stats_record_error(request->matrix->model->stats, request->status);
     } else if (!request->internal) {
         /* Another thread may have accepted it after this turn read the clock. */
         uint64_t queue_ns = request->started_ns - least(request->accepted_ns, request->started_ns);
-        stats_record_result(stats, request->rows, queue_ns, now_ns - request->started_ns);
+        stats_record_result(request->matrix->model->stats, request->rows, queue_ns,
+                            now_ns - request->started_ns);
     }
     request->done(request);
 }
@@ -72,20 +73,20 @@ static void answer_ended(const struct culling *culling) {
     }
 }
 
-static struct matrix *matrix_at(const struct list_node *turn) {
-    return CONTAINER_OF(turn, struct matrix, queue.turn);
+static struct model *model_at(const struct list_node *turn) {
+    return CONTAINER_OF(turn, struct model, queue.turn);
 }
 
-static void send_to_back(struct batcher *batcher, struct matrix *matrix) {
-    list_remove(&batcher->turns, &matrix->queue.turn);
-    list_append(&batcher->turns, &matrix->queue.turn);
+static void send_to_back(struct batcher *batcher, struct model *model) {
+    list_remove(&batcher->turns, &model->queue.turn);
+    list_append(&batcher->turns, &model->queue.turn);
 }
 
-/* Brings the gauge and the list of turns into line with a queue that held `rows_before`. */
-static void settle(struct batcher *batcher, struct matrix *matrix, uint64_t rows_before) {
-    struct matrix_queue *queue = &matrix->queue;
-    if (matrix->stats != NULL)
-        stats_record_queued(matrix->stats, (int64_t)(queue->rows - rows_before));
+/* Brings the gauge and the list of turns up to date with a queue that held `rows_before`. */
+static void settle(struct batcher *batcher, struct model *model, uint64_t rows_before) {
+    struct model_queue *queue = &model->queue;
+    if (model->stats != NULL)
+        stats_record_queued(model->stats, (int64_t)(queue->rows - rows_before));
     bool has_work = queue->rows > 0 || queue->open != NULL;
     if (has_work == queue->listed)
         return;
@@ -97,7 +98,7 @@ static void settle(struct batcher *batcher, struct matrix *matrix, uint64_t rows
         return;
     }
     list_remove(&batcher->turns, &queue->turn);
-    if (batcher->served == matrix)
+    if (batcher->served == model)
         batcher->served = NULL;
 }
 
@@ -117,96 +118,99 @@ void batcher_add(struct batcher *batcher, struct request *request, uint64_t now_
     if (request->timeout_us != 0)
         batcher->deadline_ns = least(batcher->deadline_ns, queue_deadline_ns(request));
 
-    struct matrix_queue *queue = &request->matrix->queue;
+    struct model *model = request->matrix->model != NULL ? request->matrix->model : &batcher->unpublished;
+    struct model_queue *queue = &model->queue;
     uint64_t rows_before = queue->rows;
     if (rows_before == 0)
         queue->due_ns = now_ns + batcher->max_delay_ns;
     queue_add(queue, request);
     if (request->internal || queue->rows >= batcher->max_rows)
         queue->due_ns = 0;
-    settle(batcher, request->matrix, rows_before);
+    settle(batcher, model, rows_before);
 }
 
-static uint64_t due_ns(const struct batcher *batcher, const struct matrix_queue *queue) {
+static uint64_t due_ns(const struct batcher *batcher, const struct model_queue *queue) {
     return queue->open != NULL || batcher->hurried ? 0 : queue->due_ns;
 }
 
-static struct slice first_slice(const struct matrix *matrix, struct segment *segments, uint32_t slot) {
-    return (struct slice){.matrix = matrix->resident,
-                          .segments = segments,
-                          .pass = slot,
-                          .probe = queue_peek(&matrix->queue)->internal};
+static struct slice first_slice(const struct model *model, struct segment *segments, uint32_t slot) {
+    const struct request *first = queue_peek(&model->queue);
+    return (struct slice){
+        .matrix = first->matrix->storage, .segments = segments, .pass = slot, .probe = first->internal};
 }
 
 /* Judged by the first waiting request, since a pass that has been made cannot be put back. */
-static bool fits_one_slice(const struct batcher *batcher, const struct matrix *matrix, uint32_t rows,
+static bool fits_one_slice(const struct batcher *batcher, const struct model *model, uint32_t rows,
                            uint32_t slot) {
     struct segment segment;
-    queue_segment(queue_peek(&matrix->queue), rows, &segment);
-    struct slice slice = first_slice(matrix, &segment, slot);
+    queue_segment(queue_peek(&model->queue), rows, &segment);
+    struct slice slice = first_slice(model, &segment, slot);
     slice.segment_count = 1;
     slice.rows = segment.rows = rows;
     slice.dense_rows = product_is_dense(&segment.options) ? rows : 0;
-    return batcher->backend->ops->slice_columns(batcher->backend, &slice) >= matrix->n;
+    return batcher->backend->ops->slice_columns(batcher->backend, &slice) >=
+           queue_peek(&model->queue)->matrix->n;
 }
 
 /* Leaves the pass in `queue.open`, unless every waiting request turned out to be obsolete. */
-static void open_pass(struct batcher *batcher, struct matrix *matrix, uint32_t rows, uint32_t slot,
+static void open_pass(struct batcher *batcher, struct model *model, uint32_t rows, uint32_t slot,
                       struct culling *culling) {
     struct pass *pass = &batcher->passes[slot];
-    pass->slice = first_slice(matrix, pass->segments, slot);
-    pass->matrix = matrix;
+    pass->slice = first_slice(model, pass->segments, slot);
+    pass->model = model;
+    pass->matrix = queue_peek(&model->queue)->matrix;
     pass->started_ns = culling->now_ns;
-    uint64_t rows_before = matrix->queue.rows;
-    queue_take(&matrix->queue, pass, rows, culling);
+    uint64_t rows_before = model->queue.rows;
+    queue_take(&model->queue, pass, rows, culling);
     if (pass->slice.rows > 0) {
-        matrix->queue.open = pass;
+        model->queue.open = pass;
         batcher->open_passes++;
         batcher->held_passes |= 1U << slot;
     }
-    settle(batcher, matrix, rows_before);
+    settle(batcher, model, rows_before);
 }
 
-static const struct slice *cut_slice(struct batcher *batcher, struct matrix *matrix) {
-    struct pass *pass = matrix->queue.open;
+static const struct slice *next_slice(struct batcher *batcher, struct model *model) {
+    struct pass *pass = model->queue.open;
     struct slice *slice = &pass->slice;
     slice->first_column += slice->columns;
-    uint32_t left = matrix->n - slice->first_column;
+    uint32_t left = pass->matrix->n - slice->first_column;
     slice->columns = (uint32_t)least(left, batcher->backend->ops->slice_columns(batcher->backend, slice));
 
     bool last = slice->columns == left;
-    batcher->flights[(batcher->oldest_flight + batcher->in_flight++) % BACKEND_IN_FLIGHT] =
-        (struct flight){pass, last};
-    send_to_back(batcher, matrix);
-    batcher->served = matrix;
+    batcher->submitted[(batcher->oldest + batcher->in_flight++) % BACKEND_IN_FLIGHT] =
+        (struct submitted_slice){pass, last};
+    send_to_back(batcher, model);
+    batcher->served = model;
     if (last) {
-        matrix->queue.open = NULL;
+        model->queue.open = NULL;
         batcher->open_passes--;
-        settle(batcher, matrix, matrix->queue.rows);
+        settle(batcher, model, model->queue.rows);
     }
     return slice;
 }
 
-/* The first matrix in line that has, or can be given, an open pass. */
-static struct matrix *choose_matrix(struct batcher *batcher, struct culling *culling) {
+/* The first model in turn that has, or can be given, an open pass. */
+static struct model *choose_model(struct batcher *batcher, struct culling *culling) {
     uint32_t slot = (uint32_t)__builtin_ctz(~batcher->held_passes);
     for (struct list_node *turn = batcher->turns.first, *next; turn != NULL; turn = next) {
         next = turn->next;
-        struct matrix *matrix = matrix_at(turn);
-        if (matrix->queue.open != NULL)
-            return matrix;
-        if (slot == BACKEND_PASSES || culling->now_ns < due_ns(batcher, &matrix->queue))
+        struct model *model = model_at(turn);
+        if (model->queue.open != NULL)
+            return model;
+        if (slot == BACKEND_PASSES || culling->now_ns < due_ns(batcher, &model->queue))
             continue;
+        const struct matrix *matrix = queue_peek(&model->queue)->matrix;
         uint32_t rows =
-            batcher->backend->ops->pass_rows(batcher->backend, matrix->resident, matrix->queue.rows);
-        rows = (uint32_t)least(least(rows, batcher->max_rows), matrix->queue.rows);
+            batcher->backend->ops->pass_rows(batcher->backend, matrix->storage, model->queue.rows);
+        rows = (uint32_t)least(least(rows, batcher->max_rows), model->queue.rows);
         if (rows == 0)
             return NULL;
-        if (batcher->open_passes >= OPEN_PASSES_MAX && !fits_one_slice(batcher, matrix, rows, slot))
+        if (batcher->open_passes >= OPEN_PASSES_MAX && !fits_one_slice(batcher, model, rows, slot))
             continue;
-        open_pass(batcher, matrix, rows, slot, culling);
-        if (matrix->queue.open != NULL)
-            return matrix;
+        open_pass(batcher, model, rows, slot, culling);
+        if (model->queue.open != NULL)
+            return model;
     }
     return NULL;
 }
@@ -215,8 +219,8 @@ const struct slice *batcher_next(struct batcher *batcher, uint64_t now_ns) {
     if (batcher->turns.first == NULL || batcher->in_flight == BACKEND_IN_FLIGHT)
         return NULL;
     struct culling culling = {.now_ns = now_ns};
-    struct matrix *matrix = choose_matrix(batcher, &culling);
-    const struct slice *slice = matrix != NULL ? cut_slice(batcher, matrix) : NULL;
+    struct model *model = choose_model(batcher, &culling);
+    const struct slice *slice = model != NULL ? next_slice(batcher, model) : NULL;
     answer_ended(&culling);
     return slice;
 }
@@ -234,13 +238,13 @@ static void end_pass(struct batcher *batcher, const struct pass *pass, uint64_t 
 }
 
 bool batcher_complete(struct batcher *batcher, uint64_t now_ns) {
-    struct flight flight = batcher->flights[batcher->oldest_flight];
-    batcher->oldest_flight = (batcher->oldest_flight + 1) % BACKEND_IN_FLIGHT;
+    struct submitted_slice oldest = batcher->submitted[batcher->oldest];
+    batcher->oldest = (batcher->oldest + 1) % BACKEND_IN_FLIGHT;
     batcher->in_flight--;
-    const struct pass *pass = flight.pass;
-    if (flight.last) {
+    const struct pass *pass = oldest.pass;
+    if (oldest.last) {
         if (!pass->slice.probe)
-            stats_record_batch(pass->matrix->stats, pass->slice.rows, now_ns - pass->started_ns);
+            stats_record_batch(pass->model->stats, pass->slice.rows, now_ns - pass->started_ns);
         end_pass(batcher, pass, now_ns);
     }
     return !pass->slice.probe;
@@ -250,12 +254,12 @@ static void cull_queues(struct batcher *batcher, bool thorough, uint64_t now_ns)
     struct culling culling = {.now_ns = now_ns, .failed = batcher->failed, .next_deadline_ns = UINT64_MAX};
     for (struct list_node *turn = batcher->turns.first, *next; turn != NULL; turn = next) {
         next = turn->next;
-        struct matrix *matrix = matrix_at(turn);
-        uint64_t rows_before = matrix->queue.rows;
+        struct model *model = model_at(turn);
+        uint64_t rows_before = model->queue.rows;
         if (batcher->failed)
-            matrix->queue.open = NULL;
-        queue_cull(&matrix->queue, thorough, &culling);
-        settle(batcher, matrix, rows_before);
+            model->queue.open = NULL;
+        queue_cull(&model->queue, thorough, &culling);
+        settle(batcher, model, rows_before);
     }
     if (thorough)
         batcher->deadline_ns = culling.next_deadline_ns;
@@ -295,6 +299,6 @@ uint64_t batcher_due_ns(const struct batcher *batcher) {
         return UINT64_MAX;
     uint64_t soonest_ns = cull_due_ns(batcher);
     for (const struct list_node *turn = batcher->turns.first; turn != NULL; turn = turn->next)
-        soonest_ns = least(soonest_ns, due_ns(batcher, &matrix_at(turn)->queue));
+        soonest_ns = least(soonest_ns, due_ns(batcher, &model_at(turn)->queue));
     return soonest_ns;
 }

@@ -89,19 +89,19 @@ bool probe_open(struct probe *probe, struct backend *backend, struct error *erro
     matrix->n = spec.n;
     matrix->k = spec.k;
     matrix->dtype = spec.dtype;
-    struct backend_matrix *resident;
-    if (!backend->ops->matrix_create(backend, &spec, &resident, error))
+    struct backend_matrix *storage;
+    if (!backend->ops->matrix_create(backend, &spec, &storage, error))
         return false;
-    matrix->resident = resident;
-    return backend->ops->matrix_upload(backend, resident, 0, PROBE_N, weights, error) &&
-           backend->ops->matrix_plan(backend, resident, error) &&
+    matrix->storage = storage;
+    return backend->ops->matrix_upload(backend, storage, 0, PROBE_N, weights, error) &&
+           backend->ops->matrix_plan(backend, storage, error) &&
            trial_prepare(&probe->trial, backend, matrix, DTYPE_F16, PROBE_ROWS, error);
 }
 
 void probe_close(struct probe *probe, struct backend *backend) {
     trial_release(&probe->trial, backend);
-    if (probe->matrix.resident != NULL)
-        backend->ops->matrix_destroy(backend, probe->matrix.resident);
+    if (probe->matrix.storage != NULL)
+        backend->ops->matrix_destroy(backend, probe->matrix.storage);
 }
 
 struct request *probe_next(struct probe *probe) {

@@ -6,12 +6,12 @@ static struct request *lane_head(const struct list_node *in_queue) {
     return CONTAINER_OF(in_queue, struct request, lane.in_queue);
 }
 
-static struct list *list_for(struct matrix_queue *queue, uint64_t rows) {
+static struct list *list_for(struct model_queue *queue, uint64_t rows) {
     return rows <= LIGHT_ROWS ? &queue->light : &queue->heavy;
 }
 
-/* Makes the chain from `head` to `last` a lane, and the last in line. */
-static void open_lane(struct matrix_queue *queue, struct request *head, struct request *last, uint64_t rows) {
+/* Makes the chain from `head` to `last` a lane, and the last of its list. */
+static void open_lane(struct model_queue *queue, struct request *head, struct request *last, uint64_t rows) {
     head->lane.last = last;
     head->lane.rows = rows;
     list_append(list_for(queue, rows), &head->lane.in_queue);
@@ -19,7 +19,7 @@ static void open_lane(struct matrix_queue *queue, struct request *head, struct r
     queue->rows += rows;
 }
 
-static void close_lane(struct matrix_queue *queue, struct request *head) {
+static void close_lane(struct model_queue *queue, struct request *head) {
     list_remove(list_for(queue, head->lane.rows), &head->lane.in_queue);
     list_remove(&head->flow->lanes, &head->lane.in_flow);
     queue->rows -= head->lane.rows;
@@ -34,7 +34,7 @@ static struct lane *find_lane(const struct request *request) {
     return NULL;
 }
 
-void queue_add(struct matrix_queue *queue, struct request *request) {
+void queue_add(struct model_queue *queue, struct request *request) {
     request->next = NULL;
     struct lane *lane = find_lane(request);
     if (lane == NULL) {
@@ -51,8 +51,12 @@ void queue_add(struct matrix_queue *queue, struct request *request) {
     queue->rows += request->rows;
 }
 
-const struct request *queue_peek(const struct matrix_queue *queue) {
-    return lane_head(queue->light.first != NULL ? queue->light.first : queue->heavy.first);
+const struct request *queue_peek(const struct model_queue *queue) {
+    if (queue->light.first == NULL || queue->heavy.first == NULL)
+        return lane_head(queue->light.first != NULL ? queue->light.first : queue->heavy.first);
+    /* A pass serves one version. Where the two kinds of lane want different ones, they alternate. */
+    const struct request *light = lane_head(queue->light.first), *heavy = lane_head(queue->heavy.first);
+    return light->matrix != heavy->matrix && queue->favour_light ? heavy : light;
 }
 
 uint64_t queue_deadline_ns(const struct request *request) {
@@ -119,7 +123,7 @@ static uint32_t add_segment(struct pass *pass, struct request *request, uint32_t
     return segment->rows;
 }
 
-static void take_lane(struct matrix_queue *queue, struct request *request, struct pass *pass,
+static void take_lane(struct model_queue *queue, struct request *request, struct pass *pass,
                       uint32_t limit_rows, struct culling *culling) {
     struct request *last = request->lane.last;
     uint64_t rows = request->lane.rows;
@@ -135,13 +139,17 @@ static void take_lane(struct matrix_queue *queue, struct request *request, struc
         open_lane(queue, request, last, rows);
 }
 
-static void take_lanes(struct matrix_queue *queue, const struct list *lanes, struct pass *pass,
+static void take_lanes(struct model_queue *queue, const struct list *lanes, struct pass *pass,
                        uint32_t limit_rows, struct culling *culling) {
-    while (lanes->first != NULL && pass->slice.rows < limit_rows)
-        take_lane(queue, lane_head(lanes->first), pass, limit_rows, culling);
+    for (struct list_node *node = lanes->first, *next; node != NULL && pass->slice.rows < limit_rows;
+         node = next) {
+        next = node->next;
+        if (lane_head(node)->matrix == pass->matrix)
+            take_lane(queue, lane_head(node), pass, limit_rows, culling);
+    }
 }
 
-void queue_take(struct matrix_queue *queue, struct pass *pass, uint32_t rows, struct culling *culling) {
+void queue_take(struct model_queue *queue, struct pass *pass, uint32_t rows, struct culling *culling) {
     /* Each kind of lane is sure of half the pass, and they take turns at the odd row. */
     queue->favour_light = !queue->favour_light;
     uint32_t light_rows = queue->heavy.first != NULL ? (rows + queue->favour_light) / 2 : rows;
@@ -150,7 +158,7 @@ void queue_take(struct matrix_queue *queue, struct pass *pass, uint32_t rows, st
     take_lanes(queue, &queue->light, pass, rows, culling);
 }
 
-static void cull_lane(struct matrix_queue *queue, struct request *request, struct culling *culling) {
+static void cull_lane(struct model_queue *queue, struct request *request, struct culling *culling) {
     struct request *head = NULL;
     struct request *last = NULL;
     uint64_t rows = request->lane.rows;
@@ -173,7 +181,7 @@ static void cull_lane(struct matrix_queue *queue, struct request *request, struc
 }
 
 /* A culled lane goes to the back, so a thorough walk leaves the order as it was. */
-static void cull_lanes(struct matrix_queue *queue, const struct list *lanes, bool thorough,
+static void cull_lanes(struct model_queue *queue, const struct list *lanes, bool thorough,
                        struct culling *culling) {
     const struct list_node *last = lanes->last;
     for (struct list_node *node = lanes->first, *next; node != NULL; node = next) {
@@ -184,7 +192,7 @@ static void cull_lanes(struct matrix_queue *queue, const struct list *lanes, boo
     }
 }
 
-void queue_cull(struct matrix_queue *queue, bool thorough, struct culling *culling) {
+void queue_cull(struct model_queue *queue, bool thorough, struct culling *culling) {
     cull_lanes(queue, &queue->light, thorough, culling);
     cull_lanes(queue, &queue->heavy, thorough, culling);
 }

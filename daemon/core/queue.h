@@ -1,7 +1,7 @@
-/* The rows that wait for one matrix, and whose turn it is among them. Engine thread only, for the batcher.
+/* The rows that wait for one model, and whose turn it is among them. Engine thread only, for the batcher.
  *
- * Each flow's requests form a lane. Lanes with few rows go first, so that one row joins the very next pass
- * however many streams are running; the others take what is left, a pass each in turn. */
+ * Each flow's requests for one version form a lane. Lanes with few rows go first, so that one row joins the
+ * very next pass however many streams are running; the others take what is left, a pass each in turn. */
 #ifndef DAEMON_CORE_QUEUE_H
 #define DAEMON_CORE_QUEUE_H
 
@@ -9,8 +9,9 @@
 
 /* Some rows on their way over all of one matrix's columns. */
 struct pass {
-    struct slice slice; /* the last one cut */
-    struct matrix *matrix;
+    struct slice slice; /* the latest one */
+    struct model *model;
+    struct matrix *matrix; /* the version that all of its requests are for */
     uint64_t started_ns;
     struct segment segments[BACKEND_PASS_ROWS];
     struct request *owners[BACKEND_PASS_ROWS]; /* of each segment */
@@ -28,18 +29,18 @@ struct culling {
 /* When a request times out unless it has begun; UINT64_MAX for never. */
 uint64_t queue_deadline_ns(const struct request *request);
 
-void queue_add(struct matrix_queue *queue, struct request *request);
+void queue_add(struct model_queue *queue, struct request *request);
 
 /* The request that queue_take would start with. The queue must hold one. */
-const struct request *queue_peek(const struct matrix_queue *queue);
+const struct request *queue_peek(const struct model_queue *queue);
 
 /* Describes up to `rows` of a request's rows that no pass has taken yet. */
 void queue_segment(const struct request *request, uint64_t rows, struct segment *segment);
 
-/* Moves waiting rows into `pass` until it has `rows` of them or none is left. */
-void queue_take(struct matrix_queue *queue, struct pass *pass, uint32_t rows, struct culling *culling);
+/* Moves the rows that wait for `pass->matrix` into `pass`, until it has `rows` of them or none is left. */
+void queue_take(struct model_queue *queue, struct pass *pass, uint32_t rows, struct culling *culling);
 
 /* Drops the requests of cancelled flows and, if `thorough`, all others that need not run. */
-void queue_cull(struct matrix_queue *queue, bool thorough, struct culling *culling);
+void queue_cull(struct model_queue *queue, bool thorough, struct culling *culling);
 
 #endif

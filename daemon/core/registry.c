@@ -5,7 +5,7 @@
 #include <string.h>
 
 /* A catalog, shared by the registry and by every view that has not yet moved on. */
-struct edition {
+struct shared_catalog {
     struct catalog catalog;
     atomic_uint references;
     struct matrix *matrices[];
@@ -14,17 +14,25 @@ struct edition {
 struct registry {
     _Atomic uint64_t generation;
     pthread_mutex_t lock; /* guards `current` */
-    struct edition *current;
+    struct shared_catalog *current;
     struct stats *stats;
 };
+
+static void release_model(struct model *model) {
+    if (model != NULL && atomic_fetch_sub_explicit(&model->references, 1, memory_order_acq_rel) == 1)
+        free(model);
+}
 
 void matrix_retain(struct matrix *matrix) {
     atomic_fetch_add_explicit(&matrix->references, 1, memory_order_relaxed);
 }
 
 void matrix_release(struct matrix *matrix) {
-    if (atomic_fetch_sub_explicit(&matrix->references, 1, memory_order_acq_rel) == 1)
-        matrix->release(matrix);
+    if (atomic_fetch_sub_explicit(&matrix->references, 1, memory_order_acq_rel) != 1)
+        return;
+    release_model(matrix->model);
+    matrix->model = NULL;
+    matrix->release(matrix);
 }
 
 static int compare_name(const void *name, const void *entry) {
@@ -44,25 +52,26 @@ struct matrix *catalog_find(const struct catalog *catalog, const char *name) {
 static void release_catalog(struct catalog *catalog) {
     if (catalog == NULL)
         return;
-    struct edition *edition = CONTAINER_OF(catalog, struct edition, catalog);
-    if (atomic_fetch_sub_explicit(&edition->references, 1, memory_order_acq_rel) != 1)
+    struct shared_catalog *shared = CONTAINER_OF(catalog, struct shared_catalog, catalog);
+    if (atomic_fetch_sub_explicit(&shared->references, 1, memory_order_acq_rel) != 1)
         return;
     for (size_t i = 0; i < catalog->count; i++)
         matrix_release(catalog->matrices[i]);
-    free(edition);
+    free(shared);
 }
 
-/* The edition holds no references to its matrices yet. */
-static struct edition *create_edition(struct stats *stats, struct matrix *const *matrices, size_t count) {
-    struct edition *edition = malloc(sizeof *edition + count * sizeof(struct matrix *));
-    if (edition == NULL)
+/* It holds no references to its matrices yet. */
+static struct shared_catalog *create_catalog(struct stats *stats, struct matrix *const *matrices,
+                                             size_t count) {
+    struct shared_catalog *shared = malloc(sizeof *shared + count * sizeof(struct matrix *));
+    if (shared == NULL)
         return NULL;
     for (size_t i = 0; i < count; i++)
-        edition->matrices[i] = matrices[i];
-    qsort(edition->matrices, count, sizeof(struct matrix *), compare_entries);
-    edition->catalog = (struct catalog){.matrices = edition->matrices, .count = count, .stats = stats};
-    atomic_init(&edition->references, 1);
-    return edition;
+        shared->matrices[i] = matrices[i];
+    qsort(shared->matrices, count, sizeof(struct matrix *), compare_entries);
+    shared->catalog = (struct catalog){.matrices = shared->matrices, .count = count, .stats = stats};
+    atomic_init(&shared->references, 1);
+    return shared;
 }
 
 struct registry *registry_create(void) {
@@ -72,7 +81,7 @@ struct registry *registry_create(void) {
     pthread_mutex_init(&registry->lock, NULL);
     atomic_init(&registry->generation, 1);
     registry->stats = stats_create();
-    registry->current = create_edition(registry->stats, NULL, 0);
+    registry->current = create_catalog(registry->stats, NULL, 0);
     if (registry->stats != NULL && registry->current != NULL)
         return registry;
     registry_destroy(registry);
@@ -104,24 +113,39 @@ static bool choose_fallback(struct catalog *catalog, const char *default_name, s
                      default_name);
 }
 
+/* Gives a new version the model of the version that it replaces, or else a new one. */
+static bool assign_model(struct registry *registry, struct matrix *matrix, struct error *error) {
+    if (matrix->model != NULL)
+        return true;
+    const struct matrix *replaced = catalog_find(&registry->current->catalog, matrix->name);
+    struct model *model = replaced != NULL ? replaced->model : calloc(1, sizeof *model);
+    if (model == NULL)
+        return error_set(error, STATUS_OVERLOADED, "no memory for the queue of \"%s\"", matrix->name);
+    if (replaced == NULL)
+        model->stats = stats_entry(registry->stats, matrix->name);
+    atomic_fetch_add_explicit(&model->references, 1, memory_order_relaxed);
+    matrix->model = model;
+    return true;
+}
+
 bool registry_publish(struct registry *registry, struct matrix *const *matrices, size_t count,
                       const char *default_name, struct error *error) {
-    struct edition *edition = create_edition(registry->stats, matrices, count);
-    if (edition == NULL)
+    struct shared_catalog *shared = create_catalog(registry->stats, matrices, count);
+    if (shared == NULL)
         return error_set(error, STATUS_OVERLOADED, "no memory for a list of %zu matrices", count);
-    if (!choose_fallback(&edition->catalog, default_name, error)) {
-        free(edition);
+    bool valid = choose_fallback(&shared->catalog, default_name, error);
+    for (size_t i = 0; valid && i < count; i++)
+        valid = assign_model(registry, matrices[i], error);
+    if (!valid) {
+        free(shared);
         return false;
     }
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < count; i++)
         matrix_retain(matrices[i]);
-        if (matrices[i]->stats == NULL)
-            matrices[i]->stats = stats_entry(registry->stats, matrices[i]->name);
-    }
 
     pthread_mutex_lock(&registry->lock);
-    struct edition *previous = registry->current;
-    registry->current = edition;
+    struct shared_catalog *previous = registry->current;
+    registry->current = shared;
     atomic_fetch_add(&registry->generation, 1);
     pthread_mutex_unlock(&registry->lock);
     release_catalog(&previous->catalog);

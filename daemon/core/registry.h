@@ -9,9 +9,9 @@
 #include "daemon/core/list.h"
 #include "daemon/core/stats.h"
 
-/* The rows that wait for one matrix. The batcher's own. */
-struct matrix_queue {
-    struct list_node turn;    /* among the matrices that have work */
+/* The rows that wait for one model. The batcher's own. */
+struct model_queue {
+    struct list_node turn;    /* among the models that have work */
     struct list light, heavy; /* lanes with few rows, and with many */
     uint64_t rows;
     uint64_t due_ns;   /* until then, the rows may wait for company */
@@ -19,7 +19,14 @@ struct matrix_queue {
     bool listed, favour_light;
 };
 
-/* One version of one named matrix. It starts zeroed; its public fields never change once it is published. */
+/* A name that requests are sent to, with what lasts from one of its versions to the next. */
+struct model {
+    struct matrix_stats *stats;
+    atomic_uint references; /* one for each version */
+    struct model_queue queue;
+};
+
+/* One version of a model's weights. It starts zeroed, and never changes once it is published. */
 struct matrix {
     char name[MATRIX_NAME_MAX + 1];
     char label[MATRIX_LABEL_MAX + 1]; /* empty for none */
@@ -29,15 +36,13 @@ struct matrix {
     const char *narrowed_from; /* the file's type ("f32", "f64", …) if rounding was needed, else NULL */
     const char *epilogue;      /* its expression or file name, else NULL */
     const char *source;        /* of the weights: "config", "put" or "unsaved_put" */
-    struct backend_matrix *resident;
-    struct matrix_stats *stats; /* set by registry_publish */
+    struct backend_matrix *storage;
+    struct model *model; /* set by registry_publish */
     bool writable, normalize;
 
     atomic_uint references;
     /* Called when the last reference goes, on whichever thread dropped it; must not block. */
     void (*release)(struct matrix *);
-
-    struct matrix_queue queue;
 };
 
 void matrix_retain(struct matrix *matrix);

@@ -118,7 +118,7 @@ bool request_validate(const struct gemm_call *call, const struct catalog *catalo
 
 void request_count_refusal(const struct gemm_call *call, const struct catalog *catalog, enum status status) {
     const struct matrix *matrix = call != NULL ? request_choose_matrix(call, catalog) : NULL;
-    stats_count_refusal(matrix != NULL ? matrix->stats : stats_entry(catalog->stats, NULL), status);
+    stats_count_refusal(matrix != NULL ? matrix->model->stats : stats_entry(catalog->stats, NULL), status);
 }
 
 void request_explain(const struct request *request, struct error *error) {

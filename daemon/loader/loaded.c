@@ -16,8 +16,8 @@ enum { ATTEMPTS = 3 };
 static void destroy(struct loader_job *job) {
     struct loaded *loaded = CONTAINER_OF(job, struct loaded, destruction);
     struct backend *backend = loaded->workshop->backend;
-    if (loaded->matrix.resident)
-        backend->ops->matrix_destroy(backend, loaded->matrix.resident);
+    if (loaded->matrix.storage)
+        backend->ops->matrix_destroy(backend, loaded->matrix.storage);
     recipe_release(loaded->recipe);
     free(loaded);
 }
@@ -60,7 +60,7 @@ static bool create_on_device(struct loaded *loaded, struct error *error) {
     if ((spec.epilogue && !epilogue_check_columns(spec.epilogue, spec.n, error)) ||
         !backend->ops->matrix_create(backend, &spec, &created, error))
         return false;
-    matrix->resident = created;
+    matrix->storage = created;
     return true;
 }
 
@@ -72,7 +72,7 @@ static bool stream(struct loaded *loaded, struct converter *converter, XXH3_stat
     for (uint32_t first = 0, rows = 0; first < matrix->n; first += rows) {
         rows = matrix->n - first < converter->step_rows ? matrix->n - first : converter->step_rows;
         if (!worker_step(&workshop->worker, error) || !converter_step(converter, first, rows, error) ||
-            !workshop->backend->ops->matrix_upload(workshop->backend, matrix->resident, first, rows,
+            !workshop->backend->ops->matrix_upload(workshop->backend, matrix->storage, first, rows,
                                                    converter->weights, error))
             return false;
         (void)XXH3_64bits_update(hash, converter->weights, rows * row_bytes);
@@ -117,7 +117,7 @@ static bool build(struct workshop *workshop, struct recipe *recipe, struct sourc
     check_begin(&check, matrix);
     if (worker_step(&workshop->worker, error) && create_on_device(loaded, error) &&
         upload(loaded, source, &check, error) && worker_step(&workshop->worker, error) &&
-        workshop->backend->ops->matrix_plan(workshop->backend, matrix->resident, error) &&
+        workshop->backend->ops->matrix_plan(workshop->backend, matrix->storage, error) &&
         worker_step(&workshop->worker, error) && check_run(&check, workshop->engine, matrix, recipe, error)) {
         *built = matrix;
         return true;

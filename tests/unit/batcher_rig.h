@@ -30,6 +30,7 @@ static struct rig {
     bool patient;       /* it would rather wait while anything is in flight */
     bool failed;
     struct backend_matrix matrices[RIG_MATRICES];
+    struct model models[RIG_MATRICES];
     struct flow flows[RIG_FLOWS];
     struct job *last_begun[RIG_FLOWS][RIG_MATRICES];
     uint32_t next_column[BACKEND_PASSES]; /* 0 for a free slot */
@@ -63,8 +64,9 @@ static inline void rig_open(uint64_t max_delay_us, uint32_t max_rows) {
     for (size_t i = 0; i < RIG_MATRICES; i++) {
         struct matrix *matrix = &rig.matrices[i].matrix;
         *matrix = test_matrix("m", SLICE_COLUMNS, 1, DTYPE_F16);
-        matrix->resident = &rig.matrices[i];
-        matrix->stats = stats_entry(rig.stats, matrix->name);
+        matrix->storage = &rig.matrices[i];
+        matrix->model = &rig.models[i];
+        matrix->model->stats = stats_entry(rig.stats, matrix->name);
     }
 }
 
@@ -126,7 +128,7 @@ static inline void rig_begin_segment(const struct slice *slice, const struct seg
     struct job *job = rig_owner(segment);
     const struct request *request = &job->request;
     assert_true(segment->rows > 0 && job->answers == 0 && !request->flow->cancelled);
-    assert_ptr_equal(request->matrix->resident, slice->matrix);
+    assert_ptr_equal(request->matrix->storage, slice->matrix);
     rig_check_place(&request->a, segment->a, job->begun_rows, segment->rows);
     rig_check_place(&request->c, segment->c, job->begun_rows, segment->rows);
     if (request->options.top_k != 0)

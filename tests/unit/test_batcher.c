@@ -31,6 +31,20 @@ static void a_flow_that_alternates_matrices_still_batches(void **state) {
     rig_close();
 }
 
+static void versions_share_a_queue_but_never_a_pass(void **state) {
+    (void)state;
+    rig_open(0, 0);
+    rig.matrices[1].matrix.model = rig.matrices[0].matrix.model;
+    struct job *old = rig_add(rig_job(0, 0, 100));
+    for (uint32_t i = 0; i < 2; i++) {
+        rig_add(rig_job(1, 1, 1));
+        assert_int_equal(rig_next()->segment_count, 1);
+        rig_complete();
+    }
+    assert_int_equal(old->answers, 1); /* single rows for the new version did not starve it */
+    rig_close();
+}
+
 static void a_batch_is_held_until_its_delay_its_size_or_a_drain(void **state) {
     (void)state;
     rig_open(500, 4);
@@ -214,6 +228,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(what_arrives_meanwhile_becomes_one_batch),
         cmocka_unit_test(a_flow_that_alternates_matrices_still_batches),
+        cmocka_unit_test(versions_share_a_queue_but_never_a_pass),
         cmocka_unit_test(a_batch_is_held_until_its_delay_its_size_or_a_drain),
         cmocka_unit_test(one_row_joins_the_next_pass_whatever_is_streaming),
         cmocka_unit_test(streams_take_turns_and_single_rows_cannot_starve_them),

@@ -24,16 +24,16 @@ static float *random_values(uint64_t *seed, enum dtype dtype, size_t count) {
 
 static void upload(struct backend *backend, struct matrix *matrix, const float *b) {
     struct backend_matrix_spec spec = {.n = matrix->n, .k = matrix->k, .dtype = matrix->dtype};
-    assert_true(backend->ops->matrix_create(backend, &spec, &matrix->resident, &error));
+    assert_true(backend->ops->matrix_create(backend, &spec, &matrix->storage, &error));
     enum { STEP_ROWS = 50 };
     float *weights = malloc(sizeof *weights * STEP_ROWS * spec.k);
     for (uint32_t row = 0; row < spec.n; row += STEP_ROWS) {
         uint32_t rows = spec.n - row < STEP_ROWS ? spec.n - row : STEP_ROWS;
         dtype_narrow(spec.dtype, b + (size_t)row * spec.k, weights, (size_t)rows * spec.k);
-        assert_true(backend->ops->matrix_upload(backend, matrix->resident, row, rows, weights, &error));
+        assert_true(backend->ops->matrix_upload(backend, matrix->storage, row, rows, weights, &error));
     }
     free(weights);
-    assert_true(backend->ops->matrix_plan(backend, matrix->resident, &error));
+    assert_true(backend->ops->matrix_plan(backend, matrix->storage, &error));
 }
 
 static void check_shape(struct backend *backend, struct engine *engine, enum dtype dtype, size_t m, size_t n,
@@ -56,7 +56,7 @@ static void check_shape(struct backend *backend, struct engine *engine, enum dty
         }
         assert_memory_equal(&c[i], &sum, sizeof sum);
     }
-    backend->ops->matrix_destroy(backend, matrix.resident);
+    backend->ops->matrix_destroy(backend, matrix.storage);
     free(a), free(b), free(c);
 }
 

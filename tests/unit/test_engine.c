@@ -98,8 +98,8 @@ static int set_up(void **state) {
     f.faulty.matrix_destroy = tracked_destroy;
     f.backend->ops = &f.faulty;
     struct backend_matrix_spec spec = {.n = 1, .k = 1, .dtype = DTYPE_F16};
-    assert_true(f.real.matrix_create(f.backend, &spec, &f.matrix.resident, &error));
-    assert_true(f.real.matrix_upload(f.backend, f.matrix.resident, 0, 1, &(uint16_t){0x4000}, &error));
+    assert_true(f.real.matrix_create(f.backend, &spec, &f.matrix.storage, &error));
+    assert_true(f.real.matrix_upload(f.backend, f.matrix.storage, 0, 1, &(uint16_t){0x4000}, &error));
     f.config = (struct engine_config){
         .backend = f.backend, .registry = registry_create(), .cpu = -1, .failed = on_failed};
     return 0;
@@ -111,7 +111,7 @@ static int tear_down(void **state) {
         engine_stop(f.engine);
     if (probe_matrix != NULL)
         tracked_destroy(f.backend, probe_matrix);
-    f.real.matrix_destroy(f.backend, f.matrix.resident);
+    f.real.matrix_destroy(f.backend, f.matrix.storage);
     registry_destroy(f.config.registry);
     f.real.close(f.backend);
     return 0;

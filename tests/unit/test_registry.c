@@ -51,13 +51,13 @@ static void a_replaced_matrix_lives_until_its_last_user_lets_go(void **state) {
     publish(&old);
     const struct catalog *catalog = registry_view_catalog(&view);
     publish(&new);
+    assert_ptr_equal(old.model, new.model);
     assert_int_equal(catalog_find(catalog, "w")->n, 1);
     matrix_retain(&old);
     assert_ptr_equal(catalog_find(registry_view_catalog(&view), "w"), &new);
     assert_int_equal(old.n, 1);
     matrix_release(&old);
     assert_int_equal(old.n, 0);
-    assert_ptr_equal(old.stats, new.stats);
     registry_view_close(&view);
     publish(NULL);
 }

@@ -103,7 +103,7 @@ static void refusals_count_under_the_matrix_asked_for(void **state) {
     request_count_refusal(&(struct gemm_call){.matrix = "other"}, catalog, STATUS_UNKNOWN_MATRIX);
     request_count_refusal(NULL, catalog, STATUS_BAD_FRAME);
     struct stats_report report;
-    stats_read_entry(wide.stats, &report);
+    stats_read_entry(wide.model->stats, &report);
     assert_int_equal(report.errors, 1);
     assert_int_equal(report.errors_by_code[STATUS_OVERLOADED], 1);
     stats_read(catalog->stats, 0, &report);

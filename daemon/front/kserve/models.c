@@ -100,7 +100,7 @@ static json_t *duration(uint64_t count, uint64_t ns) {
 /* The device gathers and scatters rows as part of a batch, so input and output take no time of their own. */
 static json_t *model_statistics(const struct matrix *matrix) {
     struct stats_report report;
-    stats_read_entry(matrix->stats, &report);
+    stats_read_entry(matrix->model->stats, &report);
     uint64_t count = report.succeeded;
     return json_pack("{s:s, s:s, s:I, s:I, s:{s:o, s:o, s:o, s:o, s:o, s:o, s:o, s:o}}", "name", matrix->name,
                      "version", MODEL_VERSION, "inference_count", (json_int_t)report.rows, "execution_count",
