@@ -9,4 +9,8 @@
  * row is scaled so that this magnitude lies in [0.5, 1). */
 int wide_row_narrow(const double *from, float *to, size_t count);
 
+/* The same for a row whose results are scaled back in f64. They too must fit f32 on the way, so the rounding
+ * is plain only from 2^-32 up to 2^32. */
+int wide_row_scale(const double *from, float *to, size_t count);
+
 #endif

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "proto/npy.h"
+#include "proto/wide_row.h"
 
 static const size_t PIPE_BYTES_MAX = (size_t)8 << 30;
 
@@ -111,6 +112,7 @@ void array_close(struct array *array) {
     if (array->file != NULL)
         munmap((void *)array->file, array->file_bytes);
     free(array->converted);
+    free(array->exponents);
 }
 
 void array_transpose(struct array *array) {
@@ -131,34 +133,66 @@ static uint64_t stored_index(const struct stored_tensor *tensor, uint64_t index)
     return stored;
 }
 
-static bool convert(struct cli *cli, struct array *array) {
-    const struct stored_tensor *tensor = &array->tensor;
-    size_t step = element_bytes(tensor->element);
-    size_t count = tensor->data_bytes / step;
-    array->converted = calloc(count + 1, sizeof(float));
-    if (array->converted == NULL)
-        return fail_errno(cli, "convert", array->path);
-    for (size_t i = 0; i < count; i++) {
-        double value =
-            stored_tensor_value(tensor, array->file + tensor->data_offset + stored_index(tensor, i) * step);
-        array->converted[i] = (float)value;
-        if (isinf(array->converted[i]) && !isinf(value)) {
-            uint64_t k = tensor->shape[tensor->rank - 1];
-            return cli_fail(cli, FAILURE_FILE,
-                            "%s: %g at row %" PRIu64 ", column %" PRIu64
-                            " is too large for f32; scale the values down",
-                            array->path, value, i / k, i % k);
-        }
+/* Refuses a row that plain rounding has ruined. */
+static bool check_row(struct cli *cli, const struct array *array, size_t row, const double *wide, size_t k) {
+    const float *narrow = array->converted + row * k;
+    const char *remedy =
+        array->scaling == SCALING_IMPOSSIBLE
+            ? "a scale cannot be undone after an epilogue or logsumexp, so bring the row into range"
+            : "scale the values";
+    for (size_t i = 0; i < k; i++) {
+        if (isinf(narrow[i]) && !isinf(wide[i]))
+            return cli_fail(cli, FAILURE_FILE, "%s: %g at row %zu, column %zu is too large for f32; %s",
+                            array->path, wide[i], row, i, remedy);
     }
+    struct rounding_loss loss;
+    if (stored_tensor_row_is_ruined(&(struct stored_tensor){.element = ELEMENT_F64}, wide, DTYPE_F32, narrow,
+                                    k, &loss))
+        return cli_fail(cli, FAILURE_FILE, "%s: row %zu has values up to %.3g, too small for f32; %s",
+                        array->path, row, loss.largest, remedy);
     return true;
 }
 
-bool array_values(struct cli *cli, struct array *array, enum dtype wanted, const void **values,
+static bool convert_row(struct cli *cli, struct array *array, size_t row, double *wide, size_t k) {
+    const struct stored_tensor *tensor = &array->tensor;
+    size_t step = element_bytes(tensor->element);
+    float *narrow = array->converted + row * k;
+    for (size_t i = 0; i < k; i++) {
+        wide[i] = stored_tensor_value(tensor, array->file + tensor->data_offset +
+                                                  stored_index(tensor, row * k + i) * step);
+        narrow[i] = (float)wide[i];
+    }
+    if (tensor->element != ELEMENT_F64)
+        return true;
+    if (array->scaling != SCALING_UNDONE && array->scaling != SCALING_HARMLESS)
+        return check_row(cli, array, row, wide, k);
+    int exponent = wide_row_scale(wide, narrow, k);
+    array->exponents[row] = array->scaling == SCALING_UNDONE ? exponent : 0;
+    return true;
+}
+
+static bool convert(struct cli *cli, struct array *array) {
+    const struct stored_tensor *tensor = &array->tensor;
+    size_t count = tensor->data_bytes / element_bytes(tensor->element);
+    size_t k = count != 0 ? tensor->shape[tensor->rank - 1] : 1;
+    double *wide = calloc(k, sizeof *wide);
+    array->converted = calloc(count + 1, sizeof *array->converted);
+    array->exponents = calloc(count / k + 1, sizeof *array->exponents);
+    bool ok = wide != NULL && array->converted != NULL && array->exponents != NULL;
+    if (!ok)
+        fail_errno(cli, "convert", array->path);
+    for (size_t row = 0; ok && row < count / k; row++)
+        ok = convert_row(cli, array, row, wide, k);
+    free(wide);
+    return ok;
+}
+
+bool array_values(struct cli *cli, struct array *array, enum dtype matrix_dtype, const void **values,
                   enum dtype *dtype) {
     const struct stored_tensor *tensor = &array->tensor;
     *dtype = element_dtype(tensor->element);
     *values = array->file + tensor->data_offset;
-    if ((*dtype == wanted || *dtype == DTYPE_F32) && !tensor->big_endian && !tensor->fortran_order)
+    if (dtype_goes_with(*dtype, matrix_dtype) && !tensor->big_endian && !tensor->fortran_order)
         return true;
     if (!convert(cli, array))
         return false;

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdarg.h>
+#include <string.h>
 
 bool cli_fail(struct cli *cli, enum failure_kind kind, const char *format, ...) {
     va_list arguments;
@@ -43,4 +44,20 @@ json_t *cli_parse_reply(struct cli *cli, const char *text) {
         cli_fail(cli, FAILURE_SYSTEM, "cannot read the daemon's reply: %s", error.text);
     json_object_del(reply, "id");
     return reply;
+}
+
+json_t *cli_matrix_entry(struct cli *cli, const char *name) {
+    const char *text = NULL;
+    json_t *info = cli_check(cli, mmd_info(cli->client, &text)) ? cli_parse_reply(cli, text) : NULL;
+    if (info == NULL)
+        return NULL;
+    json_t *found = json_object();
+    json_t *matrices = json_object_get(info, "matrices");
+    for (size_t i = 0; i < json_array_size(matrices); i++) {
+        const char *its_name = json_string_value(json_object_get(json_array_get(matrices, i), "name"));
+        if (its_name != NULL && strcmp(its_name, name) == 0)
+            json_object_update(found, json_array_get(matrices, i));
+    }
+    json_decref(info);
+    return found;
 }

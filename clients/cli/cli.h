@@ -51,6 +51,10 @@ MUST_CHECK bool cli_connect(struct cli *cli, mmd_options options);
 /* The timeout as the library's `wait_us`. */
 int64_t cli_wait_us(const struct cli *cli);
 
+/* The named matrix's entry in `info`, which the caller releases; an empty object if it has none. NULL on
+ * failure. */
+json_t *cli_matrix_entry(struct cli *cli, const char *name);
+
 /* Parses a reply's text. NULL on failure. */
 json_t *cli_parse_reply(struct cli *cli, const char *text);
 

@@ -15,7 +15,7 @@ enum { FLOAT64_COLUMNS = 8, SOUGHT_ROWS = 8 };
 struct scratch {
     char *c;
     float *a, *b;
-    uint16_t *rounded;
+    void *rounded;
 };
 
 static struct answers *answers_of(struct oracle *oracle, uint64_t version) {
@@ -93,7 +93,9 @@ static bool check_none_is_missed(struct cli *cli, const struct oracle *oracle, s
 static bool check_in_float64(struct cli *cli, const struct oracle *oracle, struct scratch *scratch,
                              const mmd_result *result, uint64_t seed, unsigned stock) {
     enum dtype dtype = (enum dtype)result->dtype;
-    double rounding = dtype == DTYPE_BF16 ? 0x1p-8 : 0x1p-11;
+    double rounding = dtype == DTYPE_BF16 ? 0x1p-8 : dtype == DTYPE_F16 ? 0x1p-11 : 0x1p-23;
+    /* Tight enough on an f32 matrix to catch a product that was narrowed to 16 bits. */
+    double summing = (oracle->matrix.dtype == MMD_F32 ? 2e-5 : 1e-3) * sqrt((double)oracle->matrix.k);
     dtype_widen((enum dtype)oracle->matrix.dtype, oracle->rows + stock * oracle->row_bytes, scratch->a,
                 oracle->matrix.k);
     for (uint64_t i = 0; i < FLOAT64_COLUMNS; i++) {
@@ -102,7 +104,7 @@ static bool check_in_float64(struct cli *cli, const struct oracle *oracle, struc
         float got = 0;
         dtype_widen(dtype, scratch->c + at * dtype_bytes(dtype), &got, 1);
         double wanted = dot_with_random_row(oracle, scratch, seed, column);
-        if (!(fabs(got - wanted) <= rounding * fabs(wanted) + 1e-3 * sqrt((double)oracle->matrix.k)))
+        if (!(fabs(got - wanted) <= rounding * fabs(wanted) + summing))
             return cli_fail(cli, FAILURE_WRONG,
                             "WRONG RESULT: matrix \"%s\" gave %g in column %" PRIu64
                             ", where a random matrix of seed %" PRIu64 " gives %g in float64",
@@ -135,8 +137,8 @@ static size_t result_row_bytes(const mmd_request *request, const mmd_matrix *mat
     size_t columns = product_columns(&options, (uint32_t)matrix->n);
     if (request->top_k != 0)
         return columns * (sizeof(float) + sizeof(int32_t));
-    bool is_f32 = !product_is_dense(&options) || request->out_dtype == MMD_F32;
-    return columns * dtype_bytes(is_f32 ? DTYPE_F32 : (enum dtype)matrix->dtype);
+    uint32_t dtype = request->out_dtype != MMD_DTYPE_DEFAULT ? request->out_dtype : request->dtype;
+    return columns * dtype_bytes(product_is_dense(&options) ? (enum dtype)dtype : DTYPE_F32);
 }
 
 bool oracle_open(struct cli *cli, struct oracle *oracle, const struct settings *settings, const char *name) {
@@ -157,7 +159,7 @@ bool oracle_open(struct cli *cli, struct oracle *oracle, const struct settings *
     struct scratch scratch = {.c = malloc(oracle->result_bytes),
                               .a = calloc(k, sizeof(float)),
                               .b = calloc(k, sizeof(float)),
-                              .rounded = calloc(k, sizeof(uint16_t))};
+                              .rounded = calloc(k, sizeof(float))};
     bool ok = oracle->rows && scratch.c && scratch.a && scratch.b && scratch.rounded
                   ? learn_stock(cli, oracle, settings, &scratch)
                   : cli_fail(cli, FAILURE_SYSTEM, "no memory for the rows that results are checked against");

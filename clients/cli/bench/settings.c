@@ -39,8 +39,8 @@ bool settings_parse(struct cli *cli, struct settings *settings) {
          .max = TOP_K_MAX},
         {"reduce", NULL, "ask for one value for each row", .choice = &settings->reduce,
          .choices = REDUCE_CHOICES},
-        {"out-dtype", NULL, "the matrix's type (the default), or f32", .choice = &settings->out_dtype,
-         .choices = DTYPE_CHOICES},
+        {"out-dtype", NULL, "the result's type; by default the matrix's, as the rows are",
+         .choice = &settings->out_dtype, .choices = DTYPE_CHOICES},
         {"random-seed", "SEED", "the matrix is a plain random:NxK:SEED (or 0): check against float64 too",
          .integer = &settings->random_seed, .max = 0x1p53},
     };

@@ -24,8 +24,9 @@ def main(backend: Any = "cuda", name: str = "distilbert/distilgpt2") -> None:
     print(repr(generate(model, tokenizer)))
     with matmuld.serve({"head": model.lm_head.weight}, backend=backend) as client:
         model.lm_head = matmuld.torch.Linear.from_linear(model.lm_head, client, "head")
+        before = client.stats()["requests"]
         print(repr(generate(model, tokenizer)))
-        print(client.stats()["requests"], "requests")
+        print(client.stats()["requests"] - before, "requests")
 
 
 if __name__ == "__main__":

@@ -7,20 +7,23 @@ import os
 from collections import deque
 from typing import TYPE_CHECKING, Any, Self
 
-from matmuld._arrays import Array, like, to_rows
+from matmuld._arrays import F64, Array, dtype_code, like, to_rows
 from matmuld._client import Client, connect
 from matmuld._errors import Error, error_for
 from matmuld._pool import Link, Patience, Settings, Transport, needs_new_connection
 from matmuld._product import (
+    TRIES_MAX,
     Layout,
     Matrix,
     Reduction,
     TopK,
     checked_top_k,
+    had_another_n,
     make_options,
     may_be_stale,
     top_k_result,
 )
+from matmuld._wide import WideProduct
 
 if TYPE_CHECKING:
     from matmuld._native import Options, Outcome
@@ -44,6 +47,7 @@ class _Pipeline:
         self._fd = link.connection.poll_fd()
         link.connection.set_timeout(_BLOCK_US)
         self._watching = False
+        self._will_collect = False
         self._pid = os.getpid()
 
     def is_usable(self) -> bool:
@@ -62,8 +66,6 @@ class _Pipeline:
             raise
         future: asyncio.Future[Outcome] = self._loop.create_future()
         self._waiting.append((future, rows, result))
-        if len(self._waiting) == 1:
-            self._loop.call_soon(self._collect)
         outcome = await future
         layout.check_outcome(outcome)
         return result, outcome
@@ -79,7 +81,15 @@ class _Pipeline:
             if error.code != "pending":
                 raise
             return False
+        finally:
+            self._collect_soon()
         return True
+
+    def _collect_soon(self) -> None:
+        """Any call on the connection may read an answer, or use up the wakeup that was asked for."""
+        if not self._will_collect:
+            self._will_collect = True
+            self._loop.call_soon(self._collect)
 
     def _own_end(self) -> Error:
         """A copy for each task, since an exception carries its traceback."""
@@ -97,6 +107,7 @@ class _Pipeline:
             future.set_result(answer)
 
     def _collect(self) -> None:
+        self._will_collect = False
         while self._waiting:
             try:
                 outcome = self.link.connection.collect()
@@ -224,27 +235,39 @@ class AsyncClient:
             self._pipeline = _Pipeline(self._client._pool.take())
         return self._pipeline
 
-    async def _multiply(self, a: Any, out_dtype: Any, options: Options) -> tuple[Array, Outcome]:
+    async def _multiply(self, a: Any, out_dtype: Any, options: Options) -> tuple[Any, Outcome]:
         rows, code = to_rows(a)
+        out_code = 0 if out_dtype is None else dtype_code(out_dtype)
+        multiply = self._multiply_wide if F64 in (code, out_code) else self._send
         if not options[5]:
-            return await self._persist(rows, code, out_dtype, options)
+            return await multiply(rows, code, out_code, options)
         try:
             async with asyncio.timeout(options[5] / 1e6):
-                return await self._persist(rows, code, out_dtype, options)
+                return await multiply(rows, code, out_code, options)
         except TimeoutError:
             raise error_for("timeout", "the daemon did not answer within the timeout", retry=True) from None
 
-    async def _persist(
-        self, rows: Array, code: int, out_dtype: Any, options: Options
-    ) -> tuple[Array, Outcome]:
+    async def _multiply_wide(
+        self, rows: Array, code: int, out_code: int, options: Options
+    ) -> tuple[Any, Outcome]:
+        product = WideProduct(rows, code, out_code, options)
+        if product.is_scaled:
+            product.adapt(await self.info())
+        while True:
+            result, outcome = await self._send(product.rows, product.code, product.out_code, options)
+            if not (product.is_scaled and product.adapt(await self.info())):  # after a reload
+                return product.finish(result), outcome
+
+    async def _send(self, rows: Array, code: int, out_code: int, options: Options) -> tuple[Any, Outcome]:
         """Tries again if the daemon goes away, or the matrix has changed its form."""
         name = options[0]
         matrix = self._matrices.get(name) or await self._look_up(name)
         patience = None
+        tries = 0
         while True:
             pipeline = None
             try:
-                layout = Layout(matrix, rows.shape, code, out_dtype, options)
+                layout = Layout(matrix, rows.shape, code, out_code, options)
                 pipeline = self._usable_pipeline()
                 return await pipeline.multiply(rows, code, layout, options)
             except Error as error:
@@ -253,7 +276,15 @@ class AsyncClient:
                         pipeline.close(error)
                     patience = patience or Patience(self._settings, 0)
                     await asyncio.sleep(patience.next_pause(error))
-                elif not may_be_stale(error) or matrix == (matrix := await self._look_up(name)):
+                    continue
+                tries += 1
+                if not may_be_stale(error) or tries == TRIES_MAX:
+                    raise
+                if (
+                    name in self._lookups and not self._lookups[name].done()
+                ):  # its answer may be older than the failure
+                    await self._look_up(name)
+                if matrix == (matrix := await self._look_up(name)) and not had_another_n(error, options):
                     raise
 
 

@@ -13,15 +13,20 @@ from matmuld._errors import DeviceError, Error, error_for
 
 Array: TypeAlias = NDArray[Any]
 
-F16, BF16, F32 = 1, 2, 3
-NAMES = {F16: "f16", BF16: "bf16", F32: "f32"}
-LONG_NAMES = {F16: "float16", BF16: "bfloat16", F32: "float32"}
+F16, BF16, F32, F64 = 1, 2, 3, 4  # F64 is the package's own, and never travels
+NAMES = {F16: "f16", BF16: "bf16", F32: "f32", F64: "f64"}
+LONG_NAMES = {F16: "float16", BF16: "bfloat16", F32: "float32", F64: "float64"}
 
 # NumPy has no bfloat16 of its own, so inside the package those values are plain bits.
-STORAGE: dict[int, np.dtype[Any]] = {F16: np.dtype("f2"), BF16: np.dtype("u2"), F32: np.dtype("f4")}
+STORAGE: dict[int, np.dtype[Any]] = {
+    F16: np.dtype("f2"),
+    BF16: np.dtype("u2"),
+    F32: np.dtype("f4"),
+    F64: np.dtype("f8"),
+}
 
 _BY_NAME = {name: code for names in (NAMES, LONG_NAMES) for code, name in names.items()}
-_NATIVE = {STORAGE[F16]: F16, STORAGE[F32]: F32}
+_NATIVE = {STORAGE[code]: code for code in (F16, F32, F64)}
 
 
 def is_tensor(value: object) -> bool:
@@ -33,9 +38,11 @@ def dtype_code(dtype: Any) -> int:
     """The number of a dtype of NumPy's or PyTorch's, or of its name."""
     if isinstance(dtype, np.dtype) and (code := _NATIVE.get(dtype)):
         return code
-    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype).removeprefix("torch.")
     if name not in _BY_NAME:
-        raise error_for("dtype_mismatch", f"the dtype must be float16, bfloat16 or float32, got {name}")
+        raise error_for(
+            "dtype_mismatch", f"the dtype must be float16, bfloat16, float32 or float64, got {name}"
+        )
     return _BY_NAME[name]
 
 
@@ -64,24 +71,12 @@ def _not_floating(dtype: object) -> Error:
     return error_for("dtype_mismatch", message)
 
 
-def _to_f32(array: Array) -> Array:
-    try:
-        with np.errstate(over="raise", under="ignore"):
-            return array.astype(np.float32, order="C")
-    except FloatingPointError:
-        raise error_for(
-            "bad_request", "the values travel as float32, and one is too large for that"
-        ) from None
-
-
 def _from_numpy(array: Array) -> tuple[Array, int]:
-    if array.dtype.name == "float64":
-        return _to_f32(array), F32
     if array.dtype.name not in _BY_NAME:
         raise _not_floating(array.dtype)
     code = _BY_NAME[array.dtype.name]
     if code == BF16:
-        array = array.view(STORAGE[BF16])
+        array = array.view(STORAGE[BF16].newbyteorder(array.dtype.byteorder))
     return np.asarray(array, STORAGE[code], order="C"), code
 
 
@@ -110,17 +105,20 @@ def to_rows(value: Any) -> tuple[Array, int]:
         raise error_for("bad_request", "the array has masked values; give them one with .filled()")
     array = np.asarray(value)
     if isinstance(value, list | tuple) and array.dtype.kind in "iuf":
-        return _to_f32(array), F32
+        array = array.astype(np.float64, copy=False)
     return _from_numpy(array)
 
 
-def like(array: Array, original: object) -> Any:
-    """`array`, of a STORAGE dtype or int32, as the same kind of thing as `original`, without a copy."""
+def like(array: Array, original: Any) -> Any:
+    """`array`, of a STORAGE dtype or int32, as the same kind of thing as `original`, on its device."""
     is_bf16 = array.dtype is STORAGE[BF16]
     if type(original) is np.ndarray or not is_tensor(original):
         return array.view(numpy_dtype(BF16)) if is_bf16 else array
     torch = sys.modules["torch"]
-    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(array)
+    tensor = (
+        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(array)
+    )
+    return tensor.to(original.device) if original.is_cuda else tensor
 
 
 def writable_view(out: Any) -> tuple[Array, int]:
@@ -135,4 +133,4 @@ def writable_view(out: Any) -> tuple[Array, int]:
             raise DeviceError(f"out must be on the CPU, as a is, but is on {out.device}")
         out = out.detach()
         out = (out.view(sys.modules["torch"].int16) if code == BF16 else out).numpy()
-    return np.asarray(out).view(STORAGE[code]), code
+    return np.asarray(out).view(STORAGE[code].newbyteorder(out.dtype.byteorder)), code

@@ -8,11 +8,13 @@ import operator
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from matmuld._arrays import (
+    F32,
+    F64,
     Array,
     array_over,
     dtype_code,
@@ -25,21 +27,26 @@ from matmuld._arrays import (
 from matmuld._errors import Error, error_for
 from matmuld._pool import Link, Patience, Pool, Settings, Transport, needs_new_connection
 from matmuld._product import (
+    TRIES_MAX,
     Layout,
     Matrix,
     Reduction,
     TopK,
+    check_out,
     checked_top_k,
+    had_another_n,
     make_options,
     may_be_stale,
     top_k_result,
     version_text,
 )
+from matmuld._wide import WideProduct, entry_of, rounded, scaled
 
 if TYPE_CHECKING:
     from matmuld._native import Options, Outcome
 
 ResultT = TypeVar("ResultT")
+_Attempt: TypeAlias = Callable[[Link, Matrix, Any, int, Any, int, "Options"], tuple[Any, "Outcome"]]
 
 
 class Client:
@@ -81,7 +88,7 @@ class Client:
         label: str | None = None,
         timeout: float | None = None,
     ) -> TopK[Any]:
-        """The `k` largest float32 values in each row of the product, and their columns."""
+        """The `k` largest values in each row of the product, and their columns."""
         timeout = self._timeout if timeout is None else timeout
         options = make_options(matrix, checked_top_k(k), None, version, label, timeout)
         return top_k_result(*self._multiply(a, None, None, options), a)
@@ -96,7 +103,7 @@ class Client:
         label: str | None = None,
         timeout: float | None = None,
     ) -> Any:
-        """One float32 for each row of the product, so of shape (...)."""
+        """One value for each row of the product, so of shape (...)."""
         timeout = self._timeout if timeout is None else timeout
         result, _ = self._multiply(a, None, None, make_options(matrix, 0, how or "", version, label, timeout))
         return like(result, a) if type(result) is np.ndarray else result
@@ -106,7 +113,10 @@ class Client:
         sizes = tuple(map(operator.index, shape)) if isinstance(shape, Sequence) else (operator.index(shape),)
         if min(sizes, default=0) < 0:
             raise ValueError(f"a shape has no negative dimensions, got {sizes}")
-        element = numpy_dtype(dtype_code(self.describe(matrix).dtype if dtype is None else dtype))
+        code = dtype_code(self.describe(matrix).dtype if dtype is None else dtype)
+        if code == F64:
+            raise error_for("dtype_mismatch", "the daemon cannot use float64 in place; use float32")
+        element = numpy_dtype(code)
         nbytes = max(1, math.prod(sizes) * element.itemsize)
         return array_over(self._call(lambda link: link.lend(nbytes)), sizes, element)
 
@@ -115,6 +125,8 @@ class Client:
         rows, code = to_rows(weights.cpu() if is_tensor(weights) else weights)
         if rows.ndim != 2:
             raise error_for("shape_mismatch", f"weights must have shape (N, K), got {rows.shape}")
+        if code == F64:
+            rows, code = self._narrow_weights(matrix, rows), F32
         n, k = rows.shape
         return version_text(self._call(lambda link: link.connection.put(matrix, rows, n, k, code, label)))
 
@@ -152,8 +164,14 @@ class Client:
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._pool.settings,)
 
-    def _ask(self, op: str) -> dict[str, Any]:
-        reply = json.loads(self._call(lambda link: link.connection.ask(op)))
+    def _narrow_weights(self, matrix: str, weights: Array) -> Array:
+        narrow, exponents = scaled(weights)
+        if not exponents.any() or entry_of(self.info(), matrix).get("normalize"):
+            return narrow
+        return rounded(weights, "scale the weights")
+
+    def _ask(self, op: str, timeout_us: int = 0) -> dict[str, Any]:
+        reply = json.loads(self._call(lambda link: link.connection.ask(op), None, timeout_us))
         return {key: value for key, value in reply.items() if key not in ("id", "ok")}
 
     def _call(self, job: Callable[[Link], ResultT], near: object = None, timeout_us: int = 0) -> ResultT:
@@ -186,35 +204,65 @@ class Client:
         """Gives `out`, a CUDA tensor, or a new array of a STORAGE dtype."""
         if out is not None and out_dtype is None:
             out_dtype = getattr(out, "dtype", None)
+        out_code = 0 if out_dtype is None else dtype_code(out_dtype)
         if type(a) is not np.ndarray and is_tensor(a) and a.is_cuda:
             from matmuld._cuda import multiply_on_device
 
-            attempt = multiply_on_device
-        else:
-            attempt = self._multiply_on_host
+            code = dtype_code(a.dtype)
+            if F64 not in (code, out_code):
+                return self._send(multiply_on_device, a, code, out, out_code, options)
+            a = a.cpu()
+        rows, code = to_rows(a)
+        if code != F64 and out_code != F64:
+            return self._send(self._multiply_on_host, rows, code, out, out_code, options)
+        result, outcome = self._multiply_wide(WideProduct(rows, code, out_code, options), options)
+        return (result if out is None else _copy_to(out, result, out_code)), outcome
+
+    def _multiply_wide(self, product: WideProduct, options: Options) -> tuple[Any, Outcome]:
+        if product.is_scaled:
+            product.adapt(self._ask("info", options[5]))
+        while True:
+            result, outcome = self._send(
+                self._multiply_on_host, product.rows, product.code, None, product.out_code, options
+            )
+            if not (product.is_scaled and product.adapt(self._ask("info", options[5]))):  # after a reload
+                return product.finish(result), outcome
+
+    def _send(
+        self, attempt: _Attempt, rows: Any, code: int, out: Any, out_code: int, options: Options
+    ) -> tuple[Any, Outcome]:
+        """Tries again if the matrix has changed its form."""
 
         def job(link: Link) -> tuple[Any, Outcome]:
             name = options[0]
             matrix = link.matrices.get(name) or link.describe(name)
+            tries = 0
             while True:
                 try:
-                    return attempt(link, matrix, a, out, out_dtype, options)
+                    return attempt(link, matrix, rows, code, out, out_code, options)
                 except Error as error:
-                    if not may_be_stale(error) or matrix == (matrix := link.describe(name)):
+                    tries += 1
+                    if not may_be_stale(error) or tries == TRIES_MAX:
+                        raise
+                    if matrix == (matrix := link.describe(name)) and not had_another_n(error, options):
                         raise
 
-        return self._call(job, a if out is None else out, options[5])
+        return self._call(job, rows if out is None else out, options[5])
 
     def _multiply_on_host(
-        self, link: Link, matrix: Matrix, a: Any, out: Any, out_dtype: Any, options: Options
+        self, link: Link, matrix: Matrix, rows: Array, code: int, out: Any, out_code: int, options: Options
     ) -> tuple[Any, Outcome]:
-        rows, code = to_rows(a)
-        layout = Layout(matrix, rows.shape, code, out_dtype, options)
+        layout = Layout(matrix, rows.shape, code, out_code, options)
         target = None
         if out is not None:
-            target, out_code = writable_view(out)
-            layout.check_out(target.shape, out_code)
-        if target is not None and target.flags.c_contiguous and not np.may_share_memory(rows, target):
+            target, target_code = writable_view(out)
+            check_out(target.shape, target_code, layout.shape, layout.out_code)
+        if (
+            target is not None
+            and target.flags.c_contiguous
+            and target.dtype.isnative
+            and not np.may_share_memory(rows, target)
+        ):
             result = target
         else:
             result = layout.new_result(link.connection, self._shares_results)
@@ -225,6 +273,17 @@ class Client:
         if result is not target:
             target[...] = result
         return out, outcome
+
+
+def _copy_to(out: Any, result: Array, code: int) -> Any:
+    if is_tensor(out):
+        check_out(tuple(out.shape), dtype_code(out.dtype), result.shape, code)
+        out.detach().copy_(like(result, out))
+    else:
+        target, target_code = writable_view(out)
+        check_out(target.shape, target_code, result.shape, code)
+        target[...] = result
+    return out
 
 
 def connect(

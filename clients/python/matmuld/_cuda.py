@@ -9,8 +9,8 @@ import torch
 
 from matmuld import _driver
 from matmuld._arrays import dtype_code, torch_dtype
-from matmuld._errors import DeviceError, error_for
-from matmuld._product import Layout, Matrix
+from matmuld._errors import DeviceError
+from matmuld._product import Layout, Matrix, check_out
 
 if TYPE_CHECKING:
     from matmuld._native import Connection, Options, Outcome
@@ -53,26 +53,16 @@ class _Staging:
         return self._regions[role]
 
 
-def _contiguous_rows(a: Any) -> Any:
-    rows = a.detach().resolve_neg()
-    if rows.dtype is torch.float64:
-        rows = rows.float()
-        if (rows.isinf() & a.isfinite()).any():
-            raise error_for("bad_request", "the values travel as float32, and one is too large for that")
-    return rows.contiguous()
-
-
 def multiply_on_device(
-    link: Link, matrix: Matrix, a: Any, out: Any, out_dtype: Any, options: Options
+    link: Link, matrix: Matrix, a: Any, code: int, out: Any, out_code: int, options: Options
 ) -> tuple[Any, Outcome]:
     """Runs after the work already on the current stream. The result is complete when this returns."""
-    rows = _contiguous_rows(a)
-    code = dtype_code(rows.dtype)
-    layout = Layout(matrix, tuple(rows.shape), code, out_dtype, options)
+    rows = a.detach().resolve_neg().contiguous()
+    layout = Layout(matrix, tuple(rows.shape), code, out_code, options)
     if out is not None:
         if not isinstance(out, torch.Tensor) or out.device != a.device:
             raise DeviceError(f"out must be a tensor on {a.device}, as a is")
-        layout.check_out(tuple(out.shape), dtype_code(out.dtype))
+        check_out(tuple(out.shape), dtype_code(out.dtype), layout.shape, layout.out_code)
 
     connection = link.connection
     staging = link.staging = link.staging or _Staging(connection)

@@ -10,6 +10,7 @@ Outcome: TypeAlias = tuple[int, int, str]
 release: str
 
 def detach_results() -> None: ...
+def scale_rows(rows: Any, narrow: Any, exponents: Any, k: int, /) -> None: ...
 
 class Buffer:
     nbytes: int

@@ -7,7 +7,7 @@ import mmap
 import operator
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,27 +20,52 @@ if TYPE_CHECKING:
 Reduction: TypeAlias = Literal["sum", "min", "max", "nanmin", "nanmax", "logsumexp"]
 ArrayT = TypeVar("ArrayT")
 
-_REDUCTIONS = {None: 0, "sum": 1, "min": 2, "max": 3, "nanmin": 4, "nanmax": 5, "logsumexp": 6}
+REDUCTIONS = {None: 0, "sum": 1, "min": 2, "max": 3, "nanmin": 4, "nanmax": 5, "logsumexp": 6}
 _TOP_K_MAX = 1024
 _TIMEOUT_S_MAX = 1e9
+
+# Of one product, while puts keep changing the matrix's form under it.
+TRIES_MAX = 64
 
 # From here up, a result left in shared memory is cheaper than a copy out of it. From four pages up,
 # it has its pages to itself, which a fork needs.
 _SHARED_RESULT_BYTES = max(64 << 10, 4 * mmap.PAGESIZE)
 
 
-class TopK(NamedTuple, Generic[ArrayT]):
-    """Each row's largest values, descending, with their columns, and the matrix that they came from."""
+class TopK(tuple[ArrayT, ArrayT], Generic[ArrayT]):
+    """Unpacks as `values, indices`: each row's largest values, descending, and their columns.
 
-    values: ArrayT
-    indices: ArrayT
+    `version` and `label` are those of the matrix that they came from.
+    """
+
     version: str
     label: str | None
+
+    def __new__(cls, values: ArrayT, indices: ArrayT, version: str, label: str | None) -> Self:
+        self = super().__new__(cls, (values, indices))
+        self.version, self.label = version, label
+        return self
+
+    @property
+    def values(self) -> ArrayT:
+        return self[0]
+
+    @property
+    def indices(self) -> ArrayT:
+        return self[1]
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return *self, self.version, self.label
+
+    def __repr__(self) -> str:
+        return (
+            f"TopK(values={self[0]!r}, indices={self[1]!r}, version={self.version!r}, label={self.label!r})"
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """A matrix as it was when the daemon was asked. `dtype` is "f16" or "bf16"."""
+    """A matrix as it was when the daemon was asked. `dtype` is "f16", "bf16" or "f32"."""
 
     name: str
     n: int
@@ -89,12 +114,12 @@ def make_options(
     label: str | None,
     timeout: float | None,
 ) -> Options:
-    if reduce not in _REDUCTIONS:
+    if reduce not in REDUCTIONS:
         raise ValueError(
-            f"the reduction must be one of {', '.join(filter(None, _REDUCTIONS))}, got {reduce!r}"
+            f"the reduction must be one of {', '.join(filter(None, REDUCTIONS))}, got {reduce!r}"
         )
     number = None if version is None else _version_number(version)
-    return matrix, top_k, _REDUCTIONS[reduce], number, label, 0 if timeout is None else microseconds(timeout)
+    return matrix, top_k, REDUCTIONS[reduce], number, label, 0 if timeout is None else microseconds(timeout)
 
 
 class Layout:
@@ -103,7 +128,7 @@ class Layout:
     __slots__ = ("columns", "m", "out_code", "shape")
 
     def __init__(
-        self, matrix: Matrix, shape: tuple[int, ...], code: int, out_dtype: Any, options: Options
+        self, matrix: Matrix, shape: tuple[int, ...], code: int, out_code: int, options: Options
     ) -> None:
         if not shape or shape[-1] != matrix.k:
             message = (
@@ -115,7 +140,9 @@ class Layout:
         self.m = math.prod(leading)
         self.columns = top_k or (1 if reduce else matrix.n)
         self.shape = (2, *leading, top_k) if top_k else leading if reduce else (*leading, matrix.n)
-        self.out_code = F32 if top_k or reduce else code if out_dtype is None else dtype_code(out_dtype)
+        self.out_code = F32 if top_k or reduce else out_code or code
+        if matrix.dtype == "f32":
+            return
         if code != F32 and NAMES[code] != matrix.dtype:
             raise _wrong_dtype(matrix, "takes", code)
         if self.out_code != F32 and NAMES[self.out_code] != matrix.dtype:
@@ -136,22 +163,23 @@ class Layout:
                     raise
         return np.empty(self.shape, dtype)
 
-    def check_out(self, shape: tuple[int, ...], code: int) -> None:
-        if shape != self.shape:
-            raise error_for("shape_mismatch", f"out must have shape {self.shape}, got {tuple(shape)}")
-        if code != self.out_code:
-            message = f"out must be {LONG_NAMES[self.out_code]}, as out_dtype says, got {LONG_NAMES[code]}"
-            raise error_for("dtype_mismatch", message)
-
     def check_outcome(self, outcome: Outcome) -> None:
         if outcome[0] != self.columns:
             message = f"the matrix had N={self.columns} and was replaced by one with N={outcome[0]}"
-            raise error_for("shape_mismatch", message)
+            raise error_for("shape_mismatch", message, retry=True)
+
+
+def check_out(shape: tuple[int, ...], code: int, wanted_shape: tuple[int, ...], wanted_code: int) -> None:
+    if shape != wanted_shape:
+        raise error_for("shape_mismatch", f"out must have shape {wanted_shape}, got {shape}")
+    if code != wanted_code:
+        message = f"out must be {LONG_NAMES[wanted_code]}, as out_dtype says, got {LONG_NAMES[code]}"
+        raise error_for("dtype_mismatch", message)
 
 
 def _wrong_dtype(matrix: Matrix, verb: str, code: int) -> Error:
     wanted = LONG_NAMES[dtype_code(matrix.dtype)]
-    message = f'matrix "{matrix.name}" {verb} {wanted} or float32, not {LONG_NAMES[code]}'
+    message = f'matrix "{matrix.name}" {verb} {wanted}, float32 or float64, not {LONG_NAMES[code]}'
     return error_for("dtype_mismatch", message)
 
 
@@ -160,8 +188,15 @@ def may_be_stale(error: Error) -> bool:
     return error.code in ("shape_mismatch", "dtype_mismatch", "bad_request")
 
 
+def had_another_n(error: Error, options: Options) -> bool:
+    """Whether the result did not fit its array. A put can cause that and be undone before the next
+    `describe`, so the product is worth repeating even if the matrix looks unchanged."""
+    is_dense = not options[1] and not options[2]
+    return is_dense and (error.code == "bad_request" or (error.code == "shape_mismatch" and error.retry))
+
+
 def top_k_result(both: Any, outcome: Outcome, original: object) -> TopK[Any]:
-    if isinstance(both, np.ndarray):
+    if isinstance(both[0], np.ndarray):
         values, indices = like(both[0], original), like(both[1].view(np.int32), original)
     else:
         import torch

@@ -38,7 +38,7 @@ class _Folder:
         self._files = 0
 
     def save(self, values: Any) -> tuple[str, int]:
-        """bfloat16 is widened, which is exact, since .npy has no name for it."""
+        """Rounds nothing, so that the daemon can check what is lost. .npy has no name for bfloat16."""
         array, code = to_rows(values.cpu() if is_tensor(values) else values)
         self._files += 1
         path = self.path / f"{self._files}.npy"

@@ -1,5 +1,7 @@
 #include "clients/python/native/native.h"
 
+#include "proto/wide_row.h"
+
 PyTypeObject *buffer_type;
 
 PyObject *native_raise(mmd_status status, const char *message) {
@@ -19,10 +21,30 @@ PyObject *native_raise(mmd_status status, const char *message) {
     return NULL;
 }
 
+/* The caller sees to it that the arrays are contiguous, and of doubles, floats and one int for each row. */
+static PyObject *scale_rows(PyObject *module, PyObject *arguments) {
+    (void)module;
+    Py_buffer from, to, exponents;
+    Py_ssize_t k = 0;
+    if (!PyArg_ParseTuple(arguments, "y*w*w*n", &from, &to, &exponents, &k))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (Py_ssize_t row = 0; row < exponents.len / (Py_ssize_t)sizeof(int); row++)
+        ((int *)exponents.buf)[row] =
+            wide_row_scale((const double *)from.buf + row * k, (float *)to.buf + row * k, (size_t)k);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&from);
+    PyBuffer_Release(&to);
+    PyBuffer_Release(&exponents);
+    Py_RETURN_NONE;
+}
+
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
-    static PyMethodDef functions[] = {{"detach_results", buffer_detach_results, METH_NOARGS, NULL}, {0}};
+    static PyMethodDef functions[] = {{"detach_results", buffer_detach_results, METH_NOARGS, NULL},
+                                      {"scale_rows", scale_rows, METH_VARARGS, NULL},
+                                      {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "matmuld._native", .m_size = -1,
                                      .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);

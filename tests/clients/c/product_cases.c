@@ -159,7 +159,7 @@ static void mistakes_are_named_and_the_client_goes_on(void **state) {
     (void)state;
     mmd_client *client = connect_default(), *other = connect_default();
     mmd_buffer *small = new_buffer(client, 256), *foreign = new_buffer(other, 256);
-    float a[W_K] = {0, 1e9F};
+    float a[W_K] = {0};
     uint16_t c[W_N];
     char long_name[MMD_NAME_BYTES + 1] = "";
     memset(long_name, 'x', MMD_NAME_BYTES);
@@ -181,7 +181,7 @@ static void mistakes_are_named_and_the_client_goes_on(void **state) {
     assert_refuses(bad.k = W_K - 1, MMD_SHAPE_MISMATCH, "K=24");
     assert_refuses(bad.dtype = MMD_BF16, MMD_DTYPE_MISMATCH, "bf16");
     assert_refuses(bad.top_k = W_N + 1, MMD_BAD_REQUEST, "top_k");
-    assert_refuses((bad.a = a, bad.dtype = MMD_F32), MMD_BAD_REQUEST, "A[0,1]");
+    assert_refuses((bad.a = a, bad.dtype = MMD_F32), MMD_BAD_REQUEST, "takes 160 bytes"); /* C is f32 too */
 
     struct {
         mmd_request known;

@@ -80,7 +80,8 @@ def test_every_form_of_file_gives_the_same_bits(ctl, daemon, tmp_path, form):
     np.save(tmp_path / "é a.npy", a)
     result = ctl("gemm", "é a.npy", "-o", "c.npy")
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
-    wanted = daemon.gemm(a.astype("<f2").reshape(-1, 17)).reshape(*a.shape[:-1], 33)
+    wanted = daemon.gemm(a.astype("<f2").reshape(-1, 17), out_dtype="f32").reshape(*a.shape[:-1], 33)
+    wanted = wanted.astype(a.dtype.name if a.dtype.kind == "f" else "f4")
     assert_same_bits(np.load(tmp_path / "c.npy"), wanted)
 
 
@@ -135,12 +136,10 @@ def test_version_and_label_can_be_required(ctl):
     [
         (A[:, :16], "shape_mismatch", "K=17 values, got the shape [6,16]"),
         (np.float32(1), "shape_mismatch", "got the shape []"),
-        (np.full((2, 17), 1e300), "file", "row 0, column 0 is too large"),
-        (np.full((2, 17), 1e6), "bad_request", "f16"),
         (b"<!DOCTYPE html><html>", "file", "HTML"),
         (b"", "file", "empty"),
     ],
-    ids=["wrong K", "scalar", "past f32", "past f16", "web page", "empty"],
+    ids=["wrong K", "scalar", "web page", "empty"],
 )
 def test_a_bad_input_is_explained_and_the_old_output_stays(ctl, tmp_path, contents, code, words):
     if isinstance(contents, bytes):

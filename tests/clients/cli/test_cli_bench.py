@@ -22,6 +22,7 @@ from harness import MATMULCTL, ROOT, frame, run, wait_until
 @pytest.fixture(scope="module")
 def daemon(start_shared_daemon):
     matrices = {"r": {"random": "40x24"}, "other": {"random": "9x7:3", "dtype": "bf16"}}
+    matrices["single"] = {"random": "33x300", "dtype": "f32"}
     return start_shared_daemon(matrices, config={"default_matrix": "r"})
 
 
@@ -69,6 +70,12 @@ def test_a_fixed_rate_sends_the_whole_schedule_and_no_sooner(daemon):
     (paced,) = runs(daemon.socket, "--rate", 200, "--seconds", 0.1, "--clients", 2, "--reduce", "sum")
     assert paced["requests"] + paced["unsent"] == 20
     assert paced["seconds"] >= 0.1
+
+
+@pytest.mark.parametrize("flags", [[], ["--top-k", 2], ["--out-dtype", "f16"], ["--out-dtype", "bf16"]])
+def test_an_f32_matrix_is_checked_against_float64(daemon, flags):
+    (only,) = runs(daemon.socket, "-m", "single", "--random-seed", 0, "--heights", 3, "--requests", 4, *flags)
+    assert only["checked_rows"] == 12
 
 
 def test_float64_tells_one_random_matrix_from_another(daemon):

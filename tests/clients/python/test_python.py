@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -53,7 +54,7 @@ def test_every_transport_gives_the_same_bits(daemon, expected, transport):
             assert_same_bits(client.gemm(A[:m]), expected[:m])
             assert_same_bits(client.gemm(A[:m], "layer", out_dtype="f32"), scores[:m])
             assert_same_bits(client.reduce(A[:m], "max", "layer"), scores[:m].max(axis=1))
-            values, indices, _, _ = client.top_k(A[:m], 70, "layer")
+            values, indices = client.top_k(A[:m], 70, "layer")
             assert_same_bits(indices, order[:m].astype(np.int32))
             assert_same_bits(values, np.take_along_axis(scores[:m], indices, 1))
 
@@ -72,10 +73,13 @@ def test_any_layout_and_any_leading_dimensions(client, expected):
 
 def test_the_result_follows_the_inputs_dtype(daemon, client, expected):
     wide = daemon.gemm(A, out_dtype="f32")
-    for a in (A.astype(np.float32), A.astype(np.float64), A.tolist()):
-        assert_same_bits(client.gemm(a), wide)
+    assert_same_bits(client.gemm(A.astype(np.float32)), wide)
+    for a in (A.astype(np.float64), A.tolist()):
+        assert_same_bits(client.gemm(a), wide.astype(np.float64))
+        assert_same_bits(client.gemm(a, out_dtype=np.float16), expected)
+    assert_same_bits(client.gemm(A, out=np.empty((240, N))), wide.astype(np.float64))
     assert_same_bits(client.gemm(A.astype(np.float32), out_dtype=np.float16), expected)
-    assert_same_bits(client.gemm([1] + [0] * (K - 1)), B[:, 0].astype(np.float32))
+    assert_same_bits(client.gemm([1] + [0] * (K - 1)), B[:, 0].astype(np.float64))
     brain = A.astype(DTYPES["bf16"])
     assert_same_bits(client.gemm(brain, "brain"), daemon.gemm(brain, matrix="brain"))
 
@@ -86,15 +90,15 @@ def test_the_result_follows_the_inputs_dtype(daemon, client, expected):
         (lambda c: c.gemm(A[:, 1:]), "ShapeError", r"K=64, got shape \(240, 63\)"),
         (lambda c: c.gemm(np.float32(1)), "ShapeError", r"K=64, got shape \(\)"),
         (lambda c: c.gemm(A, out=np.empty((240, 3), "f2")), "ShapeError", r"\(240, 300\), got \(240, 3\)"),
-        (lambda c: c.gemm(A, "brain"), "DtypeError", "takes bfloat16 or float32, not float16"),
+        (lambda c: c.gemm(A, "brain"), "DtypeError", "takes bfloat16, float32 or float64, not float16"),
         (lambda c: c.gemm(A.astype(np.uint16)), "DtypeError", "float64, got uint16"),
-        (lambda c: c.gemm(A, out=np.empty((240, N))), "DtypeError", "float32, got float64"),
+        (lambda c: c.gemm(A, out=np.empty((240, N), "i4")), "DtypeError", "float64, got int32"),
+        (lambda c: c.gemm(A, out=np.empty((240, 3))), "ShapeError", r"\(240, 300\), got \(240, 3\)"),
+        (lambda c: c.empty(3, np.float64), "DtypeError", "use float32"),
         (lambda c: c.gemm(A, "nothing"), "UnknownMatrixError", "nothing.*brain"),
         (lambda c: c.gemm(A, version="0" * 16), "VersionError", "0{16}"),
         (lambda c: c.top_k(A, 1, label="second"), "VersionError", "first"),
         (lambda c: c.top_k(A, N + 1), "Error", "300"),
-        (lambda c: c.gemm(np.full(K, 1e300)), "Error", "too large"),
-        (lambda c: c.gemm(np.full(K, 1e6)), "Error", "f16"),
         (lambda c: c.gemm(np.ma.masked_less(A, 0)), "Error", "masked"),
         (lambda c: c.put("w", B), "Error", "writable"),
     ],
@@ -109,7 +113,8 @@ def test_errors_say_what_was_wanted_and_what_came(client, expected, call, kind, 
 def test_versions_and_labels(daemon, client, expected):
     version = next(entry["version"] for entry in daemon.call("info")["matrices"] if entry["name"] == "w")
     assert client.describe() == matmuld.Matrix("w", N, K, "f16", version, "first")
-    assert client.top_k(A, 1)[2:] == (version, "first")
+    best = pickle.loads(pickle.dumps(client.top_k(A, 1)))
+    assert (len(best), best.version, best.label) == (2, version, "first")
     assert_same_bits(client.gemm(A, version=version, label="first"), expected)
     assert client.health() == "ready" and client.info()["protocol"] == 1 and client.stats()["requests"] > 0
 
@@ -160,12 +165,6 @@ def test_a_tall_array_goes_in_pieces_with_the_same_bits(daemon, transport):
         assert_same_bits(client.gemm(shared[100:], "wide"), expected[100:300])
         assert client.stats()["requests"] == before + 1
 
-        spoilt = a[:300].astype(np.float32)
-        spoilt[290, 7] = 1e6
-        with pytest.raises(matmuld.Error, match="f16"):
-            client.gemm(spoilt, "wide")
-        assert_same_bits(client.gemm(a[:300], "wide"), expected[:300])
-
 
 def test_all_pieces_come_from_one_version(client):
     a, tables = np.ones((8192, 4096), np.float16), [np.full((3, 4096), x, np.float16) for x in (1, 2)]
@@ -177,6 +176,50 @@ def test_all_pieces_come_from_one_version(client):
             client.put("table", tables[0])
     for result in products.result():
         assert np.unique(result).tolist() in ([4096], [8192])
+
+
+@pytest.mark.parametrize("transport", ["auto", "payload"])
+def test_products_succeed_while_puts_alternate_between_two_heights(daemon, expected, transport, monkeypatch):
+    """Each description is out of date by the time of the product, and looks the same as the one before."""
+    describe, heights = matmuld._pool.Link.describe, []
+
+    def describe_between_puts(link, name):
+        daemon.call("put", B[:50].tobytes(), matrix="table", shape=[50, K], dtype="f16")
+        description = describe(link, name)
+        n = heights.pop() if heights else 50
+        daemon.call("put", B[:n].tobytes(), matrix="table", shape=[n, K], dtype="f16")
+        return description
+
+    async def multiply_in_a_loop():
+        async with await matmuld.connect_async(daemon.socket, transport=transport) as client:
+            return await client.gemm(A, "table")
+
+    monkeypatch.setattr(matmuld._pool.Link, "describe", describe_between_puts)
+    with matmuld.connect(daemon.socket, transport=transport) as client:
+        for multiply in (lambda: client.gemm(A, "table"), lambda: asyncio.run(multiply_in_a_loop())):
+            heights[:] = [90, 90, 20, 20]
+            assert_same_bits(multiply(), expected[:, :50])
+            assert not heights
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_asyncio_gathers_of_mixed_heights_end(daemon, expected, transport):
+    """Each new height needs new shared memory, and setting that up reads the other tasks' answers."""
+
+    async def multiply(client, m, pauses):
+        for _ in range(pauses):
+            await asyncio.sleep(0)
+        time.sleep(0.001)  # as a task's own work does, during which answers arrive
+        assert_same_bits(await client.gemm(A[:m]), expected[:m])
+
+    async def main():
+        for _ in range(4):
+            async with await matmuld.connect_async(daemon.socket, transport=transport, timeout=10) as client:
+                await client.gemm(A[0])
+                for m in (3, 9, 30, 100, 240):
+                    await asyncio.gather(multiply(client, 1, 0), multiply(client, m, 2))
+
+    asyncio.run(main())
 
 
 def test_results_never_change_and_outlive_the_client(client, expected):

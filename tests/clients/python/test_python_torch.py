@@ -15,13 +15,24 @@ Linear = importlib.import_module("matmuld.torch").Linear
 
 N, K = 300, 64
 B, A = random_rows(N, K), torch.from_numpy(random_rows(240, K))
+SQUARE, BIAS = random_rows(K, K, "f32"), random_rows(1, K, "f32")[0]
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.device_count(), reason="PyTorch has no GPU here")
 
 
 @pytest.fixture(scope="module")
 def daemon(start_shared_daemon):
-    matrices = {"w": B, "brain": random_rows(N, K, "bf16")}
+    with_bias = {"weights": SQUARE, "vectors": {"bias": BIAS}}
+    matrices = {
+        "w": B,
+        "brain": random_rows(N, K, "bf16"),
+        "square": SQUARE,
+        "narrowed": {"weights": SQUARE, "dtype": "bf16"},
+        "biased": {**with_bias, "epilogue": "x + bias"},
+        "transposed": {"weights": SQUARE, "layout": "kn"},
+        "clamped": {"weights": SQUARE, "epilogue": "min(x, 100)"},
+        "other_bias": {**with_bias, "epilogue": "x - bias"},
+    }
     return start_shared_daemon(matrices, config={"default_matrix": "w"})
 
 
@@ -42,9 +53,11 @@ def test_a_tensor_gives_a_tensor(daemon, client):
     assert_same_bits(swapped.numpy(), expected.reshape(4, 60, N).transpose(1, 0, 2))
 
     wide = client.gemm(A.double().requires_grad_())
-    assert_same_bits(wide.numpy(), daemon.gemm(A.numpy(), out_dtype="f32"))
-    assert_same(client.top_k(A, 5)[:2], tuple(wide.topk(5)))
-    assert_same(client.reduce(A[0], "max"), wide[0].max())
+    assert_same_bits(wide.numpy(), daemon.gemm(A.numpy(), out_dtype="f32").astype("f8"))
+    assert_same(tuple(client.top_k(A, 5)), tuple(wide.float().topk(5)))
+    assert_same(tuple(client.top_k(A.double() * 2.0**-300, 5)), tuple((wide * 2.0**-300).topk(5)))
+    assert_same(client.reduce(A[0], "max"), wide[0].max().float())
+    assert_same(client.gemm(A, out=torch.empty(240, N, dtype=torch.float64)), wide)
 
     out = torch.zeros(N, 240, dtype=torch.bfloat16).T
     assert client.gemm(A.bfloat16(), "brain", out=out) is out
@@ -79,6 +92,41 @@ def test_linear_stands_in_at_inference(client):
         layer(x.float().requires_grad_()).sum().backward()
     with pytest.raises(matmuld.ShapeError, match=r"\(300, 8\).*\(300, 64\)"):
         Linear.from_linear(torch.nn.Linear(8, N), client)
+
+
+def square_layer(bias=True):
+    linear = torch.nn.Linear(K, K, bias)
+    linear.weight.data = torch.tensor(SQUARE)
+    if bias:
+        linear.bias.data = torch.tensor(BIAS)
+    return linear.requires_grad_(False)
+
+
+def test_from_linear_adds_the_bias_once_and_allows_for_rounding(client):
+    for matrix in ("square", "biased"):
+        for dtype in (torch.float32, torch.float64, torch.float16):
+            linear, x = square_layer().to(dtype), A.to(dtype)
+            tolerance = 0.05 if dtype is torch.float16 else 1e-4
+            torch.testing.assert_close(
+                Linear.from_linear(linear, client, matrix)(x), linear(x), atol=tolerance, rtol=0
+            )
+    assert Linear.from_linear(square_layer(), client, "narrowed").bias is not None
+    with pytest.raises(matmuld.Error, match="adds a bias already"):
+        Linear(client, "biased", bias=torch.tensor(BIAS))
+
+
+def test_from_linear_refuses_a_matrix_that_computes_something_else(client):
+    tuned = square_layer()
+    tuned.weight[40, 7] += 0.01
+    for linear, matrix, words in [
+        (tuned, "square", "output 40 is .* weights"),
+        (square_layer(), "transposed", "layout"),
+        (square_layer(), "clamped", "epilogue"),
+        (square_layer(), "other_bias", "its bias"),
+        (square_layer(bias=False), "biased", "its bias"),
+    ]:
+        with pytest.raises(matmuld.VersionError, match=words):
+            Linear.from_linear(linear, client, matrix)
 
 
 @pytest.mark.cpu_only
