@@ -20,6 +20,7 @@ enum {
     TABLE_SLOTS_MAX = 1 << 28,
     TABLE_ATTRIBUTES_MAX = 64,
     SEARCH_K_MAX = 65536,
+    SEARCH_PASSES = 2, /* begun and not yet finished */
     SEARCH_PASS_QUERIES = 1024,
     SEARCH_PASS_RESULTS = 1 << 18, /* the sum of k over a pass's queries */
     SEARCH_PASS_TESTS = 1 << 14,   /* over a pass's filters, each counted once, as are their values */
@@ -80,7 +81,9 @@ struct search_pass {
     struct search_segment *segments;
     uint32_t segment_count;
     uint32_t rows; /* over all segments: at least 1, and at most `search_rows` */
-    uint32_t slot; /* below BACKEND_PASSES, and held by this search alone until it is finished */
+    uint32_t slot; /* below SEARCH_PASSES, and held by this search alone until it is finished */
+    /* Set by `search_finish`: the pairs of a query and a row that the screen did not rule out. */
+    uint64_t scored;
 };
 
 struct table_ops {

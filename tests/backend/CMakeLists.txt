@@ -1,5 +1,8 @@
 target_sources(test_tiling PRIVATE ${PROJECT_SOURCE_DIR}/daemon/backend/cuda/tiling.c)
 
+add_executable(search_check search_check.c)
+target_link_libraries(search_check PRIVATE search_driver)
+
 if(MATMULD_HAVE_CUDA)
   add_executable(every_layout every_layout.c)
   target_link_libraries(every_layout PRIVATE cuda_parts daemon)

@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 
 #include "daemon/backend/cpu/pool.h"
+#include "daemon/backend/cpu/tables.h"
 #include "daemon/backend/cpu/work.h"
 #include "daemon/backend/value_type.h"
 #include "daemon/epilogue/epilogue.h"
@@ -24,7 +25,9 @@ struct cpu_backend {
     size_t work_bytes;
     _Atomic uint64_t matrix_bytes;
 
-    struct slice slices[BACKEND_IN_FLIGHT];
+    struct cpu_tables tables;
+
+    struct slice slices[BACKEND_IN_FLIGHT]; /* one without a matrix stands for a table's */
     uint32_t oldest, in_flight;
     enum cpu_stage next_stage; /* of the oldest slice */
 };
@@ -121,8 +124,18 @@ static void submit(struct backend *backend, const struct slice *slice) {
     cpu->slices[(cpu->oldest + cpu->in_flight++) % BACKEND_IN_FLIGHT] = *slice;
 }
 
+struct cpu_tables *cpu_tables_of(const struct backend *backend) {
+    return &cpu_of(backend)->tables;
+}
+
+void cpu_queue_table_slice(struct backend *backend) {
+    submit(backend, &(struct slice){0});
+}
+
 /* Starts the oldest slice's stages for as long as each is finished at once. True if all of them are. */
 static bool advance(struct cpu_backend *cpu) {
+    if (cpu->slices[cpu->oldest].matrix == NULL)
+        return cpu_tables_advance(&cpu->tables, cpu->pool);
     while (cpu_pool_finished(cpu->pool)) {
         if (cpu->next_stage == CPU_STAGES)
             return true;
@@ -156,12 +169,13 @@ static void rest(struct backend *backend) {
 }
 
 static uint64_t memory_bytes(const struct backend *backend) {
-    return cpu_of(backend)->matrix_bytes + cpu_of(backend)->work_bytes;
+    return cpu_of(backend)->matrix_bytes + cpu_of(backend)->work_bytes + cpu_of(backend)->tables.bytes;
 }
 
 static void close_backend(struct backend *backend) {
     struct cpu_backend *cpu = cpu_of(backend);
     cpu_pool_destroy(cpu->pool);
+    cpu_tables_close(&cpu->tables);
     if (cpu->work != NULL)
         munmap(cpu->work, cpu->work_bytes);
     free(cpu);
@@ -201,14 +215,16 @@ static bool equip(struct cpu_backend *cpu, const struct backend_config *config, 
     cpu->work->threads = threads;
     (void)snprintf(cpu->backend.info.device, sizeof cpu->backend.info.device, "CPU (%s, %u thread%s)",
                    accumulator->name, threads, threads == 1 ? "" : "s");
-    return cpu_pool_create(threads, config->spin_us, &cpu->pool, error);
+    return cpu_tables_open(&cpu->tables, accumulator->name, threads, error) &&
+           cpu_pool_create(threads, config->spin_us, &cpu->pool, error);
 }
 
 bool cpu_backend_open(const struct backend_config *config, struct backend **backend, struct error *error) {
     struct cpu_backend *cpu = calloc(1, sizeof *cpu);
     if (cpu == NULL)
         return error_set(error, STATUS_OVERLOADED, "no memory for the CPU backend");
-    cpu->backend = (struct backend){.ops = &ops, .info = {.name = "cpu", .arithmetic = ARITHMETIC}};
+    cpu->backend = (struct backend){
+        .ops = &ops, .tables = &cpu_table_ops, .info = {.name = "cpu", .arithmetic = ARITHMETIC}};
     if (!equip(cpu, config, error)) {
         close_backend(&cpu->backend);
         return false;

@@ -1,0 +1,37 @@
+"""Tables below the backend seam, against scoring every row. search_check.c holds the cases."""
+
+import os
+import subprocess
+
+import pytest
+
+from harness import BUILD
+
+
+def check(backend, isa, case=""):
+    # A GPU scores small tables without the screen.
+    scale = os.environ.get("MATMULD_SEARCH_SCALE", "20" if backend == "cuda" else "1")
+    run = subprocess.run(
+        [BUILD / "tests/search_check", backend, isa, scale, case], capture_output=True, text=True
+    )
+    if "which this processor cannot run" in run.stderr:
+        pytest.skip(f"needs a processor with {isa}")
+    verdicts = run.stdout.splitlines()
+    assert [verdict for verdict in verdicts if not verdict.startswith("same: ")] == []
+    assert run.returncode == 0 and verdicts, run.stderr
+
+
+@pytest.mark.plain_build
+def test_searches_give_the_ids_and_bits_of_scoring_every_row(backend):
+    check(backend, "auto")
+
+
+@pytest.mark.plain_build
+@pytest.mark.parametrize("isa", ["avx2", "portable"])
+def test_every_instruction_set_gives_the_same(isa):
+    check("cpu", isa, "changes")
+
+
+def test_threads_share_writes_and_searches():
+    check("cpu", "portable", "drift offset")
+    check("cpu", "auto", "changes clustered")
