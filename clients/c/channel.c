@@ -146,8 +146,8 @@ void channel_send(struct channel *channel, struct exchange *exchange) {
     send_all(channel);
 }
 
-void channel_let_go(struct channel *channel, struct exchange *exchange) {
-    exchange->sink = NULL;
+void channel_abandon(struct channel *channel, struct exchange *exchange) {
+    exchange->reply_payload = NULL;
     size_t line_bytes = exchange->request.bytes;
     size_t payload_sent = exchange->sent_bytes > line_bytes ? exchange->sent_bytes - line_bytes : 0;
     if (!exchange->open || exchange->payload_copy != NULL || payload_sent == exchange->payload_bytes)
@@ -253,8 +253,8 @@ static void read_line(struct channel *channel, struct scan reply) {
         set_failure(exchange, status, mmd_last_error());
     if (channel->ended)
         return;
-    if (channel->payload_left > exchange->sink_bytes)
-        exchange->sink = NULL;
+    if (channel->payload_left > exchange->reply_capacity)
+        exchange->reply_payload = NULL;
     advance_payload(channel, 0);
 }
 
@@ -264,8 +264,8 @@ static void read_buffered(struct channel *channel) {
         size_t bytes = channel->input_end - channel->input_start;
         if (channel->payload_left != 0) {
             bytes = least(bytes, channel->payload_left);
-            if (channel->first->sink != NULL)
-                memcpy((char *)channel->first->sink + channel->payload_offset, at, bytes);
+            if (channel->first->reply_payload != NULL)
+                memcpy((char *)channel->first->reply_payload + channel->payload_offset, at, bytes);
             channel->input_start += bytes;
             advance_payload(channel, bytes);
             continue;
@@ -300,8 +300,8 @@ void channel_pump(struct channel *channel) {
     send_all(channel);
     if (channel->ended)
         return;
-    if (channel->payload_left != 0 && channel->first->sink != NULL) {
-        char *into = (char *)channel->first->sink + channel->payload_offset;
+    if (channel->payload_left != 0 && channel->first->reply_payload != NULL) {
+        char *into = (char *)channel->first->reply_payload + channel->payload_offset;
         size_t got = receive(channel, into, channel->payload_left);
         if (got != 0)
             advance_payload(channel, got);

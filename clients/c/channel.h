@@ -12,8 +12,8 @@ enum { CHANNEL_FDS_MAX = 8 };
 struct exchange {
     const void *payload;
     size_t payload_bytes;
-    void *sink; /* for the reply's payload; one that does not fit is dropped */
-    size_t sink_bytes;
+    void *reply_payload; /* for the reply's payload; one that does not fit is dropped */
+    size_t reply_capacity;
     /* Called for a reply that is no error; `reply` lasts for the call. A failure leaves its message in
      * mmd_last_error. May be NULL. */
     mmd_status (*on_reply)(struct exchange *, struct scan reply);
@@ -67,8 +67,8 @@ static inline bool channel_wants_to_write(const struct channel *channel) {
 /* The oldest descriptor received, now the caller's; -1 if there is none. */
 int channel_take_fd(struct channel *channel);
 
-/* Stops using an open exchange's payload and sink, by copying what is still to be sent. */
-void channel_let_go(struct channel *channel, struct exchange *exchange);
+/* Stops using an open exchange's two payloads, by copying what is still to be sent. */
+void channel_abandon(struct channel *channel, struct exchange *exchange);
 
 /* A finished exchange's status, with its message moved to mmd_last_error. */
 mmd_status exchange_outcome(struct exchange *exchange);

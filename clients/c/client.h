@@ -30,6 +30,7 @@ struct socket_product {
 struct control {
     size_t slab_bytes, buffer_bytes; /* of an alloc */
     char *reply;                     /* of the others */
+    bool abandoned;                  /* its caller stopped waiting */
     struct exchange exchange;
 };
 
@@ -76,17 +77,25 @@ MUST_CHECK mmd_status wait_for(mmd_client *client, const struct exchange *exchan
 /* With nothing outstanding: leaves the caller's poll descriptor unreadable. */
 void wait_settle(mmd_client *client);
 
-/* control.c */
+/* control.c: await the turn, begin a request, add its fields and any payload, and call. */
 
-MUST_CHECK mmd_status control_open_ring(mmd_client *client, uint64_t deadline_ns);
-/* A buffer from the heap, grown if need be. Then either lend or use it. */
-MUST_CHECK mmd_status control_take_buffer(mmd_client *client, size_t bytes, uint64_t deadline_ns,
-                                          mmd_buffer **buffer);
+/* Waits out a request that an earlier call gave up on. */
+MUST_CHECK mmd_status control_await_turn(mmd_client *client, uint64_t deadline_ns);
+struct message *control_begin(mmd_client *client, const char *op);
+MUST_CHECK mmd_status control_call(mmd_client *client, mmd_status (*on_reply)(struct exchange *, struct scan),
+                                   uint64_t deadline_ns);
+/* For an `on_reply`. */
+mmd_client *control_client(struct exchange *exchange);
+
+/* shared_memory.c */
+
+MUST_CHECK mmd_status shared_memory_open_ring(mmd_client *client, uint64_t deadline_ns);
+/* A buffer from the heap, grown if need be. Then either give it to the caller or use it. */
+MUST_CHECK mmd_status shared_memory_take_buffer(mmd_client *client, size_t bytes, uint64_t deadline_ns,
+                                                mmd_buffer **buffer);
 
 /* submit.c */
 
-/* Checks a shape and an mmd_dtype, and gives the size of such a tensor. */
-MUST_CHECK mmd_status submit_check_tensor(uint64_t rows, uint64_t columns, uint32_t dtype, size_t *bytes);
 MUST_CHECK mmd_status submit_product(mmd_client *client, const mmd_request *request, uint64_t deadline_ns);
 
 static inline uint64_t product_result_bytes(const struct product *product, const mmd_result *result) {

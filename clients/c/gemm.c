@@ -56,7 +56,7 @@ static mmd_status await_oldest(mmd_client *client, uint64_t deadline_ns) {
     return wait_for(client, exchange_of(client, client->first), client->spin_ns, deadline_ns);
 }
 
-static mmd_status outlast_abandoned(mmd_client *client, uint64_t deadline_ns) {
+static mmd_status drain_abandoned(mmd_client *client, uint64_t deadline_ns) {
     for (; client->abandoned > 0; client->abandoned--) {
         mmd_status status = await_oldest(client, deadline_ns);
         if (status != MMD_OK)
@@ -78,7 +78,7 @@ mmd_status mmd_submit(mmd_client *client, const mmd_request *request) {
     if (status != MMD_OK)
         return status;
     if (client->count == client->depth)
-        outlast_abandoned(client, 0);
+        drain_abandoned(client, 0);
     if (client->count == client->depth)
         return failure_constant(MMD_BUSY, "`depth` requests are outstanding; collect one with mmd_wait");
     return submit_product(client, request, wait_deadline(client->timeout_us));
@@ -89,7 +89,7 @@ mmd_status mmd_wait(mmd_client *client, mmd_result *result, int64_t wait_us) {
     if (status != MMD_OK)
         return status;
     uint64_t deadline_ns = wait_deadline(wait_us);
-    status = outlast_abandoned(client, deadline_ns);
+    status = drain_abandoned(client, deadline_ns);
     if (status != MMD_OK)
         return status;
     if (client->count == 0) {
@@ -109,7 +109,7 @@ mmd_status mmd_gemm(mmd_client *client, const mmd_request *request, mmd_result *
 
     /* An abandoned request may yet write to the very buffer that this one names. */
     uint64_t deadline_ns = wait_deadline(wait_us);
-    if ((status = outlast_abandoned(client, deadline_ns)) != MMD_OK ||
+    if ((status = drain_abandoned(client, deadline_ns)) != MMD_OK ||
         (status = submit_product(client, request, deadline_ns)) != MMD_OK)
         return status;
     status = await_oldest(client, deadline_ns);
@@ -130,6 +130,6 @@ void mmd_abandon(mmd_client *client) {
         uint32_t slot = (client->first + client->abandoned) & (client->slot_count - 1);
         client->products[slot].copy_to = NULL;
         if (!client->products[slot].on_ring)
-            channel_let_go(&client->channel, exchange_of(client, slot));
+            channel_abandon(&client->channel, exchange_of(client, slot));
     }
 }

@@ -66,14 +66,14 @@ static void release_heap(struct heap *heap) {
         free(heap);
 }
 
-/* A detached buffer has left a hole in the twin, where something else may be by now. */
-static void unmap_twin(const struct slab *slab) {
+/* A detached buffer has left a hole in the private view, where something else may be by now. */
+static void unmap_private_view(const struct slab *slab) {
     size_t start = 0;
     for (size_t end = 0; end <= slab->bytes; end += slab->buffer_bytes) {
         if (end < slab->bytes && !slab->buffers[end / slab->buffer_bytes].detached)
             continue;
         if (end > start)
-            munmap(slab->twin + start, end - start);
+            munmap(slab->private_view + start, end - start);
         start = end + slab->buffer_bytes;
     }
 }
@@ -81,8 +81,8 @@ static void unmap_twin(const struct slab *slab) {
 static void release_slab(struct slab *slab) {
     if (atomic_fetch_sub(&slab->references, 1) != 1)
         return;
-    if (slab->twin != NULL)
-        unmap_twin(slab);
+    if (slab->private_view != NULL)
+        unmap_private_view(slab);
     if (slab->memory != NULL)
         munmap(slab->memory, slab->bytes);
     else
@@ -126,7 +126,7 @@ static void remove_slab(struct heap *heap, size_t index) {
 }
 
 static bool is_worth_keeping(const struct slab *slab, size_t keep_bytes) {
-    return slab->memory != NULL && !slab->spoilt && slab->bytes <= keep_bytes;
+    return slab->memory != NULL && !slab->retired && slab->bytes <= keep_bytes;
 }
 
 /* The slab to free next: one not worth keeping, else the longest idle if the idle ones are too much. */
@@ -156,23 +156,24 @@ static void push_free(mmd_buffer *buffer) {
     *list = buffer;
 }
 
-/* A child may still be reading a buffer that was lent when it forked, and device memory is promised zeroed,
- * so neither is used again. A staging buffer is kept whatever its size: the next request wants the same. */
+/* A child may still be reading a buffer that the caller held at the fork, and device memory is promised
+ * zeroed, so neither is used again. A staging buffer is kept whatever its size: the next request wants the
+ * same. */
 static void recycle(mmd_buffer *buffer) {
     struct slab *slab = buffer->slab;
     if (slab->memory == NULL || buffer->detached || (!buffer->staging && buffer->forks != process_forks()))
-        slab->spoilt = true;
+        slab->retired = true;
     else
         push_free(buffer);
     slab->last_use = ++slab->heap->recycled;
-    if (--slab->taken == 0 && (slab->spoilt || !buffer->staging))
+    if (--slab->taken == 0 && (slab->retired || !buffer->staging))
         heap_trim(slab->heap, IDLE_BYTES_MAX);
 }
 
 void heap_end_use(mmd_buffer *buffer) {
     unsigned uses = atomic_load_explicit(&buffer->uses, memory_order_relaxed) - 1;
     atomic_store_explicit(&buffer->uses, uses, memory_order_relaxed);
-    if (uses == 0 && !buffer->lent)
+    if (uses == 0 && !buffer->with_caller)
         recycle(buffer);
 }
 
@@ -181,7 +182,7 @@ void heap_collect(struct heap *heap) {
         return;
     for (mmd_buffer *buffer = atomic_exchange(&heap->returned, NULL), *next; buffer; buffer = next) {
         next = buffer->next;
-        buffer->lent = false;
+        buffer->with_caller = false;
         atomic_fetch_sub(&buffer->slab->references, 1);
         if (!mmd_buffer_busy(buffer))
             recycle(buffer);
@@ -207,8 +208,8 @@ mmd_buffer *heap_take_device(struct heap *heap, size_t bytes) {
     return *list != NULL && (*list)->slab->bytes >= bytes ? pop_free(list) : NULL;
 }
 
-void heap_lend(mmd_buffer *buffer) {
-    buffer->lent = true;
+void heap_give_to_caller(mmd_buffer *buffer) {
+    buffer->with_caller = true;
     buffer->staging = false;
     buffer->forks = process_forks();
     atomic_fetch_add(&buffer->slab->references, 1);
@@ -248,13 +249,13 @@ bool heap_detach(mmd_buffer *buffer) {
     if (buffer->detached)
         return true;
     errno = EINVAL;
-    if (slab->twin == NULL)
+    if (slab->private_view == NULL)
         return false;
-    char *twin = slab->twin + buffer->offset;
+    char *private_view = slab->private_view + buffer->offset;
     size_t bytes = slab->buffer_bytes;
-    buffer->detached =
-        mprotect(twin, bytes, PROT_READ | PROT_WRITE) == 0 &&
-        mremap(twin, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, mmd_buffer_data(buffer)) != MAP_FAILED;
+    buffer->detached = mprotect(private_view, bytes, PROT_READ | PROT_WRITE) == 0 &&
+                       mremap(private_view, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED,
+                              mmd_buffer_data(buffer)) != MAP_FAILED;
     return buffer->detached;
 }
 
@@ -286,8 +287,8 @@ static struct slab *make_slab(const struct heap *heap, int fd, size_t bytes, siz
         return NULL;
     }
     if (heap->allows_detach && buffer_bytes % (size_t)getpagesize() == 0) {
-        char *twin = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
-        slab->twin = twin != MAP_FAILED ? twin : NULL;
+        char *private_view = mmap(NULL, bytes, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
+        slab->private_view = private_view != MAP_FAILED ? private_view : NULL;
     }
     close(fd);
     return slab;

@@ -8,7 +8,7 @@
 
 #include "clients/c/channel.h"
 
-#define HEAP_BUFFER_BYTES_MAX ((size_t)1 << 46)
+#define HEAP_BUFFER_BYTES_MAX TENSOR_BYTES_MAX
 
 struct heap;
 
@@ -17,24 +17,24 @@ struct mmd_buffer {
     size_t offset;           /* in the slab */
     struct mmd_buffer *next; /* among the free, or the returned */
     atomic_uint uses;        /* requests not yet collected; only the client's thread writes it */
-    unsigned forks;          /* process_forks() when it was lent */
-    bool lent;               /* the caller holds it, or has freed it and the heap has yet to hear */
+    unsigned forks;          /* process_forks() when the caller got it */
+    bool with_caller;        /* the caller holds it, or has freed it and the heap has yet to hear */
     atomic_bool detached;    /* by heap_detach */
     bool staging;            /* the library's own, for one request */
 };
 
 struct slab {
     uint64_t region;
-    char *memory; /* NULL for device memory */
-    char *twin;   /* the same memory mapped privately, and out of reach until heap_detach; or NULL */
+    char *memory;       /* NULL for device memory */
+    char *private_view; /* the same memory mapped privately, and out of reach until heap_detach; or NULL */
     size_t bytes, buffer_bytes;
     int device_fd;
     struct heap *heap;
 
-    atomic_uint references; /* the heap's, and one for each buffer lent */
-    size_t taken;           /* buffers lent or in use */
+    atomic_uint references; /* the heap's, and one for each buffer with the caller */
+    size_t taken;           /* buffers with the caller or in use */
     uint64_t last_use;      /* greater for a slab that had a buffer back more recently */
-    bool spoilt;            /* a buffer of it is never to be reused, so it goes once all are back */
+    bool retired;           /* a buffer of it is never to be reused, so it goes once all are back */
     struct mmd_buffer buffers[];
 };
 
@@ -43,9 +43,10 @@ struct heap *heap_create(struct channel *channel);
 /* Sends nothing. */
 void heap_close(struct heap *heap);
 
-/* A free buffer of host memory, or NULL if the heap must grow. Then either lend or use it. */
+/* A free buffer of host memory, or NULL if the heap must grow. Then either give it to the caller or use it.
+ */
 mmd_buffer *heap_take(struct heap *heap, size_t bytes);
-void heap_lend(mmd_buffer *buffer);
+void heap_give_to_caller(mmd_buffer *buffer);
 
 /* A request begins or ends on the buffer. */
 static inline void heap_use(mmd_buffer *buffer) {
@@ -56,8 +57,9 @@ void heap_end_use(mmd_buffer *buffer);
 
 /* Lets heap_detach work on the buffers of whole pages in slabs added from now on. */
 void heap_allow_detach(struct heap *heap);
-/* Makes a lent buffer ordinary memory with the same address and content, copying nothing: what this process
- * or a child writes to it from now on is its own. From any thread, one at a time. False with errno set. */
+/* Makes a caller's buffer ordinary memory with the same address and content, copying nothing: what this
+ * process or a child writes to it from now on is its own. From any thread, one at a time. False with errno
+ * set. */
 bool heap_detach(mmd_buffer *buffer);
 
 /* The host buffer that `pointer` lies in; NULL for none, or a detached one. */

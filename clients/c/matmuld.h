@@ -203,8 +203,8 @@ typedef struct mmd_request {
     uint32_t flags;
     const char *matrix; /* NULL for the daemon's default */
     uint64_t m, k;
-    uint32_t dtype;     /* of A, an mmd_dtype: the matrix's, or MMD_F32; it must be given */
-    uint32_t out_dtype; /* MMD_DTYPE_DEFAULT for the matrix's, or MMD_F32 */
+    uint32_t dtype;     /* of A, an mmd_dtype: the matrix's, MMD_F32, or any for an f32 matrix */
+    uint32_t out_dtype; /* one that A could have; MMD_DTYPE_DEFAULT for the one that it has */
 
     const void *a;  /* m × k, row-major */
     void *c;        /* m × N; with `reduce`, m f32; with `top_k`, m × top_k f32 and then as many int32 */

@@ -1,5 +1,6 @@
 #include "clients/c/message.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -104,6 +105,16 @@ mmd_status message_check_text(const char *text, size_t capacity, const char *fie
         return FAIL(MMD_INVALID, "%s must be UTF-8, and is not at byte %zu", field, at);
     if (at >= capacity)
         return FAIL(MMD_INVALID, "%s may have %zu bytes, got %zu", field, capacity - 1, at);
+    return MMD_OK;
+}
+
+mmd_status message_check_tensor(uint64_t rows, uint64_t columns, uint32_t dtype, size_t *bytes) {
+    if (dtype == MMD_DTYPE_DEFAULT || dtype > MMD_F32)
+        return FAIL(MMD_INVALID, "dtype must be MMD_F16, MMD_BF16 or MMD_F32, got %u", dtype);
+    if (rows > UINT32_MAX || columns > UINT32_MAX || rows * columns > TENSOR_BYTES_MAX / sizeof(float))
+        return FAIL(MMD_TOO_LARGE, "no daemon takes a tensor of %" PRIu64 " x %" PRIu64 "; send fewer rows",
+                    rows, columns);
+    *bytes = rows * columns * dtype_bytes((enum dtype)dtype);
     return MMD_OK;
 }
 

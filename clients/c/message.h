@@ -8,6 +8,8 @@
 /* Holds any request with every field, and a name and a label that are escaped throughout. */
 enum { MESSAGE_BYTES = 2048 };
 
+#define TENSOR_BYTES_MAX ((size_t)1 << 46)
+
 struct message {
     size_t bytes;
     char text[MESSAGE_BYTES];
@@ -27,6 +29,8 @@ void message_end(struct message *message);
 
 /* Passes NULL, and UTF-8 that fits `capacity` with its NUL. Other bytes would end the connection. */
 MUST_CHECK mmd_status message_check_text(const char *text, size_t capacity, const char *field);
+/* Checks a shape and an mmd_dtype, and gives the size of such a tensor. */
+MUST_CHECK mmd_status message_check_tensor(uint64_t rows, uint64_t columns, uint32_t dtype, size_t *bytes);
 
 /* MMD_OK, or the reply's error code. */
 mmd_status message_status(struct scan reply);

@@ -16,16 +16,6 @@ struct operand {
     size_t offset;      /* in the buffer's region */
 };
 
-mmd_status submit_check_tensor(uint64_t rows, uint64_t columns, uint32_t dtype, size_t *bytes) {
-    if (dtype == MMD_DTYPE_DEFAULT || dtype > MMD_F32)
-        return FAIL(MMD_INVALID, "dtype must be MMD_F16, MMD_BF16 or MMD_F32, got %u", dtype);
-    if (rows > UINT32_MAX || columns > UINT32_MAX || rows * columns > HEAP_BUFFER_BYTES_MAX / sizeof(float))
-        return FAIL(MMD_TOO_LARGE, "no daemon takes a tensor of %" PRIu64 " x %" PRIu64 "; send fewer rows",
-                    rows, columns);
-    *bytes = rows * columns * dtype_bytes((enum dtype)dtype);
-    return MMD_OK;
-}
-
 static mmd_status check_request(const mmd_request *request, size_t *a_bytes) {
     mmd_status status = failure_check_struct(request, sizeof *request, true, "mmd_request");
     if (status != MMD_OK)
@@ -41,7 +31,7 @@ static mmd_status check_request(const mmd_request *request, size_t *a_bytes) {
     status = message_check_text(request->matrix, MMD_NAME_BYTES, "matrix");
     if (status == MMD_OK)
         status = message_check_text(request->label, MMD_LABEL_BYTES, "label");
-    return status == MMD_OK ? submit_check_tensor(request->m, request->k, request->dtype, a_bytes) : status;
+    return status == MMD_OK ? message_check_tensor(request->m, request->k, request->dtype, a_bytes) : status;
 }
 
 /* Completes an operand of which only the size is set, from a pointer or else a buffer and an offset. */
@@ -63,7 +53,7 @@ static mmd_status locate(const mmd_client *client, const char *name, const void 
     }
 
     const struct slab *slab = buffer->slab;
-    if (!buffer->lent)
+    if (!buffer->with_caller)
         return FAIL(MMD_INVALID, "%s lies in a buffer that has been freed", name);
     if (offset > slab->buffer_bytes || operand->bytes > slab->buffer_bytes - offset)
         return FAIL(MMD_INVALID, "%s takes %zu bytes from offset %zu, and its buffer has %zu", name,
@@ -103,7 +93,7 @@ static mmd_status want_ring(mmd_client *client, uint64_t deadline_ns) {
     if (ring_client_is_open(&client->ring) || client->transport == MMD_TRANSPORT_REGIONS ||
         is_too_soon(client->retry_ring_ns))
         return MMD_OK;
-    mmd_status status = control_open_ring(client, deadline_ns);
+    mmd_status status = shared_memory_open_ring(client, deadline_ns);
     if (status == MMD_PROTOCOL && client->transport == MMD_TRANSPORT_AUTO)
         client->retry_ring_ns = UINT64_MAX; /* another layout stays another layout */
     return falls_back(client, status, &client->retry_ring_ns) ? MMD_OK : status;
@@ -114,7 +104,7 @@ static mmd_status hold(mmd_client *client, struct operand *operand, uint64_t dea
     if (operand->buffer == NULL) {
         mmd_status status = MMD_OK;
         if (operand->bytes > HEAP_BUFFER_BYTES_MAX || !is_too_soon(client->retry_alloc_ns))
-            status = control_take_buffer(client, operand->bytes, deadline_ns, &operand->buffer);
+            status = shared_memory_take_buffer(client, operand->bytes, deadline_ns, &operand->buffer);
         else if ((operand->buffer = heap_take(client->heap, operand->bytes)) == NULL)
             status = FAIL(MMD_OVERLOADED, "the daemon has no shared memory to spare; try again shortly");
         if (status != MMD_OK)
@@ -214,8 +204,8 @@ static void send_on_socket(mmd_client *client, const mmd_request *request, const
     exchange->on_reply = on_product;
     exchange->payload = a->host;
     exchange->payload_bytes = as_payload ? a->bytes : 0;
-    exchange->sink = c->host;
-    exchange->sink_bytes = as_payload ? c->bytes : 0;
+    exchange->reply_payload = c->host;
+    exchange->reply_capacity = as_payload ? c->bytes : 0;
 
     describe(&exchange->request, request);
     if (as_payload) {

@@ -17,9 +17,10 @@ bool cli_check(struct cli *cli, mmd_status status) {
     if (status == MMD_OK)
         return true;
     cli->failure.status = status;
+    const char *consequence = strchr(mmd_last_error(), ';');
     if (status == MMD_PENDING)
-        return cli_fail(cli, FAILURE_CALL, "the daemon did not answer within %g s; --timeout allows more",
-                        cli->timeout_s);
+        return cli_fail(cli, FAILURE_CALL, "the daemon did not answer within %g s (--timeout allows more)%s",
+                        cli->timeout_s, consequence != NULL ? consequence : "");
     return cli_fail(cli, FAILURE_CALL, "%s", mmd_last_error());
 }
 

@@ -27,7 +27,7 @@ endif()
 add_library(python_library STATIC $<TARGET_OBJECTS:matmuld_objects>)
 
 Python_add_library(python_native MODULE native/buffer.c native/connection.c native/module.c native/request.c
-                   native/stage.c native/trip.c ../../proto/wide_row.c)
+                   native/parallel_copy.c native/gemm_call.c ../../proto/wide_row.c)
 target_compile_definitions(python_native PRIVATE Py_LIMITED_API=0x030b0000)
 target_link_libraries(python_native PRIVATE python_library Threads::Threads m)
 target_link_options(python_native PRIVATE LINKER:--exclude-libs,ALL)

@@ -9,7 +9,7 @@
 
 enum { TICK_US = 500, DEADLINE_US = 400, SETUP_US = 100000, RECONNECT_TICKS = 100, REPORT_TICKS = 2000 };
 
-struct link {
+struct session {
     mmd_client *client; /* NULL while the daemon is away */
     mmd_buffer *state, *command;
     mmd_request request;
@@ -21,54 +21,54 @@ static void stop(int number) {
     stopping = number;
 }
 
-static void link_close(struct link *link) {
-    mmd_buffer_free(link->state);
-    mmd_buffer_free(link->command);
-    mmd_close(link->client);
-    *link = (struct link){0};
+static void session_close(struct session *session) {
+    mmd_buffer_free(session->state);
+    mmd_buffer_free(session->command);
+    mmd_close(session->client);
+    *session = (struct session){0};
 }
 
 /* Buffers belong to their connection, so a new one needs new buffers. */
-static void link_open(struct link *link) {
+static void session_open(struct session *session) {
     mmd_options options = {.size = sizeof options, .timeout_us = SETUP_US};
     mmd_matrix matrix = {.size = sizeof matrix};
     int ready = 0;
-    if (mmd_connect(&options, &link->client) || mmd_health(link->client, &ready, NULL) || !ready ||
-        mmd_describe(link->client, NULL, &matrix) ||
-        mmd_buffer_alloc(link->client, matrix.k * sizeof(float), &link->state) ||
-        mmd_buffer_alloc(link->client, matrix.n * sizeof(float), &link->command)) {
-        link_close(link);
+    if (mmd_connect(&options, &session->client) || mmd_health(session->client, &ready, NULL) || !ready ||
+        mmd_describe(session->client, NULL, &matrix) ||
+        mmd_buffer_alloc(session->client, matrix.k * sizeof(float), &session->state) ||
+        mmd_buffer_alloc(session->client, matrix.n * sizeof(float), &session->command)) {
+        session_close(session);
         return;
     }
-    link->request = (mmd_request){.size = sizeof link->request,
-                                  .m = 1,
-                                  .k = matrix.k,
-                                  .dtype = MMD_F32,
-                                  .out_dtype = MMD_F32,
-                                  .a_buffer = link->state,
-                                  .c_buffer = link->command,
-                                  .c_bytes = matrix.n * sizeof(float),
-                                  .timeout_us = DEADLINE_US};
+    session->request = (mmd_request){.size = sizeof session->request,
+                                     .m = 1,
+                                     .k = matrix.k,
+                                     .dtype = MMD_F32,
+                                     .out_dtype = MMD_F32,
+                                     .a_buffer = session->state,
+                                     .c_buffer = session->command,
+                                     .c_bytes = matrix.n * sizeof(float),
+                                     .timeout_us = DEADLINE_US};
     puts("connected");
 }
 
 /* False if this tick has no fresh command. */
-static bool step(struct link *link, long tick, float *command) {
+static bool step(struct session *session, long tick, float *command) {
     /* After a missed deadline the buffers are the daemon's until its late answer has been collected. */
-    if (mmd_buffer_busy(link->state) && mmd_wait(link->client, NULL, 0) != MMD_IDLE)
+    if (mmd_buffer_busy(session->state) && mmd_wait(session->client, NULL, 0) != MMD_IDLE)
         return false;
-    float *state = mmd_buffer_data(link->state);
-    for (uint64_t i = 0; i < link->request.k; i++)
+    float *state = mmd_buffer_data(session->state);
+    for (uint64_t i = 0; i < session->request.k; i++)
         state[i] = (float)((tick + (long)i) % 100) / 100; /* read the sensors here */
 
-    mmd_status status = mmd_gemm(link->client, &link->request, NULL, DEADLINE_US);
+    mmd_status status = mmd_gemm(session->client, &session->request, NULL, DEADLINE_US);
     if (status == MMD_OK) {
-        *command = *(float *)mmd_buffer_data(link->command);
+        *command = *(float *)mmd_buffer_data(session->command);
     } else if (!mmd_status_retry(status)) {
         errx(1, "%s", mmd_last_error());
     } else if (status != MMD_PENDING && status != MMD_TIMEOUT) {
         printf("lost the daemon: %s\n", mmd_last_error());
-        link_close(link);
+        session_close(session);
     }
     return status == MMD_OK;
 }
@@ -86,17 +86,17 @@ int main(void) {
     signal(SIGINT, stop);
     signal(SIGTERM, stop);
     setvbuf(stdout, NULL, _IOLBF, 0);
-    struct link link = {0};
+    struct session session = {0};
     float command = 0;
     long fresh = 0;
     for (long tick = 1; !stopping; tick++) {
-        if (link.client == NULL && tick % RECONNECT_TICKS == 1)
-            link_open(&link);
-        fresh += link.client != NULL && step(&link, tick, &command);
+        if (session.client == NULL && tick % RECONNECT_TICKS == 1)
+            session_open(&session);
+        fresh += session.client != NULL && step(&session, tick, &command);
         /* Drive the actuators with `command` here. */
         if (tick % REPORT_TICKS == 0)
             printf("%ld ticks: %ld fresh, %ld held; command %g\n", tick, fresh, tick - fresh, command);
         sleep_to_next_tick();
     }
-    link_close(&link);
+    session_close(&session);
 }

@@ -3,15 +3,15 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "clients/cli/bench/crew.h"
+#include "clients/cli/bench/workers.h"
 #include "clients/cli/print.h"
 #include "proto/clock.h"
 
 struct bench {
     struct settings settings;
     struct oracle oracles[ARG_LIST_MAX];
-    struct crew crew;
-    struct tally total;
+    struct workers workers;
+    struct measurements total;
     json_t *runs;
 };
 
@@ -31,49 +31,50 @@ static bool read_counters(struct cli *cli, struct counters *counters) {
     return true;
 }
 
-static void show_progress(const struct bench *bench, struct order order) {
-    (void)fprintf(stderr, "\r\033[Krun %zu of %zu: ", order.run + 1, settings_run_count(&bench->settings));
+static void show_progress(const struct bench *bench, struct step step) {
+    (void)fprintf(stderr, "\r\033[Krun %zu of %zu: ", step.run + 1, settings_run_count(&bench->settings));
     uint64_t now_ns = clock_now_ns();
-    if (order.start_ns == 0 || now_ns <= order.start_ns) {
+    if (step.start_ns == 0 || now_ns <= step.start_ns) {
         (void)fputs("warming up", stderr);
         return;
     }
     uint64_t requests = 0;
-    for (size_t i = 0; i < bench->crew.count; i++)
-        requests += atomic_load_explicit(&crew_tally(&bench->crew, i)->progress, memory_order_relaxed);
-    double seconds = (double)(now_ns - order.start_ns) / 1e9;
+    for (size_t i = 0; i < bench->workers.count; i++)
+        requests +=
+            atomic_load_explicit(&workers_measurements(&bench->workers, i)->progress, memory_order_relaxed);
+    double seconds = (double)(now_ns - step.start_ns) / 1e9;
     (void)fprintf(stderr, "%.1f s, %" PRIu64 " requests, %.0f a second", seconds, requests,
                   (double)requests / seconds);
 }
 
-static bool carry_out(struct cli *cli, struct bench *bench, struct order order) {
+static bool run_step(struct cli *cli, struct bench *bench, struct step step) {
     bool on_terminal = isatty(STDERR_FILENO);
     bool ok = true;
-    crew_order(&bench->crew, order);
-    for (bool done = false; ok && !done; ok = crew_wait(cli, &bench->crew, &done))
+    workers_start(&bench->workers, step);
+    for (bool done = false; ok && !done; ok = workers_wait(cli, &bench->workers, &done))
         if (on_terminal)
-            show_progress(bench, order);
+            show_progress(bench, step);
     if (on_terminal)
         (void)fputs("\r\033[K", stderr);
     return ok;
 }
 
 static void add_up(struct bench *bench) {
-    struct tally *total = &bench->total;
-    *total = (struct tally){.began_ns = UINT64_MAX};
-    for (size_t i = 0; i < bench->crew.count; i++) {
-        const struct tally *tally = crew_tally(&bench->crew, i);
-        histogram_merge(&total->latencies, &tally->latencies);
-        total->rows += tally->rows;
-        total->checked_rows += tally->checked_rows;
-        total->unsent += tally->unsent;
-        total->began_ns = tally->began_ns < total->began_ns ? tally->began_ns : total->began_ns;
-        total->ended_ns = tally->ended_ns > total->ended_ns ? tally->ended_ns : total->ended_ns;
+    struct measurements *total = &bench->total;
+    *total = (struct measurements){.began_ns = UINT64_MAX};
+    for (size_t i = 0; i < bench->workers.count; i++) {
+        const struct measurements *measured = workers_measurements(&bench->workers, i);
+        histogram_merge(&total->latencies, &measured->latencies);
+        total->rows += measured->rows;
+        total->checked_rows += measured->checked_rows;
+        total->unsent += measured->unsent;
+        total->began_ns = measured->began_ns < total->began_ns ? measured->began_ns : total->began_ns;
+        total->ended_ns = measured->ended_ns > total->ended_ns ? measured->ended_ns : total->ended_ns;
     }
 }
 
 static json_t *describe_run(const struct bench *bench, size_t run, struct counters change) {
-    const struct tally *total = &bench->total;
+    const struct measurements *total = &bench->total;
     double seconds = (double)(total->ended_ns - total->began_ns) / 1e9;
     json_t *heights = json_array();
     for (size_t i = 0; i < bench->settings.heights.count; i++)
@@ -130,10 +131,10 @@ static void print_run(const struct bench *bench, size_t run, const json_t *resul
 static bool make_run(struct cli *cli, struct bench *bench, size_t run) {
     struct counters before;
     struct counters after;
-    if (!carry_out(cli, bench, (struct order){run, 0}) || !read_counters(cli, &before))
+    if (!run_step(cli, bench, (struct step){run, 0}) || !read_counters(cli, &before))
         return false;
     uint64_t start_ns = clock_now_ns() + (uint64_t)(bench->settings.warm_up_s * 1e9);
-    if (!carry_out(cli, bench, (struct order){run, start_ns}) || !read_counters(cli, &after))
+    if (!run_step(cli, bench, (struct step){run, start_ns}) || !read_counters(cli, &after))
         return false;
     add_up(bench);
     if (bench->total.latencies.count == 0) /* interrupted before it began */
@@ -154,7 +155,7 @@ static json_t *describe_bench(const struct bench *bench) {
     return json_pack("{sb so ss sI sI sf sb sO}", "ok", true, "matrices", matrices, "transport",
                      TRANSPORT_CHOICES[settings->transport], "clients", (json_int_t)settings->clients,
                      "depth", (json_int_t)settings->depth, "rate", settings->rate, "interrupted",
-                     crew_stopped(&bench->crew), "runs", bench->runs);
+                     workers_stopped(&bench->workers), "runs", bench->runs);
 }
 
 static bool run_bench(struct cli *cli, struct bench *bench) {
@@ -165,9 +166,9 @@ static bool run_bench(struct cli *cli, struct bench *bench) {
     for (size_t i = 0; i < settings->matrices.count; i++)
         if (!oracle_open(cli, &bench->oracles[i], settings, settings->matrices.values[i]))
             return false;
-    if (!crew_open(cli, &bench->crew, settings, bench->oracles))
+    if (!workers_open(cli, &bench->workers, settings, bench->oracles))
         return false;
-    for (size_t run = 0; run < settings_run_count(settings) && !crew_stopped(&bench->crew); run++)
+    for (size_t run = 0; run < settings_run_count(settings) && !workers_stopped(&bench->workers); run++)
         if (!make_run(cli, bench, run))
             return false;
     return !cli->json || print_reply(cli, describe_bench(bench));
@@ -179,7 +180,7 @@ bool command_bench(struct cli *cli) {
         return cli_fail(cli, FAILURE_SYSTEM, "no memory for the bench");
     bench->runs = json_array();
     bool ok = run_bench(cli, bench);
-    crew_close(&bench->crew);
+    workers_close(&bench->workers);
     for (size_t i = 0; i < COUNT_OF(bench->oracles); i++)
         oracle_close(&bench->oracles[i]);
     json_decref(bench->runs);

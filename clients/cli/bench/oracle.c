@@ -28,13 +28,13 @@ static struct answers *answers_of(struct oracle *oracle, uint64_t version) {
 }
 
 bool oracle_agrees(struct oracle *oracle, const mmd_result *result, const void *c, uint64_t row,
-                   unsigned stock) {
+                   unsigned sample) {
     size_t pitch = result->columns * dtype_bytes((enum dtype)result->dtype);
     uint64_t fingerprint = XXH3_64bits((const char *)c + row * pitch, pitch);
     if (oracle->request.top_k != 0)
         fingerprint = XXH3_64bits_withSeed((const char *)c + (result->m + row) * pitch, pitch, fingerprint);
     fingerprint |= 1;
-    uint64_t *wanted = &answers_of(oracle, result->version)->fingerprints[stock];
+    uint64_t *wanted = &answers_of(oracle, result->version)->fingerprints[sample];
     if (*wanted == 0)
         *wanted = fingerprint;
     return *wanted == fingerprint;
@@ -89,17 +89,18 @@ static bool check_none_is_missed(struct cli *cli, const struct oracle *oracle, s
     return true;
 }
 
-/* Checks values spread over the row, each stock row taking different ones. */
+/* Checks values spread over the row, each sample row taking different ones. */
 static bool check_in_float64(struct cli *cli, const struct oracle *oracle, struct scratch *scratch,
-                             const mmd_result *result, uint64_t seed, unsigned stock) {
+                             const mmd_result *result, uint64_t seed, unsigned sample) {
     enum dtype dtype = (enum dtype)result->dtype;
     double rounding = dtype == DTYPE_BF16 ? 0x1p-8 : dtype == DTYPE_F16 ? 0x1p-11 : 0x1p-23;
     /* Tight enough on an f32 matrix to catch a product that was narrowed to 16 bits. */
     double summing = (oracle->matrix.dtype == MMD_F32 ? 2e-5 : 1e-3) * sqrt((double)oracle->matrix.k);
-    dtype_widen((enum dtype)oracle->matrix.dtype, oracle->rows + stock * oracle->row_bytes, scratch->a,
+    dtype_widen((enum dtype)oracle->matrix.dtype, oracle->rows + sample * oracle->row_bytes, scratch->a,
                 oracle->matrix.k);
     for (uint64_t i = 0; i < FLOAT64_COLUMNS; i++) {
-        uint64_t at = (i * ORACLE_ROWS + stock) * (result->columns - 1) / (FLOAT64_COLUMNS * ORACLE_ROWS - 1);
+        uint64_t at =
+            (i * ORACLE_ROWS + sample) * (result->columns - 1) / (FLOAT64_COLUMNS * ORACLE_ROWS - 1);
         uint64_t column = oracle->request.top_k ? ((const uint32_t *)scratch->c)[result->columns + at] : at;
         float got = 0;
         dtype_widen(dtype, scratch->c + at * dtype_bytes(dtype), &got, 1);
@@ -113,19 +114,19 @@ static bool check_in_float64(struct cli *cli, const struct oracle *oracle, struc
     return true;
 }
 
-static bool learn_stock(struct cli *cli, struct oracle *oracle, const struct settings *settings,
-                        struct scratch *scratch) {
+static bool multiply_samples(struct cli *cli, struct oracle *oracle, const struct settings *settings,
+                             struct scratch *scratch) {
     uint64_t fresh_seed = clock_now_ns();
-    for (unsigned stock = 0; stock < ORACLE_ROWS; stock++) {
-        char *row = oracle->rows + stock * oracle->row_bytes;
-        random_matrix_row(fresh_seed, stock, (uint32_t)oracle->matrix.k, scratch->a);
+    for (unsigned sample = 0; sample < ORACLE_ROWS; sample++) {
+        char *row = oracle->rows + sample * oracle->row_bytes;
+        random_matrix_row(fresh_seed, sample, (uint32_t)oracle->matrix.k, scratch->a);
         dtype_narrow((enum dtype)oracle->matrix.dtype, scratch->a, row, oracle->matrix.k);
         mmd_result result;
         if (!multiply_row(cli, oracle, row, scratch->c, &result) ||
-            !oracle_agrees(oracle, &result, scratch->c, 0, stock))
+            !oracle_agrees(oracle, &result, scratch->c, 0, sample))
             return false;
         if (settings->random_seed != NO_RANDOM_SEED &&
-            !check_in_float64(cli, oracle, scratch, &result, (uint64_t)settings->random_seed, stock))
+            !check_in_float64(cli, oracle, scratch, &result, (uint64_t)settings->random_seed, sample))
             return false;
     }
     return settings->random_seed == NO_RANDOM_SEED || oracle->request.top_k == 0 ||
@@ -161,7 +162,7 @@ bool oracle_open(struct cli *cli, struct oracle *oracle, const struct settings *
                               .b = calloc(k, sizeof(float)),
                               .rounded = calloc(k, sizeof(float))};
     bool ok = oracle->rows && scratch.c && scratch.a && scratch.b && scratch.rounded
-                  ? learn_stock(cli, oracle, settings, &scratch)
+                  ? multiply_samples(cli, oracle, settings, &scratch)
                   : cli_fail(cli, FAILURE_SYSTEM, "no memory for the rows that results are checked against");
     free(scratch.c);
     free(scratch.a);

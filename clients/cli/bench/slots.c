@@ -54,8 +54,8 @@ bool slots_open(struct cli *cli, struct slots *slots, const struct settings *set
     else
         return false;
     slots->slot = calloc((size_t)settings->depth + settings_cycle_length(settings), sizeof *slots->slot);
-    slots->stock = malloc(most.rows);
-    if (slots->memory == NULL || slots->slot == NULL || slots->stock == NULL)
+    slots->sample = malloc(most.rows);
+    if (slots->memory == NULL || slots->slot == NULL || slots->sample == NULL)
         return cli_fail(cli, FAILURE_SYSTEM,
                         "no memory for %zu MiB of rows and results; lower --heights or --depth",
                         most.bytes >> 20);
@@ -67,24 +67,24 @@ void slots_close(struct slots *slots) {
         free(slots->memory);
     mmd_buffer_free(slots->buffer);
     free(slots->slot);
-    free(slots->stock);
+    free(slots->sample);
 }
 
-static void place_row(struct slot *slot, uint64_t row, uint64_t stock) {
+static void place_row(struct slot *slot, uint64_t row, uint64_t sample) {
     size_t bytes = slot->oracle->row_bytes;
-    slot->stock[row] = (uint8_t)stock;
-    memcpy(slot->a + row * bytes, slot->oracle->rows + stock * bytes, bytes);
+    slot->sample[row] = (uint8_t)sample;
+    memcpy(slot->a + row * bytes, slot->oracle->rows + sample * bytes, bytes);
 }
 
 void slots_prepare(struct slots *slots, size_t run) {
     char *memory = slots->memory;
-    uint8_t *stock = slots->stock;
+    uint8_t *sample = slots->sample;
     slots->count = slot_count(slots->settings, run);
     for (size_t i = 0; i < slots->count; i++) {
         struct oracle *oracle = &slots->oracles[settings_matrix(slots->settings, i)];
         uint64_t m = settings_height(slots->settings, run, i);
         struct slot *slot = &slots->slot[i];
-        *slot = (struct slot){.request = oracle->request, .oracle = oracle, .a = memory, .stock = stock};
+        *slot = (struct slot){.request = oracle->request, .oracle = oracle, .a = memory, .sample = sample};
         memory += round_up(m * oracle->row_bytes, ALIGNMENT);
         slot->request.m = m;
         slot->request.a = slot->a;
@@ -92,7 +92,7 @@ void slots_prepare(struct slots *slots, size_t run) {
         slot->request.c_bytes = m * oracle->result_bytes;
         memset(memory, 0xff, slot->request.c_bytes);
         memory += round_up(slot->request.c_bytes, ALIGNMENT);
-        stock += m;
+        sample += m;
         for (uint64_t row = 0; row < m; row++)
             place_row(slot, row, random_below(slots, ORACLE_ROWS));
     }
@@ -101,7 +101,7 @@ void slots_prepare(struct slots *slots, size_t run) {
 static bool check_row(struct cli *cli, struct slots *slots, const struct slot *slot, const mmd_result *result,
                       uint64_t row) {
     slots->checked_rows++;
-    if (oracle_agrees(slot->oracle, result, slot->request.c, row, slot->stock[row]))
+    if (oracle_agrees(slot->oracle, result, slot->request.c, row, slot->sample[row]))
         return true;
     return cli_fail(cli, FAILURE_WRONG,
                     "WRONG RESULT: row %" PRIu64 " of %" PRIu64
@@ -125,7 +125,8 @@ static bool check_result(struct cli *cli, struct slots *slots, struct slot *slot
     return whole || check_row(cli, slots, slot, result, random_below(slots, m));
 }
 
-/* One row in each quarter of the request gets a different row of the stock, so a stale result cannot pass. */
+/* One row in each quarter of the request gets a different row of the sample rows, so a stale result cannot
+ * pass. */
 static void change_rows(struct slots *slots, struct slot *slot) {
     uint64_t m = slot->request.m;
     uint64_t parts = m < SLOT_CHANGED_ROWS ? m : SLOT_CHANGED_ROWS;
@@ -133,7 +134,7 @@ static void change_rows(struct slots *slots, struct slot *slot) {
         uint64_t first = i * m / parts;
         uint64_t row = first + random_below(slots, (i + 1) * m / parts - first);
         slot->changed[i] = row;
-        place_row(slot, row, (slot->stock[row] + 1 + random_below(slots, ORACLE_ROWS - 1)) % ORACLE_ROWS);
+        place_row(slot, row, (slot->sample[row] + 1 + random_below(slots, ORACLE_ROWS - 1)) % ORACLE_ROWS);
     }
 }
 

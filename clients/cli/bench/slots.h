@@ -11,7 +11,7 @@ struct slot {
     mmd_request request;
     struct oracle *oracle;
     char *a;
-    uint8_t *stock; /* for each row, which of the oracle's it holds */
+    uint8_t *sample; /* for each row, which of the oracle's it holds */
     uint64_t changed[SLOT_CHANGED_ROWS];
     bool checked_whole;
     uint64_t sent_ns;
@@ -24,7 +24,7 @@ struct slots {
     size_t count;
     char *memory; /* enough for any run */
     mmd_buffer *buffer;
-    uint8_t *stock;
+    uint8_t *sample;
     uint64_t random;
     uint64_t checked_rows;
 };

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from matmuld._arrays import F64, Array, dtype_code, like, to_rows
 from matmuld._client import Client, connect
 from matmuld._errors import Error, error_for
-from matmuld._pool import Link, Patience, Settings, Transport, needs_new_connection
+from matmuld._pool import Backoff, PooledConnection, Settings, Transport, needs_new_connection
 from matmuld._product import (
     TRIES_MAX,
     Layout,
@@ -38,14 +38,14 @@ _SET_UP_PAUSE_S = 0.001
 class _Pipeline:
     """One connection's outstanding products, oldest first, each holding its arrays until it is collected."""
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, pooled: PooledConnection) -> None:
+        self.pooled = pooled
         self.end: Error | None = None
         self._loop = asyncio.get_running_loop()
         self._room = asyncio.Semaphore(_DEPTH)
         self._waiting: deque[tuple[asyncio.Future[Outcome], Array, Array]] = deque()
-        self._fd = link.connection.poll_fd()
-        link.connection.set_timeout(_BLOCK_US)
+        self._fd = pooled.connection.poll_fd()
+        pooled.connection.set_timeout(_BLOCK_US)
         self._watching = False
         self._will_collect = False
         self._pid = os.getpid()
@@ -58,7 +58,7 @@ class _Pipeline:
     ) -> tuple[Array, Outcome]:
         await self._room.acquire()
         try:
-            result = layout.new_result(self.link.connection, shared=False)
+            result = layout.new_result(self.pooled.connection, shared=False)
             while not self._submit(rows, result, code, layout, options):
                 await asyncio.sleep(_SET_UP_PAUSE_S)
         except BaseException:
@@ -74,7 +74,7 @@ class _Pipeline:
         if self.end is not None:
             raise self._own_end()
         try:
-            self.link.connection.submit(
+            self.pooled.connection.submit(
                 rows, result, layout.m, rows.shape[-1], code, layout.out_code, options
             )
         except Error as error:
@@ -110,7 +110,7 @@ class _Pipeline:
         self._will_collect = False
         while self._waiting:
             try:
-                outcome = self.link.connection.collect()
+                outcome = self.pooled.connection.collect()
             except Error as error:
                 self._finish_oldest(error)
                 continue
@@ -134,7 +134,7 @@ class _Pipeline:
             self._watch(False)
             while self._waiting:
                 self._finish_oldest(self._own_end())
-        self.link.close()
+        self.pooled.close()
 
 
 class AsyncClient:
@@ -262,7 +262,7 @@ class AsyncClient:
         """Tries again if the daemon goes away, or the matrix has changed its form."""
         name = options[0]
         matrix = self._matrices.get(name) or await self._look_up(name)
-        patience = None
+        backoff = None
         tries = 0
         while True:
             pipeline = None
@@ -274,8 +274,8 @@ class AsyncClient:
                 if needs_new_connection(error):
                     if pipeline is not None:
                         pipeline.close(error)
-                    patience = patience or Patience(self._settings, 0)
-                    await asyncio.sleep(patience.next_pause(error))
+                    backoff = backoff or Backoff(self._settings, 0)
+                    await asyncio.sleep(backoff.next_pause(error))
                     continue
                 tries += 1
                 if not may_be_stale(error) or tries == TRIES_MAX:

@@ -25,7 +25,7 @@ from matmuld._arrays import (
     writable_view,
 )
 from matmuld._errors import Error, error_for
-from matmuld._pool import Link, Patience, Pool, Settings, Transport, needs_new_connection
+from matmuld._pool import Backoff, Pool, PooledConnection, Settings, Transport, needs_new_connection
 from matmuld._product import (
     TRIES_MAX,
     Layout,
@@ -46,7 +46,9 @@ if TYPE_CHECKING:
     from matmuld._native import Options, Outcome
 
 ResultT = TypeVar("ResultT")
-_Attempt: TypeAlias = Callable[[Link, Matrix, Any, int, Any, int, "Options"], tuple[Any, "Outcome"]]
+_Attempt: TypeAlias = Callable[
+    [PooledConnection, Matrix, Any, int, Any, int, "Options"], tuple[Any, "Outcome"]
+]
 
 
 class Client:
@@ -118,7 +120,7 @@ class Client:
             raise error_for("dtype_mismatch", "the daemon cannot use float64 in place; use float32")
         element = numpy_dtype(code)
         nbytes = max(1, math.prod(sizes) * element.itemsize)
-        return array_over(self._call(lambda link: link.lend(nbytes)), sizes, element)
+        return array_over(self._call(lambda pooled: pooled.allocate(nbytes)), sizes, element)
 
     def put(self, matrix: str, weights: Any, *, label: str | None = None) -> str:
         """Replaces a writable matrix with `weights`, of shape (N, K), in one step. Returns its version."""
@@ -128,11 +130,11 @@ class Client:
         if code == F64:
             rows, code = self._narrow_weights(matrix, rows), F32
         n, k = rows.shape
-        return version_text(self._call(lambda link: link.connection.put(matrix, rows, n, k, code, label)))
+        return version_text(self._call(lambda pooled: pooled.connection.put(matrix, rows, n, k, code, label)))
 
     def describe(self, matrix: str | None = None) -> Matrix:
         """The matrix's present shape, dtype, version and label."""
-        return self._call(lambda link: link.describe(matrix))
+        return self._call(lambda pooled: pooled.describe(matrix))
 
     def reload(self) -> dict[str, Any]:
         """Has the daemon reread its config, and returns once the new matrices serve."""
@@ -171,34 +173,36 @@ class Client:
         return rounded(weights, "scale the weights")
 
     def _ask(self, op: str, timeout_us: int = 0) -> dict[str, Any]:
-        reply = json.loads(self._call(lambda link: link.connection.ask(op), None, timeout_us))
+        reply = json.loads(self._call(lambda pooled: pooled.connection.ask(op), None, timeout_us))
         return {key: value for key, value in reply.items() if key not in ("id", "ok")}
 
-    def _call(self, job: Callable[[Link], ResultT], near: object = None, timeout_us: int = 0) -> ResultT:
+    def _call(
+        self, job: Callable[[PooledConnection], ResultT], near: object = None, timeout_us: int = 0
+    ) -> ResultT:
         """Runs `job` on a connection of its own, and again on a new one if the daemon goes away."""
         pool = self._pool
         timeout_us = timeout_us or self._timeout_us
-        patience = None
+        backoff = None
         while True:
-            link = None
+            pooled = None
             try:
-                link = pool.take(near)
-                link.connection.set_timeout(timeout_us)
-                return job(link)
+                pooled = pool.take(near)
+                pooled.connection.set_timeout(timeout_us)
+                return job(pooled)
             except Error as error:
                 if not needs_new_connection(error):
-                    if link is not None:
-                        link.outlast(error)
+                    if pooled is not None:
+                        pooled.finish_refused_payload(error)
                     raise
-                if link is not None:
-                    lost, link = link, None
+                if pooled is not None:
+                    lost, pooled = pooled, None
                     lost.close()
                     pool.drop_idle()
-                patience = patience or Patience(pool.settings, timeout_us)
-                time.sleep(patience.next_pause(error))
+                backoff = backoff or Backoff(pool.settings, timeout_us)
+                time.sleep(backoff.next_pause(error))
             finally:
-                if link is not None:
-                    pool.give_back(link)
+                if pooled is not None:
+                    pool.give_back(pooled)
 
     def _multiply(self, a: Any, out: Any, out_dtype: Any, options: Options) -> tuple[Any, Outcome]:
         """Gives `out`, a CUDA tensor, or a new array of a STORAGE dtype."""
@@ -233,24 +237,31 @@ class Client:
     ) -> tuple[Any, Outcome]:
         """Tries again if the matrix has changed its form."""
 
-        def job(link: Link) -> tuple[Any, Outcome]:
+        def job(pooled: PooledConnection) -> tuple[Any, Outcome]:
             name = options[0]
-            matrix = link.matrices.get(name) or link.describe(name)
+            matrix = pooled.matrices.get(name) or pooled.describe(name)
             tries = 0
             while True:
                 try:
-                    return attempt(link, matrix, rows, code, out, out_code, options)
+                    return attempt(pooled, matrix, rows, code, out, out_code, options)
                 except Error as error:
                     tries += 1
                     if not may_be_stale(error) or tries == TRIES_MAX:
                         raise
-                    if matrix == (matrix := link.describe(name)) and not had_another_n(error, options):
+                    if matrix == (matrix := pooled.describe(name)) and not had_another_n(error, options):
                         raise
 
         return self._call(job, rows if out is None else out, options[5])
 
     def _multiply_on_host(
-        self, link: Link, matrix: Matrix, rows: Array, code: int, out: Any, out_code: int, options: Options
+        self,
+        pooled: PooledConnection,
+        matrix: Matrix,
+        rows: Array,
+        code: int,
+        out: Any,
+        out_code: int,
+        options: Options,
     ) -> tuple[Any, Outcome]:
         layout = Layout(matrix, rows.shape, code, out_code, options)
         target = None
@@ -265,8 +276,8 @@ class Client:
         ):
             result = target
         else:
-            result = layout.new_result(link.connection, self._shares_results)
-        outcome = link.connection.gemm(rows, result, layout.m, matrix.k, code, layout.out_code, options)
+            result = layout.new_result(pooled.connection, self._shares_results)
+        outcome = pooled.connection.gemm(rows, result, layout.m, matrix.k, code, layout.out_code, options)
         layout.check_outcome(outcome)
         if target is None:
             return result, outcome

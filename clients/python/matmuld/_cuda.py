@@ -14,7 +14,7 @@ from matmuld._product import Layout, Matrix, check_out
 
 if TYPE_CHECKING:
     from matmuld._native import Connection, Options, Outcome
-    from matmuld._pool import Link
+    from matmuld._pool import PooledConnection
 
 _REGION_BYTES_MIN = 2 << 20
 
@@ -54,7 +54,7 @@ class _Staging:
 
 
 def multiply_on_device(
-    link: Link, matrix: Matrix, a: Any, code: int, out: Any, out_code: int, options: Options
+    pooled: PooledConnection, matrix: Matrix, a: Any, code: int, out: Any, out_code: int, options: Options
 ) -> tuple[Any, Outcome]:
     """Runs after the work already on the current stream. The result is complete when this returns."""
     rows = a.detach().resolve_neg().contiguous()
@@ -64,8 +64,8 @@ def multiply_on_device(
             raise DeviceError(f"out must be a tensor on {a.device}, as a is")
         check_out(tuple(out.shape), dtype_code(out.dtype), layout.shape, layout.out_code)
 
-    connection = link.connection
-    staging = link.staging = link.staging or _Staging(connection)
+    connection = pooled.connection
+    staging = pooled.staging = pooled.staging or _Staging(connection)
     gpu = staging.gpu_of(rows)
     rows_bytes = rows.numel() * rows.element_size()
     source = staging.region("a", connection, gpu, rows_bytes)
@@ -84,7 +84,7 @@ def multiply_on_device(
         layout.check_outcome(outcome)
         gpu.copy(result.data_ptr(), target.mapping.address, layout.nbytes, stream)
     except BaseException:
-        link.staging = None  # the daemon or the stream may still be using the regions
+        pooled.staging = None  # the daemon or the stream may still be using the regions
         raise
     if out is not None and not in_place:
         out.detach().copy_(result)

@@ -36,10 +36,10 @@ class Settings:
         return 0 if self.timeout is None else microseconds(self.timeout)
 
 
-class Link:
+class PooledConnection:
     """A connection, and what has been learnt or made through it."""
 
-    __slots__ = ("connection", "has_lent", "matrices", "staging")
+    __slots__ = ("connection", "has_arrays", "matrices", "staging")
 
     def __init__(self, settings: Settings) -> None:
         self.connection = Connection(
@@ -50,18 +50,18 @@ class Link:
         )
         self.matrices: dict[str | None, Matrix] = {}
         self.staging: Any = None  # for CUDA tensors
-        self.has_lent = False
+        self.has_arrays = False
 
-    def lend(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int) -> Buffer:
         """Memory for the program's own array, which is used in place only while this connection lasts."""
         buffer = self.connection.alloc(nbytes)
-        self.has_lent = True
+        self.has_arrays = True
         return buffer
 
-    def outlast(self, error: Error) -> None:
+    def finish_refused_payload(self, error: Error) -> None:
         """Sends the rest of a payload that was refused half way, if losing the connection over it would
         cost the program its arrays."""
-        if self.has_lent and error.code == "overloaded":
+        if self.has_arrays and error.code == "overloaded":
             with contextlib.suppress(Error):
                 self.connection.ask("health")
 
@@ -78,7 +78,7 @@ def needs_new_connection(error: Error) -> bool:
     return isinstance(error, ConnectionLostError) or error.code == "unavailable"
 
 
-class Patience:
+class Backoff:
     """How long one call goes on trying to reach a daemon, counted from its first failure."""
 
     def __init__(self, settings: Settings, timeout_us: int) -> None:
@@ -100,48 +100,48 @@ class Pool:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.idle: list[Link] = []
+        self.idle: list[PooledConnection] = []
         self.closed = False
         _pools.add(self)
 
-    def take(self, array: object = None) -> Link:
+    def take(self, array: object = None) -> PooledConnection:
         """Prefers the connection that `array` was allocated on, which alone can use it in place."""
-        if len(self.idle) > 1 and (link := self._take_owner(array)):
-            return link
+        if len(self.idle) > 1 and (pooled := self._take_owner(array)):
+            return pooled
         try:
             return self.idle.pop()
         except IndexError:
             pass
         if self.closed:
             raise Error("the client is closed")
-        return Link(self.settings)
+        return PooledConnection(self.settings)
 
-    def _take_owner(self, array: object) -> Link | None:
+    def _take_owner(self, array: object) -> PooledConnection | None:
         while array is not None and not isinstance(array, Buffer):
             array = getattr(array, "base", None)
         if array is None:
             return None
-        for link in self.idle.copy():
-            if link.connection.serial == array.owner:
+        for pooled in self.idle.copy():
+            if pooled.connection.serial == array.owner:
                 try:
-                    self.idle.remove(link)
+                    self.idle.remove(pooled)
                 except ValueError:
                     break
-                return link
+                return pooled
         return None
 
-    def give_back(self, link: Link) -> None:
-        self.idle.append(link)
+    def give_back(self, pooled: PooledConnection) -> None:
+        self.idle.append(pooled)
         if self.closed:
             self.drop_idle()
 
     def drop_idle(self) -> None:
         while True:
             try:
-                link = self.idle.pop()
+                pooled = self.idle.pop()
             except IndexError:
                 return
-            link.close()
+            pooled.close()
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()

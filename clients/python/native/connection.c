@@ -4,7 +4,7 @@
 #include <structmember.h>
 
 #include "clients/c/client.h"
-#include "clients/python/native/trip.h"
+#include "clients/python/native/gemm_call.h"
 #include "proto/clock.h"
 
 /* A signal that comes while the library spins, or to another thread, is noticed this much later at most. */
@@ -99,16 +99,16 @@ static void connection_dealloc(struct connection *self) {
     Py_DECREF(type);
 }
 
-static PyObject *run(struct trip *trip) {
-    const uint64_t timeout_us = trip->request->timeout_us;
+static PyObject *run(struct gemm_call *call) {
+    const uint64_t timeout_us = call->request->timeout_us;
     const uint64_t start_ns = timeout_us ? clock_now_ns() : 0;
     for (uint64_t waited_us = 0; !timeout_us || waited_us < timeout_us;) {
         bool last = timeout_us && timeout_us - waited_us < WAIT_SLICE_US;
         int64_t wait_us = last ? (int64_t)(timeout_us - waited_us) : WAIT_SLICE_US;
         mmd_status status = MMD_OK;
-        WITHOUT_GIL(status, trip_step(trip, wait_us));
+        WITHOUT_GIL(status, gemm_call_step(call, wait_us));
         if (status == MMD_OK)
-            return request_result(&trip->result);
+            return request_result(&call->result);
         if (status != MMD_PENDING && status != MMD_INTERRUPTED)
             return fail(status);
         if (PyErr_CheckSignals() < 0)
@@ -122,10 +122,10 @@ static PyObject *connection_gemm(struct connection *self, PyObject *const *argum
     struct request request;
     if (!request_read(arguments, count, &request))
         return NULL;
-    struct trip trip;
-    trip_begin(&trip, self->client, &request.product);
-    PyObject *result = run(&trip);
-    trip_end(&trip);
+    struct gemm_call call;
+    gemm_call_begin(&call, self->client, &request.product);
+    PyObject *result = run(&call);
+    gemm_call_end(&call);
     request_release(&request);
     return result;
 }

@@ -55,16 +55,16 @@ mmd_request request_for(const void *a, void *c, uint64_t m) {
                          .c_bytes = m * W_N * 2};
 }
 
-static mmd_client *witness;
+static mmd_client *reference_client;
 
 void assert_same_as_payload(const mmd_request *request) {
     mmd_options options = {.size = sizeof options, .transport = MMD_TRANSPORT_PAYLOAD};
-    if (witness == NULL)
-        assert_ok(mmd_connect(&options, &witness));
+    if (reference_client == NULL)
+        assert_ok(mmd_connect(&options, &reference_client));
     mmd_request again = *request;
     mmd_result result = {.size = sizeof result};
     again.c = test_malloc(request->c_bytes + 1);
-    assert_ok(mmd_gemm(witness, &again, &result, PATIENCE_US));
+    assert_ok(mmd_gemm(reference_client, &again, &result, PATIENCE_US));
     assert_memory_equal(request->c, again.c, result.bytes);
     test_free(again.c);
 }
@@ -145,7 +145,7 @@ int main(int argc, char **argv) {
                 continue;
             const struct CMUnitTest chosen[] = {*test};
             int failed = cmocka_run_group_tests(chosen, NULL, NULL);
-            mmd_close(witness);
+            mmd_close(reference_client);
             return failed;
         }
     }

@@ -47,7 +47,7 @@ CASES = {
 # A released symbol is never removed, and a new one goes into a new version node.
 SYMBOLS = """abandon buffer_alloc buffer_alloc_device buffer_busy buffer_bytes buffer_data buffer_fd
     buffer_free close connect describe gemm health info last_error outstanding poll_fd put release reload
-    set_timeout socket_path stats status_name status_retry submit wait"""
+    revert set_timeout socket_path stats status_name status_retry submit wait"""
 
 
 def start(starter, **options):

@@ -181,11 +181,11 @@ def test_all_pieces_come_from_one_version(client):
 @pytest.mark.parametrize("transport", ["auto", "payload"])
 def test_products_succeed_while_puts_alternate_between_two_heights(daemon, expected, transport, monkeypatch):
     """Each description is out of date by the time of the product, and looks the same as the one before."""
-    describe, heights = matmuld._pool.Link.describe, []
+    describe, heights = matmuld._pool.PooledConnection.describe, []
 
-    def describe_between_puts(link, name):
+    def describe_between_puts(pooled, name):
         daemon.call("put", B[:50].tobytes(), matrix="table", shape=[50, K], dtype="f16")
-        description = describe(link, name)
+        description = describe(pooled, name)
         n = heights.pop() if heights else 50
         daemon.call("put", B[:n].tobytes(), matrix="table", shape=[n, K], dtype="f16")
         return description
@@ -194,7 +194,7 @@ def test_products_succeed_while_puts_alternate_between_two_heights(daemon, expec
         async with await matmuld.connect_async(daemon.socket, transport=transport) as client:
             return await client.gemm(A, "table")
 
-    monkeypatch.setattr(matmuld._pool.Link, "describe", describe_between_puts)
+    monkeypatch.setattr(matmuld._pool.PooledConnection, "describe", describe_between_puts)
     with matmuld.connect(daemon.socket, transport=transport) as client:
         for multiply in (lambda: client.gemm(A, "table"), lambda: asyncio.run(multiply_in_a_loop())):
             heights[:] = [90, 90, 20, 20]

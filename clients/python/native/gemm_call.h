@@ -1,15 +1,15 @@
 /* One product's way to the daemon and back, in steps between which the caller can look at signals.
  * Tall rows in ordinary memory go in pieces, so that the daemon works while they are being copied.
  * The connection's thread only; needs no GIL. */
-#ifndef CLIENTS_PYTHON_NATIVE_TRIP_H
-#define CLIENTS_PYTHON_NATIVE_TRIP_H
+#ifndef CLIENTS_PYTHON_NATIVE_GEMM_CALL_H
+#define CLIENTS_PYTHON_NATIVE_GEMM_CALL_H
 
 #include <stdbool.h>
 
 #include "clients/c/matmuld.h"
 
 /* Pieces go in rounds, each through one staging buffer. */
-struct trip {
+struct gemm_call {
     mmd_client *client;
     const mmd_request *request;
     mmd_result result; /* its columns, version and label hold for every row */
@@ -20,11 +20,11 @@ struct trip {
     unsigned submitted, collected; /* of this round */
 };
 
-/* `request` must outlive the trip, and its `c_bytes` be just what its rows need. */
-void trip_begin(struct trip *trip, mmd_client *client, const mmd_request *request);
+/* `request` must outlive the call, and its `c_bytes` be just what its rows need. */
+void gemm_call_begin(struct gemm_call *call, mmd_client *client, const mmd_request *request);
 /* MMD_OK at the end. After MMD_PENDING and MMD_INTERRUPTED it may be called again. */
-MMD_CHECK mmd_status trip_step(struct trip *trip, int64_t wait_us);
+MMD_CHECK mmd_status gemm_call_step(struct gemm_call *call, int64_t wait_us);
 /* Abandons whatever is outstanding. */
-void trip_end(struct trip *trip);
+void gemm_call_end(struct gemm_call *call);
 
 #endif

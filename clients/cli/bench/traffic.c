@@ -1,4 +1,4 @@
-#include "clients/cli/bench/load.h"
+#include "clients/cli/bench/traffic.h"
 
 #include <math.h>
 #include <string.h>
@@ -19,23 +19,23 @@ struct phase {
 };
 
 /* The clients take the schedule's moments in turn. */
-static uint64_t due_ns(const struct load *load, const struct phase *phase) {
+static uint64_t due_ns(const struct traffic *traffic, const struct phase *phase) {
     if (phase->rate == 0)
         return 0;
-    uint64_t moment = phase->sent * (uint64_t)load->slots.settings->clients + load->client + 1;
+    uint64_t moment = phase->sent * (uint64_t)traffic->slots.settings->clients + traffic->client + 1;
     return phase->start_ns + (uint64_t)((double)moment * 1e9 / phase->rate);
 }
 
-static bool send_next(struct cli *cli, struct load *load, struct phase *phase, uint64_t sent_ns) {
-    struct slot *slot = &load->slots.slot[load->next_sent];
-    load->next_sent = load->next_sent + 1 == load->slots.count ? 0 : load->next_sent + 1;
+static bool send_next(struct cli *cli, struct traffic *traffic, struct phase *phase, uint64_t sent_ns) {
+    struct slot *slot = &traffic->slots.slot[traffic->next_sent];
+    traffic->next_sent = traffic->next_sent + 1 == traffic->slots.count ? 0 : traffic->next_sent + 1;
     phase->sent++;
     slot->sent_ns = sent_ns;
     return cli_check(cli, mmd_submit(cli->client, &slot->request));
 }
 
 /* Collects the oldest request. With `until_ns`, it is no failure if its answer has not come by then. */
-static bool collect(struct cli *cli, struct load *load, struct phase *phase, uint64_t now_ns,
+static bool collect(struct cli *cli, struct traffic *traffic, struct phase *phase, uint64_t now_ns,
                     uint64_t until_ns) {
     mmd_result result;
     result.size = sizeof result;
@@ -47,36 +47,37 @@ static bool collect(struct cli *cli, struct load *load, struct phase *phase, uin
     if (!cli_check(cli, status))
         return false;
 
-    struct slot *slot = &load->slots.slot[load->next_collected];
-    load->next_collected = load->next_collected + 1 == load->slots.count ? 0 : load->next_collected + 1;
+    struct slot *slot = &traffic->slots.slot[traffic->next_collected];
+    traffic->next_collected =
+        traffic->next_collected + 1 == traffic->slots.count ? 0 : traffic->next_collected + 1;
     phase->collected++;
     if (phase->timed) {
-        histogram_add(&load->tally->latencies, answered_ns - slot->sent_ns);
-        load->tally->rows += slot->request.m;
+        histogram_add(&traffic->measured->latencies, answered_ns - slot->sent_ns);
+        traffic->measured->rows += slot->request.m;
     }
-    bool right = slots_check_and_change(cli, &load->slots, slot, &result);
+    bool right = slots_check_and_change(cli, &traffic->slots, slot, &result);
     /* Also a barrier: the stores that changed the rows finish here, and not in the next request's time. */
-    atomic_fetch_add(&load->tally->progress, phase->timed ? 1 : 0);
+    atomic_fetch_add(&traffic->measured->progress, phase->timed ? 1 : 0);
     return right;
 }
 
-static bool may_send(const struct load *load, const struct phase *phase, uint64_t now_ns) {
-    if (phase->sent == phase->count || atomic_load_explicit(load->stop, memory_order_relaxed))
+static bool may_send(const struct traffic *traffic, const struct phase *phase, uint64_t now_ns) {
+    if (phase->sent == phase->count || atomic_load_explicit(traffic->stop, memory_order_relaxed))
         return false;
     return now_ns < phase->end_ns || (phase->timed && phase->sent == 0);
 }
 
-static bool drive(struct cli *cli, struct load *load, struct phase *phase) {
-    uint64_t depth = (uint64_t)load->slots.settings->depth;
+static bool drive(struct cli *cli, struct traffic *traffic, struct phase *phase) {
+    uint64_t depth = (uint64_t)traffic->slots.settings->depth;
     for (bool ok = true; ok;) {
-        uint64_t next_ns = due_ns(load, phase);
+        uint64_t next_ns = due_ns(traffic, phase);
         uint64_t now_ns = clock_now_ns();
         uint64_t outstanding = phase->sent - phase->collected;
-        bool has_next = outstanding < depth && may_send(load, phase, now_ns);
+        bool has_next = outstanding < depth && may_send(traffic, phase, now_ns);
         if (has_next && now_ns >= next_ns)
-            ok = send_next(cli, load, phase, phase->rate > 0 ? next_ns : now_ns);
+            ok = send_next(cli, traffic, phase, phase->rate > 0 ? next_ns : now_ns);
         else if (outstanding > 0)
-            ok = collect(cli, load, phase, now_ns, has_next ? next_ns : 0);
+            ok = collect(cli, traffic, phase, now_ns, has_next ? next_ns : 0);
         else if (has_next)
             pace_wait_until(next_ns - now_ns > 2 * (uint64_t)STOP_CHECK_NS ? now_ns + STOP_CHECK_NS
                                                                            : next_ns);
@@ -86,11 +87,11 @@ static bool drive(struct cli *cli, struct load *load, struct phase *phase) {
     return false;
 }
 
-bool load_prepare(struct cli *cli, struct load *load, size_t run) {
-    slots_prepare(&load->slots, run);
-    memset(load->tally, 0, sizeof *load->tally);
-    load->next_sent = load->next_collected = load->client % load->slots.count;
-    return drive(cli, load, &(struct phase){.count = load->slots.count, .end_ns = UINT64_MAX});
+bool traffic_prepare(struct cli *cli, struct traffic *traffic, size_t run) {
+    slots_prepare(&traffic->slots, run);
+    memset(traffic->measured, 0, sizeof *traffic->measured);
+    traffic->next_sent = traffic->next_collected = traffic->client % traffic->slots.count;
+    return drive(cli, traffic, &(struct phase){.count = traffic->slots.count, .end_ns = UINT64_MAX});
 }
 
 static struct phase timed_phase(const struct settings *settings, uint64_t start_ns) {
@@ -112,18 +113,18 @@ static struct phase timed_phase(const struct settings *settings, uint64_t start_
     return phase;
 }
 
-bool load_run(struct cli *cli, struct load *load, uint64_t start_ns) {
-    if (!drive(cli, load, &(struct phase){.count = UINT64_MAX, .end_ns = start_ns}))
+bool traffic_run(struct cli *cli, struct traffic *traffic, uint64_t start_ns) {
+    if (!drive(cli, traffic, &(struct phase){.count = UINT64_MAX, .end_ns = start_ns}))
         return false;
-    struct tally *tally = load->tally;
-    tally->began_ns = clock_now_ns();
-    load->slots.checked_rows = 0;
-    struct phase phase = timed_phase(load->slots.settings, tally->began_ns);
-    if (!drive(cli, load, &phase))
+    struct measurements *measured = traffic->measured;
+    measured->began_ns = clock_now_ns();
+    traffic->slots.checked_rows = 0;
+    struct phase phase = timed_phase(traffic->slots.settings, measured->began_ns);
+    if (!drive(cli, traffic, &phase))
         return false;
-    tally->ended_ns = clock_now_ns();
-    tally->checked_rows = load->slots.checked_rows;
-    if (phase.rate > 0 && !atomic_load(load->stop))
-        tally->unsent = phase.count - phase.sent;
+    measured->ended_ns = clock_now_ns();
+    measured->checked_rows = traffic->slots.checked_rows;
+    if (phase.rate > 0 && !atomic_load(traffic->stop))
+        measured->unsent = phase.count - phase.sent;
     return true;
 }

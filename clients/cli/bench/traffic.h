@@ -1,6 +1,6 @@
 /* One bench client's traffic: sends the slots in turn, in a closed loop or on a schedule, and times them. */
-#ifndef CLIENTS_CLI_BENCH_LOAD_H
-#define CLIENTS_CLI_BENCH_LOAD_H
+#ifndef CLIENTS_CLI_BENCH_TRAFFIC_H
+#define CLIENTS_CLI_BENCH_TRAFFIC_H
 
 #include <stdatomic.h>
 
@@ -8,7 +8,7 @@
 #include "clients/cli/histogram.h"
 
 /* What a client measured in one run. Another process may read `progress` meanwhile. */
-struct tally {
+struct measurements {
     atomic_uint_fast64_t progress; /* timed requests so far */
     uint64_t rows, checked_rows;
     uint64_t unsent; /* due in the run, but given up on because the client fell too far behind */
@@ -16,18 +16,18 @@ struct tally {
     struct histogram latencies;
 };
 
-struct load {
+struct traffic {
     struct slots slots;
     size_t client;           /* its number, which staggers its schedule */
     const atomic_bool *stop; /* ends a run early */
-    struct tally *tally;
+    struct measurements *measured;
     size_t next_sent, next_collected; /* slots */
 };
 
 /* Fills the slots for a run, and sends each once. */
-MUST_CHECK bool load_prepare(struct cli *cli, struct load *load, size_t run);
+MUST_CHECK bool traffic_prepare(struct cli *cli, struct traffic *traffic, size_t run);
 
 /* Warms up until `start_ns`, and then makes the timed run. */
-MUST_CHECK bool load_run(struct cli *cli, struct load *load, uint64_t start_ns);
+MUST_CHECK bool traffic_run(struct cli *cli, struct traffic *traffic, uint64_t start_ns);
 
 #endif
