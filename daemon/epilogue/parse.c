@@ -1,5 +1,4 @@
-/* Recursive descent with C's precedence. After a mistake the token stays TOKEN_END, so every rule returns
- * without checking the ones that it calls. */
+/* Recursive descent with C's precedence. */
 #include "daemon/epilogue/parse.h"
 
 #include <math.h>
@@ -7,17 +6,15 @@
 #include <stdlib.h>
 
 #include "daemon/epilogue/functions.h"
-#include "daemon/epilogue/scanner.h"
 
-enum { QUOTED_BYTES_MAX = 64, NAME_LIST_BYTES = 1200 };
+enum { NAME_LIST_BYTES = 1200 };
 
-struct parser {
+#define DEPTH_REMEDY "simplify it, or use epilogue_ir"
+
+struct reader {
     const struct epilogue_spec *spec;
     struct program *program;
-    struct token token;
-    int depth;
-    bool failed;
-    struct error *error;
+    struct parser parser;
 };
 
 enum level { LEVEL_OR, LEVEL_AND, LEVEL_COMPARISON, LEVEL_SUM, LEVEL_PRODUCT, LEVEL_UNARY };
@@ -47,44 +44,16 @@ static const struct builtin {
     {"nan", {.operation = OP_CONSTANT, .constant = NAN}},
 };
 
-/* Reports the first mistake only. */
-#define MISTAKE(parser, at, ...)                                                                             \
-    do {                                                                                                     \
-        if (!(parser)->failed)                                                                               \
-            scanner_report((parser)->spec->expression, (at).start, (parser)->error, __VA_ARGS__);            \
-        (parser)->failed = true;                                                                             \
-        (parser)->token = (struct token){TOKEN_END, span_of("")};                                            \
-    } while (0)
-
-#define QUOTED(span) (int)((span).bytes < QUOTED_BYTES_MAX ? (span).bytes : QUOTED_BYTES_MAX), (span).start
-
-static void advance(struct parser *parser) {
-    parser->token = scanner_next(parser->token.text.start + parser->token.text.bytes);
-}
-
-static bool accept(struct parser *parser, const char *symbol) {
-    if (!span_is(parser->token.text, symbol))
-        return false;
-    advance(parser);
-    return true;
-}
-
 static const char *hint_for(struct span text) {
     if (span_is(text, "^") || span_is(text, "**"))
         return "; write a power as a product, or as exp(b * log(a))";
     if (span_is(text, "["))
         return "; a vector's name already stands for its value at column n";
-    if (span_is(text, "="))
-        return "; compare with ==";
     return span_is(text, "if") ? "; write CONDITION ? A : B" : "";
 }
 
-static void unexpected(struct parser *parser, const char *wanted) {
-    struct span text = parser->token.text;
-    if (parser->token.kind == TOKEN_END)
-        MISTAKE(parser, text, "expected %s, but the expression ends", wanted);
-    else
-        MISTAKE(parser, text, "expected %s, got \"%.*s\"%s", wanted, QUOTED(text), hint_for(text));
+static void unexpected(struct reader *reader, const char *wanted) {
+    parser_unexpected(&reader->parser, wanted, hint_for(reader->parser.token.text));
 }
 
 static void list_name(char list[NAME_LIST_BYTES], const char *name) {
@@ -100,51 +69,54 @@ static const struct function *find_function(struct span name) {
     return NULL;
 }
 
-static program_value parse_number(struct parser *parser) {
-    struct span text = parser->token.text;
+static program_value parse_number(struct reader *reader) {
+    struct span text = reader->parser.token.text;
     char *end = NULL;
     float value = strtof(text.start, &end);
     if (*end == 'f' || *end == 'F')
         end++;
     if (end != text.start + text.bytes)
-        MISTAKE(parser, text, "\"%.*s\" is not a number", QUOTED(text));
+        parser_mistake(&reader->parser, text, "\"%.*s\" is not a number", QUOTED(text));
     else if (isinf(value))
-        MISTAKE(parser, text, "%.*s is too large for fp32; infinity is written inf", QUOTED(text));
-    advance(parser);
-    return program_constant(parser->program, value);
+        parser_mistake(&reader->parser, text, "%.*s is too large for fp32; infinity is written inf",
+                       QUOTED(text));
+    parser_advance(&reader->parser);
+    return program_constant(reader->program, value);
 }
 
-static program_value parse_variable(struct parser *parser, struct span name) {
+static program_value parse_variable(struct reader *reader, struct span name) {
     for (size_t i = 0; i < COUNT_OF(builtins); i++) {
         if (span_is(name, builtins[i].name))
-            return program_append(parser->program, builtins[i].step);
+            return program_append(reader->program, builtins[i].step);
     }
-    for (uint32_t i = 0; i < parser->spec->vector_count; i++) {
-        if (span_is(name, parser->spec->vector_names[i]))
-            return program_append(parser->program,
+    for (uint32_t i = 0; i < reader->spec->vector_count; i++) {
+        if (span_is(name, reader->spec->vector_names[i]))
+            return program_append(reader->program,
                                   (struct step){.operation = OP_VECTOR, .vector = (uint8_t)i});
     }
     char known[NAME_LIST_BYTES] = "x, n";
-    for (uint32_t i = 0; i < parser->spec->vector_count; i++)
-        list_name(known, parser->spec->vector_names[i]);
+    for (uint32_t i = 0; i < reader->spec->vector_count; i++)
+        list_name(known, reader->spec->vector_names[i]);
     if (find_function(name))
-        MISTAKE(parser, name, "%.*s is a function; give its arguments in parentheses", QUOTED(name));
+        parser_mistake(&reader->parser, name, "%.*s is a function; give its arguments in parentheses",
+                       QUOTED(name));
     else
-        MISTAKE(parser, name, "unknown name \"%.*s\"; there are %s. Declare others under \"vectors\"",
-                QUOTED(name), known);
+        parser_mistake(&reader->parser, name,
+                       "unknown name \"%.*s\"; there are %s. Declare others under \"vectors\"", QUOTED(name),
+                       known);
     return 0;
 }
 
-static void unknown_function(struct parser *parser, struct span name) {
+static void unknown_function(struct reader *reader, struct span name) {
     char known[NAME_LIST_BYTES] = "";
     for (const struct function *function = epilogue_functions; function->name; function++)
         list_name(known, function->name);
-    MISTAKE(parser, name, "unknown function \"%.*s\"; there are %s", QUOTED(name), known);
+    parser_mistake(&reader->parser, name, "unknown function \"%.*s\"; there are %s", QUOTED(name), known);
 }
 
-static const struct infix *find_infix(const struct parser *parser, enum level level) {
+static const struct infix *find_infix(const struct reader *reader, enum level level) {
     for (size_t i = 0; i < COUNT_OF(infixes); i++) {
-        if (infixes[i].level == level && span_is(parser->token.text, infixes[i].symbol))
+        if (infixes[i].level == level && span_is(reader->parser.token.text, infixes[i].symbol))
             return &infixes[i];
     }
     return NULL;
@@ -164,92 +136,89 @@ static program_value apply_infix(struct program *program, const struct infix *in
                           infix->swapped ? left : right);
 }
 
-static void descend(struct parser *parser) {
-    struct span at = parser->token.text;
-    if (parser->depth++ > PARSE_DEPTH_MAX)
-        MISTAKE(parser, at, "nested more than %d deep; simplify it, or use epilogue_ir", PARSE_DEPTH_MAX);
-}
+/* parser_descend() bounds the recursion. */
+static program_value parse_choice(struct reader *reader);
 
-/* descend() bounds the recursion. */
-static program_value parse_choice(struct parser *parser);
-
-static program_value parse_call(struct parser *parser, struct span name) {
+static program_value parse_call(struct reader *reader, struct span name) {
     const struct function *function = find_function(name);
     if (!function) {
-        unknown_function(parser, name);
+        unknown_function(reader, name);
         return 0;
     }
     program_value arguments[FUNCTION_ARGUMENTS_MAX] = {0};
     int count = 0;
-    if (!span_is(parser->token.text, ")")) {
+    if (!span_is(reader->parser.token.text, ")")) {
         do
-            arguments[count++ % FUNCTION_ARGUMENTS_MAX] = parse_choice(parser);
-        while (accept(parser, ","));
+            arguments[count++ % FUNCTION_ARGUMENTS_MAX] = parse_choice(reader);
+        while (parser_accept(&reader->parser, ","));
     }
-    if (!accept(parser, ")"))
-        unexpected(parser, "\",\" or \")\"");
+    if (!parser_accept(&reader->parser, ")"))
+        unexpected(reader, "\",\" or \")\"");
     if (count != function->arguments)
-        MISTAKE(parser, name, "%s takes %d argument%s, got %d", function->name, function->arguments,
-                function->arguments == 1 ? "" : "s", count);
-    return function_apply(function, parser->program, arguments);
+        parser_mistake(&reader->parser, name, "%s takes %d argument%s, got %d", function->name,
+                       function->arguments, function->arguments == 1 ? "" : "s", count);
+    return function_apply(function, reader->program, arguments);
 }
 
-static program_value parse_operand(struct parser *parser) {
-    struct token token = parser->token;
+static program_value parse_operand(struct reader *reader) {
+    struct token token = reader->parser.token;
     if (token.kind == TOKEN_NUMBER)
-        return parse_number(parser);
+        return parse_number(reader);
     if (token.kind == TOKEN_NAME) {
-        advance(parser);
-        return accept(parser, "(") ? parse_call(parser, token.text) : parse_variable(parser, token.text);
+        parser_advance(&reader->parser);
+        return parser_accept(&reader->parser, "(") ? parse_call(reader, token.text)
+                                                   : parse_variable(reader, token.text);
     }
-    if (!accept(parser, "(")) {
-        unexpected(parser, "a number, a name or \"(\"");
+    if (!parser_accept(&reader->parser, "(")) {
+        unexpected(reader, "a number, a name or \"(\"");
         return 0;
     }
-    program_value value = parse_choice(parser);
-    if (!accept(parser, ")"))
-        unexpected(parser, "\")\"");
+    program_value value = parse_choice(reader);
+    if (!parser_accept(&reader->parser, ")"))
+        unexpected(reader, "\")\"");
     return value;
 }
 
-static program_value parse_unary(struct parser *parser) {
-    char sign = parser->token.text.start[0];
-    if (!accept(parser, "-") && !accept(parser, "+") && !accept(parser, "!"))
-        return parse_operand(parser);
-    descend(parser);
-    program_value value = parse_unary(parser);
-    parser->depth--;
+static program_value parse_unary(struct reader *reader) {
+    char sign = reader->parser.token.text.start[0];
+    if (!parser_accept(&reader->parser, "-") && !parser_accept(&reader->parser, "+") &&
+        !parser_accept(&reader->parser, "!"))
+        return parse_operand(reader);
+    parser_descend(&reader->parser, DEPTH_REMEDY);
+    program_value value = parse_unary(reader);
+    reader->parser.depth--;
     if (sign == '!')
-        return compare_with_zero(parser->program, OP_EQUAL, value);
-    return sign == '-' ? program_unary(parser->program, OP_NEGATE, value) : value;
+        return compare_with_zero(reader->program, OP_EQUAL, value);
+    return sign == '-' ? program_unary(reader->program, OP_NEGATE, value) : value;
 }
 
-static program_value parse_level(struct parser *parser, enum level level) {
+static program_value parse_level(struct reader *reader, enum level level) {
     if (level == LEVEL_UNARY)
-        return parse_unary(parser);
-    program_value left = parse_level(parser, level + 1);
+        return parse_unary(reader);
+    program_value left = parse_level(reader, level + 1);
     for (int count = 0;; count++) {
-        const struct infix *infix = find_infix(parser, level);
-        struct span at = parser->token.text;
+        const struct infix *infix = find_infix(reader, level);
+        struct span at = reader->parser.token.text;
         if (!infix)
             return left;
         if (level == LEVEL_COMPARISON && count > 0)
-            MISTAKE(parser, at, "comparisons do not chain; write a < b && b < c, or add parentheses");
-        advance(parser);
-        left = apply_infix(parser->program, infix, left, parse_level(parser, level + 1));
+            parser_mistake(&reader->parser, at,
+                           "comparisons do not chain; write a < b && b < c, or add parentheses");
+        parser_advance(&reader->parser);
+        left = apply_infix(reader->program, infix, left, parse_level(reader, level + 1));
     }
 }
 
-static program_value parse_choice(struct parser *parser) {
-    descend(parser);
-    program_value value = parse_level(parser, LEVEL_OR);
-    if (accept(parser, "?")) {
-        program_value chosen = parse_choice(parser);
-        if (!accept(parser, ":"))
-            unexpected(parser, "\":\"");
-        value = program_select(parser->program, value, chosen, parse_choice(parser));
+static program_value parse_choice(struct reader *reader) {
+    parser_descend(&reader->parser, DEPTH_REMEDY);
+    program_value value = parse_level(reader, LEVEL_OR);
+    if (parser_accept(&reader->parser, "?")) {
+        program_value chosen = parse_choice(reader);
+        if (!parser_accept(&reader->parser, ":"))
+            unexpected(reader, "\":\"");
+        value = program_select(reader->program, value, chosen, parse_choice(reader));
     }
-    parser->depth--;
+    reader->parser.depth--;
     return value;
 }
 
@@ -279,12 +248,12 @@ bool parse_expression(const struct epilogue_spec *spec, struct program *program,
             return false;
     }
 
-    struct parser parser = {spec, program, scanner_next(spec->expression), .error = error};
+    struct reader reader = {spec, program, parser_start("epilogue", spec->expression, error)};
     program->vector_count = spec->vector_count;
-    parse_choice(&parser);
-    if (parser.token.kind != TOKEN_END)
-        unexpected(&parser, "an operator");
-    if (parser.failed)
+    parse_choice(&reader);
+    if (reader.parser.token.kind != TOKEN_END)
+        unexpected(&reader, "an operator");
+    if (reader.parser.failed)
         return false;
     if (program->full || !program_assign_slots(program))
         return error_set(error, STATUS_BAD_REQUEST,

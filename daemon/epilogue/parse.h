@@ -3,9 +3,8 @@
 #define DAEMON_EPILOGUE_PARSE_H
 
 #include "daemon/epilogue/epilogue.h"
+#include "daemon/epilogue/parser.h"
 #include "daemon/epilogue/program.h"
-
-enum { PARSE_DEPTH_MAX = 64 };
 
 /* Fills the zeroed `program` from `spec->expression`. */
 MUST_CHECK bool parse_expression(const struct epilogue_spec *spec, struct program *program,

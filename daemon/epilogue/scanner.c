@@ -1,12 +1,8 @@
 #include "daemon/epilogue/scanner.h"
 
 #include <ctype.h>
-#include <stdarg.h>
-#include <stdio.h>
 
 #include "proto/utf8.h"
-
-enum { SHOWN_BEFORE_BYTES = 70, SHOWN_BYTES = 100 };
 
 static bool is_word_byte(char byte) {
     return isalnum((unsigned char)byte) || byte == '_';
@@ -46,25 +42,4 @@ struct token scanner_next(const char *from) {
     while (is_word_byte(from[bytes]))
         bytes++;
     return (struct token){TOKEN_NAME, {from, bytes}};
-}
-
-/* Whatever precedes the first mistake is ASCII, so bytes count as columns. */
-void scanner_report(const char *source, const char *at, struct error *error, const char *format, ...) {
-    char mistake[ERROR_MESSAGE_BYTES - 4 * SHOWN_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    (void)vsnprintf(mistake, sizeof mistake, format, arguments);
-    va_end(arguments);
-
-    const char *first = at - source > SHOWN_BEFORE_BYTES ? at - SHOWN_BEFORE_BYTES : source;
-    size_t bytes = strnlen(first, SHOWN_BYTES);
-    while (bytes > 0 && utf8_is_continuation(first[bytes]))
-        bytes--;
-    char shown[SHOWN_BYTES + 1] = {0};
-    for (size_t i = 0; i < bytes; i++)
-        shown[i] = (char)(iscntrl((unsigned char)first[i]) ? ' ' : first[i]);
-
-    const char *lead = first == source ? "  " : "  ...";
-    error_set(error, STATUS_BAD_REQUEST, "epilogue, column %td: %s\n%s%s%s\n%*s^", at - source + 1, mistake,
-              lead, shown, first[bytes] ? "..." : "", (int)(strlen(lead) + (size_t)(at - first)), "");
 }

@@ -1,4 +1,4 @@
-/* Cuts an expression into tokens, and points at the place of a mistake. */
+/* Cuts an expression into tokens. Any thread. */
 #ifndef DAEMON_EPILOGUE_SCANNER_H
 #define DAEMON_EPILOGUE_SCANNER_H
 
@@ -13,9 +13,5 @@ struct token {
 
 /* The first token at or after `from`. Any character that starts no number or name is a symbol. */
 struct token scanner_next(const char *from);
-
-/* Sets a three-line message: the mistake with its column, the source around `at`, and a caret. */
-PRINTF_LIKE(4)
-void scanner_report(const char *source, const char *at, struct error *error, const char *format, ...);
 
 #endif
