@@ -28,7 +28,7 @@ struct batcher {
     struct model *served;     /* the one among them that had the last turn */
     struct model unpublished; /* stands for the model of a matrix that is still being checked */
     uint32_t open_passes;
-    uint32_t held_passes; /* a bit for each */
+    uint32_t held_passes, held_searches; /* a bit for each slot */
     struct submitted_slice submitted[BACKEND_IN_FLIGHT];
     uint32_t oldest, in_flight;
 
@@ -82,12 +82,17 @@ static void send_to_back(struct batcher *batcher, struct model *model) {
     list_append(&batcher->turns, &model->queue.turn);
 }
 
+/* Whether a table has a write or a repeated pass waiting, which go before its waiting rows. */
+static bool has_table_work(const struct model_queue *queue) {
+    return queue->first_write != NULL || (queue->repeats.first != NULL && !queue->half_written);
+}
+
 /* Brings the gauge and the list of turns up to date with a queue that held `rows_before`. */
 static void settle(struct batcher *batcher, struct model *model, uint64_t rows_before) {
     struct model_queue *queue = &model->queue;
     if (model->stats != NULL)
         stats_record_queued(model->stats, (int64_t)(queue->rows - rows_before));
-    bool has_work = queue->rows > 0 || queue->open != NULL;
+    bool has_work = queue->rows > 0 || queue->open != NULL || has_table_work(queue);
     if (has_work == queue->listed)
         return;
     queue->listed = has_work;
@@ -121,16 +126,26 @@ void batcher_add(struct batcher *batcher, struct request *request, uint64_t now_
     struct model *model = request->matrix->model != NULL ? request->matrix->model : &batcher->unpublished;
     struct model_queue *queue = &model->queue;
     uint64_t rows_before = queue->rows;
-    if (rows_before == 0)
-        queue->due_ns = now_ns + batcher->max_delay_ns;
-    queue_add(queue, request);
-    if (request->internal || queue->rows >= batcher->max_rows)
-        queue->due_ns = 0;
+    if (request->matrix->table != NULL && request->write != NULL) {
+        request->next = NULL;
+        *(queue->first_write != NULL ? &queue->last_write->next : &queue->first_write) = request;
+        queue->last_write = request;
+    } else {
+        if (rows_before == 0)
+            queue->due_ns = now_ns + batcher->max_delay_ns;
+        queue_add(queue, request);
+        if (request->internal || queue->rows >= batcher->max_rows)
+            queue->due_ns = 0;
+    }
     settle(batcher, model, rows_before);
 }
 
 static uint64_t due_ns(const struct batcher *batcher, const struct model_queue *queue) {
-    return queue->open != NULL || batcher->hurried ? 0 : queue->due_ns;
+    if (queue->open != NULL || has_table_work(queue))
+        return 0;
+    if (queue->half_written)
+        return UINT64_MAX;
+    return batcher->hurried ? 0 : queue->due_ns;
 }
 
 static struct slice first_slice(const struct model *model, struct segment *segments, uint32_t slot) {
@@ -152,6 +167,12 @@ static bool fits_one_slice(const struct batcher *batcher, const struct model *mo
            queue_peek(&model->queue)->matrix->n;
 }
 
+static void set_open(struct batcher *batcher, struct pass *pass) {
+    pass->model->queue.open = pass;
+    batcher->open_passes++;
+    batcher->held_passes |= 1U << pass->slice.pass;
+}
+
 /* Leaves the pass in `queue.open`, unless every waiting request turned out to be obsolete. */
 static void open_pass(struct batcher *batcher, struct model *model, uint32_t rows, uint32_t slot,
                       struct culling *culling) {
@@ -160,24 +181,70 @@ static void open_pass(struct batcher *batcher, struct model *model, uint32_t row
     pass->model = model;
     pass->matrix = queue_peek(&model->queue)->matrix;
     pass->started_ns = culling->now_ns;
+    if (pass->matrix->table != NULL) {
+        pass->write = NULL;
+        pass->results = pass->tests = pass->values = 0;
+        pass->search = (struct search_pass){.table = pass->matrix->table,
+                                            .segments = pass->search_segments,
+                                            .slot = (uint32_t)__builtin_ctz(~batcher->held_searches)};
+    }
     uint64_t rows_before = model->queue.rows;
     queue_take(&model->queue, pass, rows, culling);
     if (pass->slice.rows > 0) {
-        model->queue.open = pass;
-        batcher->open_passes++;
-        batcher->held_passes |= 1U << slot;
+        set_open(batcher, pass);
+        if (pass->matrix->table != NULL)
+            batcher->held_searches |= 1U << pass->search.slot;
     }
     settle(batcher, model, rows_before);
 }
 
-static const struct slice *next_slice(struct batcher *batcher, struct model *model) {
-    struct pass *pass = model->queue.open;
+static void open_write(struct batcher *batcher, struct model *model, uint32_t slot) {
+    struct request *request = model->queue.first_write;
+    model->queue.first_write = request->next;
+    model->queue.half_written = request->write_continues;
+    struct pass *pass = &batcher->passes[slot];
+    pass->slice = (struct slice){.segment_count = 1, .pass = slot, .probe = true};
+    pass->model = model;
+    pass->matrix = request->matrix;
+    pass->write = request->write;
+    pass->owners[0] = request;
+    pass->segments[0].rows = 1;
+    set_open(batcher, pass);
+}
+
+/* Opens a table's next pass, if the slots that it needs are free. */
+static void open_table_pass(struct batcher *batcher, struct model *model, uint32_t slot,
+                            struct culling *culling) {
+    struct model_queue *queue = &model->queue;
+    if (queue->repeats.first != NULL && !queue->half_written) {
+        struct pass *pass = CONTAINER_OF(queue->repeats.first, struct pass, in_repeats);
+        list_remove(&queue->repeats, &pass->in_repeats);
+        set_open(batcher, pass);
+    } else if (slot == BACKEND_PASSES || batcher->open_passes >= OPEN_PASSES_MAX) {
+        return;
+    } else if (queue->first_write != NULL) {
+        open_write(batcher, model, slot);
+    } else if (batcher->held_searches != (1U << SEARCH_PASSES) - 1) {
+        uint32_t rows = batcher->backend->tables->search_rows(queue_peek(queue)->matrix->table);
+        open_pass(batcher, model, (uint32_t)least(rows, batcher->max_rows), slot, culling);
+    }
+}
+
+/* Moves a pass on to its next slice. True if that is the last. */
+static bool advance(struct backend *backend, struct pass *pass) {
+    if (pass->matrix->table != NULL)
+        return pass->write != NULL ? backend->tables->write_submit(backend, pass->write)
+                                   : backend->tables->search_submit(backend, &pass->search);
     struct slice *slice = &pass->slice;
     slice->first_column += slice->columns;
     uint32_t left = pass->matrix->n - slice->first_column;
-    slice->columns = (uint32_t)least(left, batcher->backend->ops->slice_columns(batcher->backend, slice));
+    slice->columns = (uint32_t)least(left, backend->ops->slice_columns(backend, slice));
+    return slice->columns == left;
+}
 
-    bool last = slice->columns == left;
+static const struct slice *next_slice(struct batcher *batcher, struct model *model) {
+    struct pass *pass = model->queue.open;
+    bool last = advance(batcher->backend, pass);
     batcher->submitted[(batcher->oldest + batcher->in_flight++) % BACKEND_IN_FLIGHT] =
         (struct submitted_slice){pass, last};
     send_to_back(batcher, model);
@@ -187,7 +254,7 @@ static const struct slice *next_slice(struct batcher *batcher, struct model *mod
         batcher->open_passes--;
         settle(batcher, model, model->queue.rows);
     }
-    return slice;
+    return &pass->slice;
 }
 
 /* The first model in turn that has, or can be given, an open pass. */
@@ -198,7 +265,15 @@ static struct model *choose_model(struct batcher *batcher, struct culling *culli
         struct model *model = model_at(turn);
         if (model->queue.open != NULL)
             return model;
-        if (slot == BACKEND_PASSES || culling->now_ns < due_ns(batcher, &model->queue))
+        if (culling->now_ns < due_ns(batcher, &model->queue))
+            continue;
+        if (has_table_work(&model->queue) || queue_peek(&model->queue)->matrix->table != NULL) {
+            open_table_pass(batcher, model, slot, culling);
+            if (model->queue.open != NULL)
+                return model;
+            continue;
+        }
+        if (slot == BACKEND_PASSES)
             continue;
         const struct matrix *matrix = queue_peek(&model->queue)->matrix;
         uint32_t rows =
@@ -237,17 +312,47 @@ static void end_pass(struct batcher *batcher, const struct pass *pass, uint64_t 
     }
 }
 
+/* False if the pass must run again. */
+static bool finish_search(struct batcher *batcher, struct pass *pass) {
+    if (!batcher->backend->tables->search_finish(batcher->backend, &pass->search)) {
+        list_append(&pass->model->queue.repeats, &pass->in_repeats);
+        settle(batcher, pass->model, pass->model->queue.rows);
+        return false;
+    }
+    batcher->held_searches &= ~(1U << pass->search.slot);
+    for (uint32_t i = 0; i < pass->search.segment_count; i++) {
+        struct request *request = pass->owners[i];
+        if (pass->search_segments[i].bad_row >= 0 && request->status == STATUS_OK) {
+            request->status = STATUS_BAD_REQUEST;
+            request->bad_row = pass->first_rows[i] + (uint64_t)pass->search_segments[i].bad_row;
+        }
+    }
+    return true;
+}
+
 bool batcher_complete(struct batcher *batcher, uint64_t now_ns) {
     struct submitted_slice oldest = batcher->submitted[batcher->oldest];
     batcher->oldest = (batcher->oldest + 1) % BACKEND_IN_FLIGHT;
     batcher->in_flight--;
-    const struct pass *pass = oldest.pass;
-    if (oldest.last) {
+    struct pass *pass = oldest.pass;
+    if (oldest.last && (pass->matrix->table == NULL || pass->write != NULL || finish_search(batcher, pass))) {
         if (!pass->slice.probe)
             stats_record_batch(pass->model->stats, pass->slice.rows, now_ns - pass->started_ns);
         end_pass(batcher, pass, now_ns);
     }
     return !pass->slice.probe;
+}
+
+static void abandon_passes_and_writes(struct model_queue *queue, struct culling *culling) {
+    queue->open = NULL;
+    queue->repeats = (struct list){0};
+    while (queue->first_write != NULL) {
+        struct request *request = queue->first_write;
+        queue->first_write = request->next;
+        request->status = STATUS_DEVICE_FAILED;
+        request->next = culling->ended;
+        culling->ended = request;
+    }
 }
 
 static void cull_queues(struct batcher *batcher, bool thorough, uint64_t now_ns) {
@@ -257,7 +362,7 @@ static void cull_queues(struct batcher *batcher, bool thorough, uint64_t now_ns)
         struct model *model = model_at(turn);
         uint64_t rows_before = model->queue.rows;
         if (batcher->failed)
-            model->queue.open = NULL;
+            abandon_passes_and_writes(&model->queue, &culling);
         queue_cull(&model->queue, thorough, &culling);
         settle(batcher, model, rows_before);
     }

@@ -7,14 +7,16 @@
 
 struct batcher;
 
-/* Of `backend` it uses only pass_rows and slice_columns. A `max_rows` of 0 means as many as a pass holds. */
+/* Of `backend` it uses only pass_rows, slice_columns and `tables`. A `max_rows` of 0 means as many as a pass
+ * holds. */
 struct batcher *batcher_create(struct backend *backend, uint64_t max_delay_us, uint32_t max_rows);
 void batcher_destroy(struct batcher *batcher);
 
 /* Takes a request whose `internal` is set. One with no rows, or after a failure, is answered at once. */
 void batcher_add(struct batcher *batcher, struct request *request, uint64_t now_ns);
 
-/* The slice to submit now, valid until the next call, or NULL. It counts as in flight from here on. */
+/* The slice to submit now, valid until the next call, or NULL. It counts as in flight from here on. A slice
+ * with no `matrix` is a table's, and is submitted already, since only that tells whether it is the last. */
 const struct slice *batcher_next(struct batcher *batcher, uint64_t now_ns);
 
 /* The oldest slice in flight has completed. True if it was a client's work. */

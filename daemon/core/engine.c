@@ -124,6 +124,11 @@ void engine_submit(struct engine *engine, struct request *request) {
     inbox_post(&engine->mail.inbox, request);
 }
 
+void engine_submit_internal(struct engine *engine, struct request *request) {
+    request->internal = true;
+    inbox_post(&engine->mail.inbox, request);
+}
+
 void engine_wake(struct engine *engine) {
     inbox_ring(&engine->mail.inbox);
 }

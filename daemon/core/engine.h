@@ -42,6 +42,8 @@ void engine_stop(struct engine *engine);
 
 /* Any thread; lock-free, and makes a system call only if the engine sleeps. */
 void engine_submit(struct engine *engine, struct request *request);
+/* The same for the daemon's own work, which is outside the stats. */
+void engine_submit_internal(struct engine *engine, struct request *request);
 /* Engine thread only, from a source's poll. It may call `done` before it returns. */
 void engine_accept(struct engine *engine, struct request *request);
 /* Any thread: makes the engine take one turn, without starting it spinning. */

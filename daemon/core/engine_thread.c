@@ -102,21 +102,23 @@ void engine_accept(struct engine *engine, struct request *request) {
     add_request(engine, request);
 }
 
+/* The inbox comes last, so that it holds every write whose reply the sender of a ring's search has seen. */
 static void take_requests(struct engine *engine) {
+    struct engine_source *source = engine->config.source;
+    if (source != NULL && source->poll(source, registry_view_catalog(&engine->view), engine->now_ns))
+        keep_spinning(engine);
     for (struct request *request = inbox_take(&engine->mail.inbox), *next; request != NULL; request = next) {
         next = request->next;
         add_request(engine, request);
     }
-    struct engine_source *source = engine->config.source;
-    if (source != NULL && source->poll(source, registry_view_catalog(&engine->view), engine->now_ns))
-        keep_spinning(engine);
 }
 
 static bool submit_slices(struct engine *engine) {
     struct backend *backend = engine->config.backend;
     bool submitted = false;
     for (const struct slice *slice; (slice = batcher_next(engine->batcher, engine->now_ns)) != NULL;) {
-        backend->ops->submit(backend, slice);
+        if (slice->matrix != NULL)
+            backend->ops->submit(backend, slice);
         if (batcher_in_flight(engine->batcher) == 1)
             show(&engine->signs.slice_ns, engine->now_ns);
         submitted = true;

@@ -1,5 +1,7 @@
 #include "daemon/core/queue.h"
 
+#include "proto/arithmetic.h"
+
 enum { LIGHT_ROWS = 16 };
 
 static struct request *lane_head(const struct list_node *in_queue) {
@@ -109,10 +111,45 @@ void queue_segment(const struct request *request, uint64_t rows, struct segment 
     segment->options = request->options;
 }
 
+/* How many rows of this request the pass has room for. An empty pass has room for one of any. */
+static uint32_t room_for(const struct pass *pass, const struct request *request, uint32_t limit_rows) {
+    uint32_t rows = pass->slice.rows < limit_rows ? limit_rows - pass->slice.rows : 0;
+    if (pass->matrix->table == NULL)
+        return rows;
+    const struct search_filter *filter = request->filter;
+    if (filter != NULL && (pass->tests + filter->test_count > SEARCH_PASS_TESTS ||
+                           pass->values + filter->value_count > SEARCH_PASS_VALUES))
+        return 0;
+    return (uint32_t)least(rows, (SEARCH_PASS_RESULTS - pass->results) / request->options.top_k);
+}
+
+static void add_search_segment(struct pass *pass, const struct request *request,
+                               const struct segment *segment) {
+    pass->first_rows[pass->search.segment_count] = request->taken_rows;
+    pass->search_segments[pass->search.segment_count++] =
+        (struct search_segment){.queries = segment->a,
+                                .ids = segment->c,
+                                .scores = segment->indices,
+                                .rows = segment->rows,
+                                .k = request->options.top_k,
+                                .dtype = request->options.a_dtype,
+                                .has_threshold = request->has_threshold,
+                                .threshold = request->has_threshold ? request->threshold : 0,
+                                .filter = request->filter};
+    pass->search.rows += segment->rows;
+    pass->results += segment->rows * request->options.top_k;
+    if (request->filter != NULL) {
+        pass->tests += request->filter->test_count;
+        pass->values += request->filter->value_count;
+    }
+}
+
 static uint32_t add_segment(struct pass *pass, struct request *request, uint32_t limit_rows) {
     struct slice *slice = &pass->slice;
     struct segment *segment = &pass->segments[slice->segment_count];
-    queue_segment(request, limit_rows - slice->rows, segment);
+    queue_segment(request, room_for(pass, request, limit_rows), segment);
+    if (pass->matrix->table != NULL)
+        add_search_segment(pass, request, segment);
     pass->owners[slice->segment_count++] = request;
     slice->rows += segment->rows;
     if (product_is_dense(&request->options))
@@ -128,7 +165,7 @@ static void take_lane(struct model_queue *queue, struct request *request, struct
     struct request *last = request->lane.last;
     uint64_t rows = request->lane.rows;
     close_lane(queue, request);
-    while (request != NULL && pass->slice.rows < limit_rows) {
+    while (request != NULL && room_for(pass, request, limit_rows) > 0) {
         struct request *next = request->next;
         uint64_t dropped_rows = drop_if_obsolete(request, culling);
         rows -= dropped_rows > 0 ? dropped_rows : add_segment(pass, request, limit_rows);
@@ -139,12 +176,13 @@ static void take_lane(struct model_queue *queue, struct request *request, struct
         open_lane(queue, request, last, rows);
 }
 
+/* A lane that the pass has no room for keeps its place, and so is first in a later one. */
 static void take_lanes(struct model_queue *queue, const struct list *lanes, struct pass *pass,
                        uint32_t limit_rows, struct culling *culling) {
     for (struct list_node *node = lanes->first, *next; node != NULL && pass->slice.rows < limit_rows;
          node = next) {
         next = node->next;
-        if (lane_head(node)->matrix == pass->matrix)
+        if (lane_head(node)->matrix == pass->matrix && room_for(pass, lane_head(node), limit_rows) > 0)
             take_lane(queue, lane_head(node), pass, limit_rows, culling);
     }
 }
@@ -153,6 +191,9 @@ void queue_take(struct model_queue *queue, struct pass *pass, uint32_t rows, str
     /* Each kind of lane is sure of half the pass, and they take turns at the odd row. */
     queue->favour_light = !queue->favour_light;
     uint32_t light_rows = queue->heavy.first != NULL ? (rows + queue->favour_light) / 2 : rows;
+    /* They also take turns at a search's room for results and filters. */
+    if (pass->matrix->table != NULL && !queue->favour_light)
+        take_lanes(queue, &queue->heavy, pass, rows - light_rows, culling);
     take_lanes(queue, &queue->light, pass, light_rows, culling);
     take_lanes(queue, &queue->heavy, pass, rows, culling);
     take_lanes(queue, &queue->light, pass, rows, culling);

@@ -7,7 +7,7 @@
 
 #include "daemon/core/request.h"
 
-/* Some rows on their way over all of one matrix's columns. */
+/* Some rows on their way over all of one matrix's columns, or over a table; or one write to a table. */
 struct pass {
     struct slice slice; /* the latest one */
     struct model *model;
@@ -15,6 +15,14 @@ struct pass {
     uint64_t started_ns;
     struct segment segments[BACKEND_PASS_ROWS];
     struct request *owners[BACKEND_PASS_ROWS]; /* of each segment */
+
+    /* Of a table. */
+    const struct table_write *write; /* NULL for a search */
+    struct search_pass search;
+    uint32_t results, tests, values; /* what the search has used of table.h's limits */
+    struct list_node in_repeats;
+    struct search_segment search_segments[BACKEND_PASS_ROWS];
+    uint64_t first_rows[BACKEND_PASS_ROWS]; /* of each segment, within its request */
 };
 
 /* What a walk over a queue needs in order to drop requests, and what it found. */

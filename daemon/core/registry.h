@@ -1,11 +1,11 @@
-/* The matrices being served. The loader thread publishes a whole new catalog at once; every other thread
+/* The matrices and tables being served. A change publishes a whole new catalog at once; every thread
  * reads through a view of its own, which takes no lock until the catalog changes. */
 #ifndef DAEMON_CORE_REGISTRY_H
 #define DAEMON_CORE_REGISTRY_H
 
 #include <stdatomic.h>
 
-#include "daemon/backend/backend.h"
+#include "daemon/backend/table.h"
 #include "daemon/core/list.h"
 #include "daemon/core/stats.h"
 
@@ -17,6 +17,11 @@ struct model_queue {
     uint64_t due_ns;   /* until then, the rows may wait for company */
     struct pass *open; /* the pass that has slices still to submit */
     bool listed, favour_light;
+
+    /* Of a table. */
+    struct request *first_write, *last_write; /* waiting, linked by `next`; they go before every search */
+    struct list repeats;                      /* passes that must run again */
+    bool half_written;                        /* no search may begin until a further write has come */
 };
 
 /* A name that requests are sent to, with what lasts from one of its versions to the next. */
@@ -26,7 +31,8 @@ struct model {
     struct model_queue queue;
 };
 
-/* One version of a model's weights. It starts zeroed, and never changes once it is published. */
+/* One version of a model's weights, or a table, which has one version and no `n`. It starts zeroed, and never
+ * changes once it is published. */
 struct matrix {
     char name[MATRIX_NAME_MAX + 1];
     char label[MATRIX_LABEL_MAX + 1]; /* empty for none */
@@ -37,7 +43,8 @@ struct matrix {
     const char *epilogue;      /* its expression or file name, else NULL */
     const char *source;        /* of the weights: "config", "put" or "unsaved_put" */
     struct backend_matrix *storage;
-    struct model *model; /* set by registry_publish */
+    struct backend_table *table; /* a table has this instead of `storage` */
+    struct model *model;         /* set by registry_publish; a table brings its own, from calloc */
     bool writable, normalize;
 
     atomic_uint references;
@@ -51,11 +58,14 @@ void matrix_release(struct matrix *matrix);
 struct catalog {
     struct matrix **matrices; /* sorted by name */
     size_t count;
+    struct matrix **tables; /* likewise */
+    size_t table_count;
     struct matrix *fallback; /* serves a request that names none; may be NULL */
     struct stats *stats;
 };
 
 struct matrix *catalog_find(const struct catalog *catalog, const char *name);
+struct matrix *catalog_find_table(const struct catalog *catalog, const char *name);
 
 struct registry;
 
@@ -67,6 +77,12 @@ struct stats *registry_stats(const struct registry *registry);
  * matrix is then the fallback. */
 MUST_CHECK bool registry_publish(struct registry *registry, struct matrix *const *matrices, size_t count,
                                  const char *default_name, struct error *error);
+
+/* These leave the rest of the catalog as it is. Tables and matrices share one set of names, so adding a table
+ * and registry_publish both fail for a name that the other kind has. */
+MUST_CHECK bool registry_add_table(struct registry *registry, struct matrix *table, struct error *error);
+MUST_CHECK bool registry_remove_table(struct registry *registry, const struct matrix *table,
+                                      struct error *error);
 
 /* Starts as `{.registry = registry}`. A view keeps its catalog's matrices alive, so after a publish each
  * view's thread must be woken to call registry_view_catalog. */

@@ -4,20 +4,37 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { NAMES_LISTED = 24 };
+enum { NAMES_LISTED = 24, NAMES_BYTES = NAMES_LISTED * (MATRIX_NAME_MAX + 2) + 32 };
 
 struct matrix *request_choose_matrix(const struct gemm_call *call, const struct catalog *catalog) {
     return call->matrix != NULL ? catalog_find(catalog, call->matrix) : catalog->fallback;
 }
 
-static bool refuse_matrix(const char *name, const struct catalog *catalog, struct error *error) {
-    char names[NAMES_LISTED * (MATRIX_NAME_MAX + 2) + 32] = "none";
+static void list_names(struct matrix *const *entries, size_t count, char names[NAMES_BYTES]) {
     size_t used = 0;
-    for (size_t i = 0; i < catalog->count && i < NAMES_LISTED; i++)
-        used += (size_t)snprintf(names + used, sizeof names - used, "%s%s", i > 0 ? ", " : "",
-                                 catalog->matrices[i]->name);
-    if (catalog->count > NAMES_LISTED)
-        (void)snprintf(names + used, sizeof names - used, " and %zu more", catalog->count - NAMES_LISTED);
+    for (size_t i = 0; i < count && i < NAMES_LISTED; i++)
+        used +=
+            (size_t)snprintf(names + used, NAMES_BYTES - used, "%s%s", i > 0 ? ", " : "", entries[i]->name);
+    if (count > NAMES_LISTED)
+        (void)snprintf(names + used, NAMES_BYTES - used, " and %zu more", count - NAMES_LISTED);
+}
+
+struct matrix *request_find_table(const char *name, const struct catalog *catalog, struct error *error) {
+    struct matrix *table = catalog_find_table(catalog, name);
+    if (table != NULL)
+        return table;
+    char names[NAMES_BYTES] = "none";
+    list_names(catalog->tables, catalog->table_count, names);
+    error_set(error, STATUS_UNKNOWN_MATRIX, "no table is named \"%.128s\"%s; the tables are: %s", name,
+              catalog_find(catalog, name) != NULL ? ", which is a matrix" : "", names);
+    return NULL;
+}
+
+static bool refuse_matrix(const char *name, const struct catalog *catalog, struct error *error) {
+    char names[NAMES_BYTES] = "none";
+    list_names(catalog->matrices, catalog->count, names);
+    if (name != NULL && catalog_find_table(catalog, name) != NULL)
+        return error_set(error, STATUS_UNKNOWN_MATRIX, "\"%s\" is a table, not a matrix; use search", name);
     if (name != NULL)
         return error_set(error, STATUS_UNKNOWN_MATRIX, "no matrix is named \"%.128s\"; the daemon serves %s",
                          name, names);
@@ -116,8 +133,45 @@ bool request_validate(const struct gemm_call *call, const struct catalog *catalo
     return true;
 }
 
+bool request_validate_search(const struct gemm_call *call, const struct catalog *catalog,
+                             uint64_t tensor_bytes, struct request *request, struct error *error) {
+    struct matrix *table = request_find_table(call->matrix != NULL ? call->matrix : "", catalog, error);
+    if (table == NULL)
+        return false;
+    if (call->columns != table->k)
+        return error_set(error, STATUS_SHAPE_MISMATCH,
+                         "table \"%s\" has dim=%" PRIu32 ", and the queries have %" PRIu64 " values each",
+                         table->name, table->k, call->columns);
+    if (call->dtype == DTYPE_NONE || call->dtype > DTYPE_F32)
+        return error_set(error, STATUS_DTYPE_MISMATCH, "queries must be f16, bf16 or f32");
+    if (call->top_k < 1 || call->top_k > SEARCH_K_MAX)
+        return error_set(error, STATUS_BAD_REQUEST, "k must be from 1 to %d, got %" PRIu64, SEARCH_K_MAX,
+                         call->top_k);
+    size_t query_bytes = table->k * dtype_bytes(call->dtype);
+    if (!check_size("the list of queries", call->rows, query_bytes, tensor_bytes, error) ||
+        !check_size("the result", call->rows, call->top_k * (sizeof(int64_t) + sizeof(float)), tensor_bytes,
+                    error))
+        return false;
+
+    matrix_retain(table);
+    request->matrix = table;
+    request->options = (struct product_options){
+        .a_dtype = call->dtype, .out_dtype = DTYPE_F32, .top_k = (uint32_t)call->top_k};
+    request->rows = call->rows;
+    request->a_row_bytes = query_bytes;
+    request->c_row_bytes = call->top_k * sizeof(int64_t);
+    request->indices_row_bytes = call->top_k * sizeof(float);
+    request->timeout_us = call->timeout_us;
+    request->filter = NULL;
+    request->has_threshold = false;
+    request->write = NULL;
+    return true;
+}
+
 void request_count_refusal(const struct gemm_call *call, const struct catalog *catalog, enum status status) {
     const struct matrix *matrix = call != NULL ? request_choose_matrix(call, catalog) : NULL;
+    if (matrix == NULL && call != NULL && call->matrix != NULL)
+        matrix = catalog_find_table(catalog, call->matrix);
     stats_count_refusal(matrix != NULL ? matrix->model->stats : stats_entry(catalog->stats, NULL), status);
 }
 
@@ -127,6 +181,11 @@ void request_explain(const struct request *request, struct error *error) {
         error_set(error, STATUS_TIMEOUT,
                   "no work had begun after timeout_us=%" PRIu64 "; try again, or allow more time",
                   request->timeout_us);
+        break;
+    case STATUS_BAD_REQUEST:
+        error_set(error, STATUS_BAD_REQUEST,
+                  "query %" PRIu64 " holds NaN or infinity, or is so large that a score could overflow",
+                  request->bad_row);
         break;
     case STATUS_DEVICE_FAILED:
         error_set(error, STATUS_DEVICE_FAILED, "the device failed; try again once the daemon has restarted");

@@ -62,6 +62,14 @@ struct request {
     size_t a_row_bytes, c_row_bytes, indices_row_bytes;
     uint64_t timeout_us;
 
+    /* Only for a table. A search is a top_k whose `c` holds the int64 ids, and whose `indices` the scores: in
+     * that order, both are aligned when one follows the other. */
+    const struct search_filter *filter; /* NULL for none */
+    bool has_threshold;
+    float threshold;
+    const struct table_write *write; /* makes it a write of the daemon's own, with one row and no tensors */
+    bool write_continues;            /* no search may see this write without the next */
+
     /* Set by the transport. */
     struct row_store a, c, indices;
     struct flow *flow;
@@ -70,6 +78,7 @@ struct request {
 
     /* Set by the engine before `done`. */
     enum status status;
+    uint64_t bad_row; /* with STATUS_BAD_REQUEST: a query that cannot be scored */
 
     /* The engine's own; the transport need not clear them. */
     bool internal; /* the daemon's own check: outside the stats, never held back, and no cause to spin */
@@ -84,6 +93,14 @@ struct request {
  * On failure no reference is held. Any thread; neither locks nor allocates. */
 MUST_CHECK bool request_validate(const struct gemm_call *call, const struct catalog *catalog,
                                  uint64_t tensor_bytes, struct request *request, struct error *error);
+
+/* The same for a search, of which `call` has the table as `matrix`, and k as `top_k`. It leaves the request
+ * with no filter and no threshold. */
+MUST_CHECK bool request_validate_search(const struct gemm_call *call, const struct catalog *catalog,
+                                        uint64_t tensor_bytes, struct request *request, struct error *error);
+
+/* The table of that name, or NULL with an error that lists the others. Takes no reference. */
+struct matrix *request_find_table(const char *name, const struct catalog *catalog, struct error *error);
 
 /* The matrix that `call` asks for, or NULL. Takes no reference. */
 struct matrix *request_choose_matrix(const struct gemm_call *call, const struct catalog *catalog);
