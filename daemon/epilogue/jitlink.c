@@ -2,10 +2,10 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <uv.h>
 
 #include "daemon/epilogue/compiler.h"
 #include "daemon/epilogue/toolkit.h"
+#include "daemon/support/core_limit.h"
 
 /* As nvJitLink.h declares them; 0 is success. */
 enum { INPUT_LTO_IR = 3, INPUT_FATBIN = 4 };
@@ -91,7 +91,7 @@ bool jitlink_link(struct span kernels, struct span epilogue, const char *target,
     /* The kernels compile side by side, on half of the cores: the daemon may be serving on the others.
      * The optimiser and the assembler each need telling. -split-compile-extended would cover both, but leaves
      * external calls in the kernels, which serialise wgmma. */
-    unsigned threads = (uv_available_parallelism() + 1) / 2;
+    unsigned threads = (core_limit_count() + 1) / 2;
     char optimiser[48];
     char assembler[48];
     (void)snprintf(optimiser, sizeof optimiser, "-split-compile=%u", threads);

@@ -1,6 +1,7 @@
 #include "daemon/support/log.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -15,7 +16,7 @@
 #include "proto/utf8.h"
 
 /* A line fits PIPE_BUF, so that one write keeps it whole among those of other threads. */
-enum { LINE_BYTES = 4096, LIMITED_FORMATS = 64 };
+enum { LINE_BYTES = 4096, LIMITED_FORMATS = 64, READER_WAIT_MS = 50 };
 
 struct limiter {
     const char *format;
@@ -26,6 +27,8 @@ struct limiter {
 static atomic_int threshold = LEVEL_INFO;
 static pthread_mutex_t limiters_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct limiter limiters[LIMITED_FORMATS];
+static pthread_mutex_t output_lock = PTHREAD_MUTEX_INITIALIZER;
+static unsigned long lost_lines; /* since standard error last had room */
 
 void log_set_level(enum log_level level) {
     atomic_store_explicit(&threshold, (int)level, memory_order_relaxed);
@@ -83,15 +86,46 @@ static const char *level_word(enum log_level level) {
     }
 }
 
+static size_t write_prefix(enum log_level level, char line[LINE_BYTES]) {
+    return (size_t)(writing_to_journal() ? snprintf(line, LINE_BYTES, "<%d>", level)
+                                         : snprintf(line, LINE_BYTES, "matmuld: %s", level_word(level)));
+}
+
+/* O_NONBLOCK would change the descriptor for every process that shares it, so poll says whether a line fits. */
+static bool write_if_room(const char *line, size_t length, int wait_ms) {
+    struct pollfd output = {.fd = STDERR_FILENO, .events = POLLOUT};
+    int ready = 0;
+    while ((ready = poll(&output, 1, wait_ms)) < 0 && errno == EINTR) {
+    }
+    while (ready != 0 && write(STDERR_FILENO, line, length) < 0 && errno == EINTR) {
+    }
+    return ready != 0;
+}
+
+static void report_lost_lines(void) {
+    char line[LINE_BYTES];
+    size_t length = write_prefix(LEVEL_WARNING, line);
+    length += (size_t)snprintf(line + length, sizeof line - length,
+                               "%lu lines were lost while nothing read standard error\n", lost_lines);
+    if (write_if_room(line, length, 0))
+        lost_lines = 0;
+}
+
+/* Adds `message` to the `length` bytes in `line`. A reader that has stopped is waited for only once. */
+static void finish_line(char line[LINE_BYTES], size_t length, const char *message) {
+    length += log_escape(message, line + length, LINE_BYTES - length);
+    line[length++] = '\n';
+    pthread_mutex_lock(&output_lock);
+    if (lost_lines > 0)
+        report_lost_lines();
+    if (lost_lines > 0 || !write_if_room(line, length, READER_WAIT_MS))
+        lost_lines++;
+    pthread_mutex_unlock(&output_lock);
+}
+
 static void write_line(enum log_level level, const char *message) {
     char line[LINE_BYTES];
-    size_t length =
-        (size_t)(writing_to_journal() ? snprintf(line, sizeof line, "<%d>", level)
-                                      : snprintf(line, sizeof line, "matmuld: %s", level_word(level)));
-    length += log_escape(message, line + length, sizeof line - length);
-    line[length++] = '\n';
-    while (write(STDERR_FILENO, line, length) < 0 && errno == EINTR) {
-    }
+    finish_line(line, write_prefix(level, line), message);
 }
 
 /* Counts a line against its format's window, and returns its number there, from 1. If it opens a new window,
@@ -147,8 +181,7 @@ void log_last(const char *message) {
     char *rest = text;
     write_line(LEVEL_ERROR, strsep(&rest, "\n"));
     while (rest != NULL) {
-        char line[LINE_BYTES];
-        (void)log_escape(strsep(&rest, "\n"), line, sizeof line);
-        (void)fprintf(stderr, "  %s\n", line);
+        char line[LINE_BYTES] = "  ";
+        finish_line(line, strlen(line), strsep(&rest, "\n"));
     }
 }

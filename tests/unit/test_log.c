@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -84,12 +85,41 @@ static void keeps_lines_whole(void **state) {
     assert_string_equal(strchr(logged, '\n'), "\nmatmuld: error: a mistake\n  x + y\n      ^\n");
 }
 
+static void goes_on_while_nothing_reads(void **state) {
+    (void)state;
+    enum { LINES = 3000 };
+    int ends[2];
+    assert_int_equal(pipe(ends), 0);
+    assert_true(fcntl(ends[1], F_SETPIPE_SZ, 8192) > 0);
+    int saved = dup(STDERR_FILENO);
+    dup2(ends[1], STDERR_FILENO);
+    alarm(60);
+    for (int i = 0; i < LINES; i++)
+        log_line(LEVEL_INFO, "news %40d", i);
+    ssize_t bytes = read(ends[0], logged, sizeof logged - 1);
+    log_line(LEVEL_INFO, "the reader is back");
+    bytes += read(ends[0], logged + bytes, sizeof logged - 1 - (size_t)bytes);
+    alarm(0);
+    dup2(saved, STDERR_FILENO);
+    close(saved);
+    close(ends[0]);
+    close(ends[1]);
+    logged[bytes] = '\0';
+
+    char wanted[200];
+    snprintf(wanted, sizeof wanted,
+             "warning: %zu lines were lost while nothing read standard error\nmatmuld: the reader is back\n",
+             LINES - occurrences("news"));
+    assert_int_equal(occurrences(wanted), 1);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(escapes_what_could_forge_a_line),
         cmocka_unit_test(cuts_between_characters),
         cmocka_unit_test(limits_repeated_errors_alone),
         cmocka_unit_test(keeps_lines_whole),
+        cmocka_unit_test(goes_on_while_nothing_reads),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
