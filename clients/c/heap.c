@@ -21,7 +21,7 @@ struct heap {
     atomic_uint references;         /* the client's, and one for each slab */
     struct channel *channel;
     struct slab **slabs; /* by address */
-    size_t slab_count;
+    size_t slab_count, bytes;
     uint64_t recycled; /* a clock for the slabs' `last_use` */
     bool allows_detach;
     mmd_buffer *free[DEVICE_CLASS + 1];
@@ -121,6 +121,7 @@ static void remove_slab(struct heap *heap, size_t index) {
         else
             link = &(*link)->next;
     }
+    heap->bytes -= slab->bytes;
     send_free(heap, slab->region);
     release_slab(slab);
 }
@@ -175,6 +176,10 @@ void heap_end_use(mmd_buffer *buffer) {
     atomic_store_explicit(&buffer->uses, uses, memory_order_relaxed);
     if (uses == 0 && !buffer->with_caller)
         recycle(buffer);
+}
+
+size_t heap_bytes(const struct heap *heap) {
+    return heap->bytes;
 }
 
 void heap_collect(struct heap *heap) {
@@ -307,6 +312,7 @@ mmd_status heap_add(struct heap *heap, uint64_t region, int fd, size_t bytes, si
         send_free(heap, region);
         return MMD_NO_RESOURCES;
     }
+    heap->bytes += bytes;
     slab->region = region;
     slab->last_use = heap->recycled;
     slab->heap = heap;

@@ -65,6 +65,9 @@ bool heap_detach(mmd_buffer *buffer);
 /* The host buffer that `pointer` lies in; NULL for none, or a detached one. */
 mmd_buffer *heap_find(const struct heap *heap, const void *pointer);
 
+/* Of all slabs, in use or not. */
+size_t heap_bytes(const struct heap *heap);
+
 /* Takes back what mmd_buffer_free has returned. */
 void heap_collect(struct heap *heap);
 /* Frees wholly unused slabs, the longest unused first, down to `keep_bytes` of them. */

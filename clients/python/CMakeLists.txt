@@ -27,11 +27,16 @@ endif()
 add_library(python_library STATIC $<TARGET_OBJECTS:matmuld_objects>)
 
 Python_add_library(python_native MODULE native/buffer.c native/connection.c native/module.c native/request.c
-                   native/parallel_copy.c native/gemm_call.c ../../proto/wide_row.c)
-target_compile_definitions(python_native PRIVATE Py_LIMITED_API=0x030b0000)
+                   native/parallel_copy.c native/gemm_call.c ../../proto/vector_value.c ../../proto/wide_row.c)
 target_link_libraries(python_native PRIVATE python_library Threads::Threads m)
 target_link_options(python_native PRIVATE LINKER:--exclude-libs,ALL)
-set_target_properties(python_native PROPERTIES OUTPUT_NAME _native SUFFIX .abi3.so)
+set_target_properties(python_native PROPERTIES OUTPUT_NAME _native)
+if(Python_SOABI MATCHES "^cpython-[0-9]+t") # free-threaded Python has no stable ABI
+  set_target_properties(python_native PROPERTIES SUFFIX .${Python_SOABI}.so)
+else()
+  target_compile_definitions(python_native PRIVATE Py_LIMITED_API=0x030b0000)
+  set_target_properties(python_native PROPERTIES SUFFIX .abi3.so)
+endif()
 
 if(SKBUILD)
   install(TARGETS python_native DESTINATION matmuld)

@@ -91,7 +91,8 @@ static size_t write_prefix(enum log_level level, char line[LINE_BYTES]) {
                                          : snprintf(line, LINE_BYTES, "matmuld: %s", level_word(level)));
 }
 
-/* O_NONBLOCK would change the descriptor for every process that shares it, so poll says whether a line fits. */
+/* O_NONBLOCK would change the descriptor for every process that shares it, so poll says whether a line fits.
+ */
 static bool write_if_room(const char *line, size_t length, int wait_ms) {
     struct pollfd output = {.fd = STDERR_FILENO, .events = POLLOUT};
     int ready = 0;

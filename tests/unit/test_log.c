@@ -115,10 +115,8 @@ static void goes_on_while_nothing_reads(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(escapes_what_could_forge_a_line),
-        cmocka_unit_test(cuts_between_characters),
-        cmocka_unit_test(limits_repeated_errors_alone),
-        cmocka_unit_test(keeps_lines_whole),
+        cmocka_unit_test(escapes_what_could_forge_a_line), cmocka_unit_test(cuts_between_characters),
+        cmocka_unit_test(limits_repeated_errors_alone),    cmocka_unit_test(keeps_lines_whole),
         cmocka_unit_test(goes_on_while_nothing_reads),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

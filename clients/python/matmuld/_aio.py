@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import deque
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from matmuld import _pool
 from matmuld._arrays import F64, Array, dtype_code, like, to_rows
 from matmuld._client import Client, connect
 from matmuld._errors import Error, error_for
@@ -23,6 +25,7 @@ from matmuld._product import (
     may_be_stale,
     top_k_result,
 )
+from matmuld._put import WeightsLayout
 from matmuld._wide import WideProduct
 
 if TYPE_CHECKING:
@@ -48,6 +51,7 @@ class _Pipeline:
         pooled.connection.set_timeout(_BLOCK_US)
         self._watching = False
         self._will_collect = False
+        self._trimming: asyncio.TimerHandle | None = None
         self._pid = os.getpid()
 
     def is_usable(self) -> bool:
@@ -118,6 +122,14 @@ class _Pipeline:
                 break
             self._finish_oldest(outcome)
         self._watch(bool(self._waiting))
+        if not self._waiting and self.pooled.has_much_memory():
+            if self._trimming is not None:
+                self._trimming.cancel()
+            self._trimming = self._loop.call_later(_pool.IDLE_S, self._trim)
+
+    def _trim(self) -> None:
+        if not self._waiting:
+            self.pooled.trim()
 
     def _watch(self, wanted: bool) -> None:
         if wanted and not self._watching:
@@ -186,8 +198,23 @@ class AsyncClient:
         options = make_options(matrix, 0, how or "", version, label, self._timeout(timeout))
         return like((await self._multiply(a, None, options))[0], a)
 
-    async def put(self, matrix: str, weights: Any, *, label: str | None = None) -> str:
-        return await asyncio.to_thread(self._client.put, matrix, weights, label=label)
+    async def put(
+        self,
+        matrix: str,
+        weights: Any,
+        *,
+        vectors: Mapping[str, Any] | None = None,
+        layout: WeightsLayout | None = None,
+        label: str | None = None,
+        durable: bool = True,
+    ) -> str:
+        """A cancelled put may still take effect, as one that timed out may."""
+        return await asyncio.to_thread(
+            self._client.put, matrix, weights, vectors=vectors, layout=layout, label=label, durable=durable
+        )
+
+    async def revert(self, matrix: str) -> str:
+        return await asyncio.to_thread(self._client.revert, matrix)
 
     async def describe(self, matrix: str | None = None) -> Matrix:
         self._matrices[matrix] = description = await asyncio.to_thread(self._client.describe, matrix)

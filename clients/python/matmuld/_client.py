@@ -7,13 +7,12 @@ import math
 import operator
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from matmuld._arrays import (
-    F32,
     F64,
     Array,
     array_over,
@@ -24,7 +23,7 @@ from matmuld._arrays import (
     to_rows,
     writable_view,
 )
-from matmuld._errors import Error, error_for
+from matmuld._errors import ConnectionLostError, Error, error_for
 from matmuld._pool import Backoff, Pool, PooledConnection, Settings, Transport, needs_new_connection
 from matmuld._product import (
     TRIES_MAX,
@@ -40,7 +39,8 @@ from matmuld._product import (
     top_k_result,
     version_text,
 )
-from matmuld._wide import WideProduct, entry_of, rounded, scaled
+from matmuld._put import WeightsLayout, pack_vectors, pack_weights
+from matmuld._wide import WideProduct, entry_of
 
 if TYPE_CHECKING:
     from matmuld._native import Options, Outcome
@@ -122,15 +122,30 @@ class Client:
         nbytes = max(1, math.prod(sizes) * element.itemsize)
         return array_over(self._call(lambda pooled: pooled.allocate(nbytes)), sizes, element)
 
-    def put(self, matrix: str, weights: Any, *, label: str | None = None) -> str:
-        """Replaces a writable matrix with `weights`, of shape (N, K), in one step. Returns its version."""
-        rows, code = to_rows(weights.cpu() if is_tensor(weights) else weights)
-        if rows.ndim != 2:
-            raise error_for("shape_mismatch", f"weights must have shape (N, K), got {rows.shape}")
-        if code == F64:
-            rows, code = self._narrow_weights(matrix, rows), F32
-        n, k = rows.shape
-        return version_text(self._call(lambda pooled: pooled.connection.put(matrix, rows, n, k, code, label)))
+    def put(
+        self,
+        matrix: str,
+        weights: Any,
+        *,
+        vectors: Mapping[str, Any] | None = None,
+        layout: WeightsLayout | None = None,
+        label: str | None = None,
+        durable: bool = True,
+    ) -> str:
+        """Replaces a writable matrix in one step, and gives its version once it is on disk.
+
+        `weights` has shape (N, K), or (K, N) with `layout="kn"`. `vectors` holds every vector that the matrix
+        has. `durable=False` leaves the disk alone, so that a restart loses this put.
+        """
+        values, n, k, code, layout_code = pack_weights(
+            weights, layout, lambda: bool(entry_of(self.info(), matrix).get("normalize"))
+        )
+        arguments = matrix, values, n, k, code, label, layout_code, pack_vectors(vectors or {}, n), durable
+        return version_text(self._change(lambda pooled: pooled.connection.put(*arguments)))
+
+    def revert(self, matrix: str) -> str:
+        """Discards the matrix's put and serves its configured weights again. Gives their version."""
+        return version_text(self._change(lambda pooled: pooled.connection.revert(matrix)))
 
     def describe(self, matrix: str | None = None) -> Matrix:
         """The matrix's present shape, dtype, version and label."""
@@ -166,11 +181,23 @@ class Client:
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._pool.settings,)
 
-    def _narrow_weights(self, matrix: str, weights: Array) -> Array:
-        narrow, exponents = scaled(weights)
-        if not exponents.any() or entry_of(self.info(), matrix).get("normalize"):
-            return narrow
-        return rounded(weights, "scale the weights")
+    def _change(self, job: Callable[[PooledConnection], ResultT]) -> ResultT:
+        """`_call` for a change. A try whose outcome is unknown is reported even if a later one is refused."""
+        lost: list[Error] = []
+
+        def noting_losses(pooled: PooledConnection) -> ResultT:
+            try:
+                return job(pooled)
+            except ConnectionLostError as error:
+                lost.append(error)
+                raise
+
+        try:
+            return self._call(noting_losses)
+        except Error as error:
+            if not lost or error is lost[-1]:
+                raise
+            raise error_for(error.code, f"{error}; before that, {lost[-1]}", error.retry) from lost[-1]
 
     def _ask(self, op: str, timeout_us: int = 0) -> dict[str, Any]:
         reply = json.loads(self._call(lambda pooled: pooled.connection.ask(op), None, timeout_us))

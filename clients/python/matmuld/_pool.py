@@ -1,20 +1,27 @@
 """A client's connections: one for each call in progress, made anew after a fork or a restart."""
 
 import contextlib
+import mmap
 import os
+import threading
 import time
 import weakref
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from matmuld._errors import ConnectionLostError, Error
-from matmuld._native import Buffer, Connection, detach_results
+from matmuld._native import Buffer, Connection, after_fork_in_child, after_fork_in_parent, before_fork
 from matmuld._product import Matrix, describe, microseconds
 
 Transport: TypeAlias = Literal["auto", "payload", "regions", "ring"]
 
 _TRANSPORTS = ("auto", "payload", "regions", "ring")
 _SPIN_NEVER = -2
+
+# Shared memory is pinned, and slow to make. A connection keeps what it has used until it has been idle for
+# IDLE_S, and then only IDLE_BYTES of what no array holds.
+IDLE_S = 5.0
+IDLE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class Settings:
 class PooledConnection:
     """A connection, and what has been learnt or made through it."""
 
-    __slots__ = ("connection", "has_arrays", "matrices", "staging")
+    __slots__ = ("connection", "has_arrays", "idle_since", "matrices", "staging")
 
     def __init__(self, settings: Settings) -> None:
         self.connection = Connection(
@@ -51,10 +58,11 @@ class PooledConnection:
         self.matrices: dict[str | None, Matrix] = {}
         self.staging: Any = None  # for CUDA tensors
         self.has_arrays = False
+        self.idle_since = 0.0  # kept only while it has much shared memory
 
     def allocate(self, nbytes: int) -> Buffer:
         """Memory for the program's own array, which is used in place only while this connection lasts."""
-        buffer = self.connection.alloc(nbytes)
+        buffer = self.connection.alloc(nbytes + -nbytes % mmap.PAGESIZE)  # a fork needs whole pages
         self.has_arrays = True
         return buffer
 
@@ -64,6 +72,13 @@ class PooledConnection:
         if self.has_arrays and error.code == "overloaded":
             with contextlib.suppress(Error):
                 self.connection.ask("health")
+
+    def has_much_memory(self) -> bool:
+        return self.connection.shared_bytes() > IDLE_BYTES
+
+    def trim(self) -> None:
+        self.staging = None
+        self.connection.trim(IDLE_BYTES)
 
     def describe(self, matrix: str | None) -> Matrix:
         self.matrices[matrix] = description = describe(self.connection, matrix)
@@ -102,6 +117,7 @@ class Pool:
         self.settings = settings
         self.idle: list[PooledConnection] = []
         self.closed = False
+        self.will_trim = False
         _pools.add(self)
 
     def take(self, array: object = None) -> PooledConnection:
@@ -131,9 +147,37 @@ class Pool:
         return None
 
     def give_back(self, pooled: PooledConnection) -> None:
+        has_much_memory = pooled.has_much_memory()
+        if has_much_memory:
+            pooled.idle_since = time.monotonic()
         self.idle.append(pooled)
         if self.closed:
             self.drop_idle()
+        elif has_much_memory and not self.will_trim:
+            self._trim_later()
+
+    def _trim_later(self) -> None:
+        self.will_trim = True
+        reference = weakref.ref(self)
+        timer = threading.Timer(IDLE_S, lambda: (pool := reference()) and pool._trim())
+        timer.daemon = True
+        with contextlib.suppress(RuntimeError):  # the interpreter is ending
+            timer.start()
+
+    def _trim(self) -> None:
+        """Repeats while arrays hold much memory, as the program may drop them without another call."""
+        self.will_trim = False
+        for pooled in self.idle.copy():
+            if pooled.idle_since and time.monotonic() - pooled.idle_since >= IDLE_S:
+                try:
+                    self.idle.remove(pooled)
+                except ValueError:
+                    continue
+                pooled.trim()
+                pooled.idle_since = 0.0
+                self.give_back(pooled)
+            elif pooled.idle_since and not self.will_trim:
+                self._trim_later()
 
     def drop_idle(self) -> None:
         while True:
@@ -150,7 +194,11 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 def _after_fork() -> None:
     """A child that held its parent's sockets would keep their memory alive in the daemon."""
     for pool in list(_pools):
+        pool.will_trim = False
         pool.drop_idle()
 
 
-os.register_at_fork(before=detach_results, after_in_child=_after_fork)
+os.register_at_fork(
+    before=before_fork, after_in_parent=after_fork_in_parent, after_in_child=after_fork_in_child
+)
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,7 +2,10 @@
  */
 #include "clients/python/native/native.h"
 
+#include <errno.h>
+#include <pthread.h>
 #include <structmember.h>
+#include <sys/mman.h>
 #include <sys/queue.h>
 
 #include "clients/c/heap.h"
@@ -19,20 +22,70 @@ struct buffer {
     unsigned long owner;
     int fd;
     bool is_result;
+    void *childs_copy; /* during a fork; else NULL */
+    bool is_inherited;
     LIST_ENTRY(buffer) link;
 };
 
+/* For free-threaded Python. No holder runs Python code, and so none is stopped for a fork. */
+static pthread_mutex_t live_lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, buffer) live;
-static size_t live_buffers, live_bytes;
+static atomic_size_t live_buffers, live_bytes;
 
-PyObject *buffer_detach_results(PyObject *module, PyObject *unused) {
-    (void)module;
-    (void)unused;
+static PyObject *for_each_shared(bool (*step)(struct buffer *)) {
+    int problem = 0;
+    pthread_mutex_lock(&live_lock);
     for (struct buffer *self = LIST_FIRST(&live); self; self = LIST_NEXT(self, link)) {
-        if (self->is_result && !heap_detach(self->memory))
-            return PyErr_SetFromErrno(PyExc_OSError);
+        if (self->fd < 0 && !self->is_inherited && !step(self))
+            problem = errno;
     }
-    Py_RETURN_NONE;
+    pthread_mutex_unlock(&live_lock);
+    errno = problem;
+    return problem ? PyErr_SetFromErrno(PyExc_OSError) : Py_NewRef(Py_None);
+}
+
+/* A result is done with the daemon, and becomes ordinary memory at no cost. The program's own array stays
+ * shared with the daemon, so the child needs a copy, made before the parent can write again. */
+static bool prepare_for_fork(struct buffer *self) {
+    if (self->is_result)
+        return heap_detach(self->memory);
+    if (self->childs_copy)
+        return true;
+    void *copy = mmap(NULL, (size_t)self->bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy != MAP_FAILED)
+        self->childs_copy = memcpy(copy, mmd_buffer_data(self->memory), (size_t)self->bytes);
+    return copy != MAP_FAILED;
+}
+
+static bool drop_childs_copy(struct buffer *self) {
+    if (self->childs_copy)
+        munmap(self->childs_copy, (size_t)self->bytes);
+    self->childs_copy = NULL;
+    return true;
+}
+
+/* Another thread may have made this buffer, or ended its own fork, since this fork was prepared. */
+static bool adopt_childs_copy(struct buffer *self) {
+    size_t bytes = (size_t)self->bytes;
+    if (!prepare_for_fork(self) ||
+        (self->childs_copy && mremap(self->childs_copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED,
+                                     mmd_buffer_data(self->memory)) == MAP_FAILED))
+        return false;
+    self->childs_copy = NULL;
+    self->is_inherited = true;
+    return true;
+}
+
+PyObject *buffer_before_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return for_each_shared(prepare_for_fork);
+}
+
+PyObject *buffer_after_fork_in_parent(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return for_each_shared(drop_childs_copy);
+}
+
+PyObject *buffer_after_fork_in_child(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+    return for_each_shared(adopt_childs_copy);
 }
 
 bool buffer_has_room(size_t bytes) {
@@ -58,7 +111,9 @@ PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner, bool is_result) {
     self->is_result = is_result;
     self->fd = mmd_buffer_fd(buffer);
     count(self, 1);
+    pthread_mutex_lock(&live_lock);
     LIST_INSERT_HEAD(&live, self, link);
+    pthread_mutex_unlock(&live_lock);
     return &self->base;
 }
 
@@ -68,7 +123,10 @@ mmd_buffer *buffer_unwrap(PyObject *object) {
 
 static void buffer_dealloc(struct buffer *self) {
     count(self, -1);
+    pthread_mutex_lock(&live_lock);
     LIST_REMOVE(self, link);
+    pthread_mutex_unlock(&live_lock);
+    drop_childs_copy(self);
     mmd_buffer_free(self->memory);
     PyObject_Free(self);
     Py_DECREF((PyObject *)buffer_type);

@@ -50,7 +50,7 @@ static PyObject *fail(mmd_status status) {
 }
 
 static PyObject *connection_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static unsigned long serial;
+    static atomic_ulong serial;
     (void)keywords;
     mmd_options options = {.size = sizeof options, .flags = MMD_INTERRUPTIBLE | MMD_EARLY_REFUSALS};
     long long spin_us = 0;
@@ -189,22 +189,63 @@ static PyObject *connection_describe(struct connection *self, PyObject *argument
                          matrix.dtype, (unsigned long long)matrix.version, matrix.label);
 }
 
+/* `pairs` is a tuple of (name, bytes of floats), which keeps the vectors' memory in place. */
+static bool read_vectors(PyObject *pairs, mmd_vector vectors[MATRIX_VECTORS_MAX], size_t *count) {
+    *count = (size_t)PyTuple_Size(pairs);
+    for (size_t i = 0; i < *count && i < MATRIX_VECTORS_MAX; i++) { /* mmd_put refuses more */
+        PyObject *values = NULL;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(pairs, (Py_ssize_t)i), "sS", &vectors[i].name, &values))
+            return false;
+        vectors[i].values = (const void *)PyBytes_AsString(values);
+    }
+    return true;
+}
+
 static PyObject *connection_put(struct connection *self, PyObject *arguments) {
-    mmd_weights weights = {.size = sizeof weights};
+    mmd_vector vectors[MATRIX_VECTORS_MAX];
+    mmd_weights weights = {.size = sizeof weights, .vectors = vectors};
     Py_buffer b;
     unsigned long long n = 0;
     unsigned long long k = 0;
-    if (!PyArg_ParseTuple(arguments, "sy*KKIz", &weights.matrix, &b, &n, &k, &weights.dtype, &weights.label))
+    PyObject *pairs = NULL;
+    int durable = 0;
+    if (!PyArg_ParseTuple(arguments, "sy*KKIzIO!p", &weights.matrix, &b, &n, &k, &weights.dtype,
+                          &weights.label, &weights.layout, &PyTuple_Type, &pairs, &durable))
         return NULL;
     weights.n = n;
     weights.k = k;
     weights.b = b.buf;
+    weights.flags = durable ? 0 : MMD_NOT_DURABLE;
     uint64_t version = 0;
-    mmd_status status = MMD_OK;
-    UNTIL_UNINTERRUPTED(status, mmd_put(self->client, &weights, &version));
+    mmd_status status = MMD_INVALID;
+    if (read_vectors(pairs, vectors, &weights.vector_count))
+        UNTIL_UNINTERRUPTED(status, mmd_put(self->client, &weights, &version));
     PyObject *result = status == MMD_OK ? PyLong_FromUnsignedLongLong(version) : fail(status);
     PyBuffer_Release(&b);
     return result;
+}
+
+static PyObject *connection_revert(struct connection *self, PyObject *arguments) {
+    const char *name = NULL;
+    uint64_t version = 0;
+    mmd_status status = MMD_OK;
+    if (!PyArg_ParseTuple(arguments, "s", &name))
+        return NULL;
+    UNTIL_UNINTERRUPTED(status, mmd_revert(self->client, name, &version));
+    return status == MMD_OK ? PyLong_FromUnsignedLongLong(version) : fail(status);
+}
+
+static PyObject *connection_shared_bytes(struct connection *self, PyObject *Py_UNUSED(arguments)) {
+    return PyLong_FromSize_t(self->client ? heap_bytes(self->client->heap) : 0);
+}
+
+static PyObject *connection_trim(struct connection *self, PyObject *size) {
+    size_t keep_bytes = PyLong_AsSize_t(size);
+    if (PyErr_Occurred())
+        return NULL;
+    if (client_enter(self->client) == MMD_OK)
+        heap_trim(self->client->heap, keep_bytes);
+    Py_RETURN_NONE;
 }
 
 static PyObject *allocate(struct connection *self, PyObject *size,
@@ -243,6 +284,9 @@ static PyMethodDef methods[] = {
     METHOD(ask, METH_VARARGS),
     METHOD(describe, METH_VARARGS),
     METHOD(put, METH_VARARGS),
+    METHOD(revert, METH_VARARGS),
+    METHOD(shared_bytes, METH_NOARGS),
+    METHOD(trim, METH_O),
     METHOD(alloc, METH_O),
     METHOD(alloc_device, METH_O),
     METHOD(alloc_if_room, METH_O),

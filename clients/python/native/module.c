@@ -1,5 +1,6 @@
 #include "clients/python/native/native.h"
 
+#include "proto/vector_value.h"
 #include "proto/wide_row.h"
 
 PyTypeObject *buffer_type;
@@ -39,12 +40,29 @@ static PyObject *scale_rows(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+/* The index of the first double that f32 cannot stand for in a vector, and why; or None. */
+static PyObject *vector_fault(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer values;
+    if (!PyArg_ParseTuple(arguments, "y*", &values))
+        return NULL;
+    const char *fault = NULL;
+    Py_ssize_t count = 0;
+    while (!fault && count < values.len / (Py_ssize_t)sizeof(double))
+        fault = vector_value_fault(((const double *)values.buf)[count++], ELEMENT_F64);
+    PyBuffer_Release(&values);
+    return fault ? Py_BuildValue("ns", count - 1, fault) : Py_NewRef(Py_None);
+}
+
 PyMODINIT_FUNC PyInit__native(void);
 
 PyMODINIT_FUNC PyInit__native(void) {
-    static PyMethodDef functions[] = {{"detach_results", buffer_detach_results, METH_NOARGS, NULL},
-                                      {"scale_rows", scale_rows, METH_VARARGS, NULL},
-                                      {0}};
+    static PyMethodDef functions[] = {
+        {"before_fork", buffer_before_fork, METH_NOARGS, NULL},
+        {"after_fork_in_parent", buffer_after_fork_in_parent, METH_NOARGS, NULL},
+        {"after_fork_in_child", buffer_after_fork_in_child, METH_NOARGS, NULL},
+        {"vector_fault", vector_fault, METH_VARARGS, NULL},
+        {"scale_rows", scale_rows, METH_VARARGS, NULL},
+        {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "matmuld._native", .m_size = -1,
                                      .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
@@ -54,6 +72,10 @@ PyMODINIT_FUNC PyInit__native(void) {
         PyModule_AddType(module, buffer_type) < 0 ||
         PyModule_AddStringConstant(module, "release", mmd_release()) < 0)
         Py_CLEAR(module);
+#ifdef Py_GIL_DISABLED
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) < 0)
+        Py_CLEAR(module);
+#endif
     Py_XDECREF((PyObject *)connection_type);
     return module;
 }

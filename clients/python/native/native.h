@@ -1,5 +1,6 @@
 /* matmuld._native: libmatmuld's connections and buffers as Python objects, for the package's own use.
- * Everything here needs the GIL, and lets go of it while it waits. One thread at a time uses a connection. */
+ * Everything here lets go of the GIL, if there is one, while it waits. One thread at a time uses a
+ * connection. */
 #ifndef CLIENTS_PYTHON_NATIVE_NATIVE_H
 #define CLIENTS_PYTHON_NATIVE_NATIVE_H
 
@@ -19,8 +20,11 @@ PyObject *native_raise(mmd_status status, const char *message);
 PyObject *buffer_wrap(mmd_buffer *buffer, unsigned long owner, bool is_result);
 /* NULL if `object` is no Buffer. */
 mmd_buffer *buffer_unwrap(PyObject *object);
-/* For before a fork: makes live results ordinary memory, so that neither side sees the other's writes. */
-PyObject *buffer_detach_results(PyObject *module, PyObject *unused);
+/* For os.register_at_fork: afterwards, neither process sees what the other writes to a buffer. Each buffer
+ * must be whole pages. */
+PyObject *buffer_before_fork(PyObject *module, PyObject *arguments);
+PyObject *buffer_after_fork_in_parent(PyObject *module, PyObject *arguments);
+PyObject *buffer_after_fork_in_child(PyObject *module, PyObject *arguments);
 /* Whether the process's live buffers leave room to put one more result in shared memory unasked. */
 bool buffer_has_room(size_t bytes);
 

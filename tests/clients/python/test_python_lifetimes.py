@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +102,30 @@ def test_after_a_fork_a_result_is_each_sides_own(start_daemon):
         assert_same_bits(client.gemm(a), expected)
 
 
+@pytest.mark.parametrize("rows", [1, 240])
+def test_after_a_fork_an_array_from_empty_is_each_sides_own(daemon, rows):
+    forking = multiprocessing.get_context("fork")
+    expected, parent_wrote = daemon.gemm(A[:rows]), forking.Event()
+    with matmuld.connect(daemon.socket) as client:
+        a, c = client.empty((rows, 64)), client.empty((rows, 300))
+        a[...], c[...] = A[:rows], 0
+
+        def child():
+            parent_wrote.wait()
+            assert_same_bits(client.gemm(a, out=c), expected)
+
+        process = forking.Process(target=child)
+        process.start()
+        a[...] = 0
+        parent_wrote.set()
+        process.join()
+        assert process.exitcode == 0
+        assert not c.any()
+        mappings = Path("/proc/self/maps").read_text().splitlines()
+        below = [line for line in mappings if int(line.split("-")[0], 16) <= a.ctypes.data]
+        assert " rw-s " in below[-1], "the parent's array is no longer shared with the daemon"
+
+
 @pytest.mark.parametrize("transport", ["auto", "payload"])
 def test_ctrl_c_and_timeouts_end_a_wait_and_spoil_nothing(daemon, transport):
     expected = daemon.gemm(A)
@@ -180,6 +205,44 @@ def test_the_memory_in_use_is_kept_and_the_stale_is_freed(daemon):
         for mebibytes in (20, 24):
             client.empty(mebibytes << 19)[0] = 7
             assert client.empty(mebibytes << 19)[0] == 7  # a new region would be zeroed
+
+
+def test_an_idle_client_gives_its_shared_memory_back(start_daemon, monkeypatch):
+    monkeypatch.setattr(matmuld._pool, "IDLE_S", 0.05)
+    daemon = start_daemon({"w": B[:1]})
+    tall = np.zeros((200_000, 64), np.float16)
+
+    def wait_for_little():
+        wait_until(lambda: daemon.call("stats")["region_bytes"] < tall.nbytes, "the regions' end", 10)
+
+    async def in_a_loop():
+        async with await matmuld.connect_async(daemon.socket) as client:
+            await client.reduce(tall, "sum")
+            await asyncio.to_thread(wait_for_little)
+
+    with matmuld.connect(daemon.socket) as client:
+        client.reduce(tall, "sum")
+        wait_for_little()
+        held = client.empty(tall.shape)
+        time.sleep(0.15)
+        assert daemon.call("stats")["region_bytes"] >= held.nbytes
+        del held
+        wait_for_little()
+    asyncio.run(in_a_loop())
+
+
+def test_a_put_with_no_answer_says_that_its_outcome_is_unknown(start_daemon):
+    daemon = start_daemon({"w": {"weights": B, "writable": True}})
+    unknown = "outcome of the put is unknown.* version and label"
+    with matmuld.connect(daemon.socket, timeout=0.05) as client:
+        with frozen(daemon), pytest.raises(matmuld.RequestTimeoutError, match=unknown):
+            client.put("w", A[:1], label="late")
+        wait_until(lambda: daemon.call("info")["matrices"][0]["label"] == "late")
+    with matmuld.connect(daemon.socket, reconnect=0) as client:
+        with frozen(daemon), pytest.raises(matmuld.ConnectionLostError, match=unknown):
+            threading.Timer(0.05, daemon.signal, [signal.SIGKILL]).start()
+            client.put("w", A[:1])
+        daemon.wait()
 
 
 def test_serve_takes_arrays_files_and_entries(backend, daemon_on_path, tmp_path, monkeypatch):
