@@ -45,9 +45,12 @@ CASES = {
     "no_wakeup_is_lost": ["ring"],
 }
 # A released symbol is never removed, and a new one goes into a new version node.
-SYMBOLS = """abandon buffer_alloc buffer_alloc_device buffer_busy buffer_bytes buffer_data buffer_fd
-    buffer_free close connect describe gemm health info last_error outstanding poll_fd put release reload
-    revert set_timeout socket_path stats status_name status_retry submit wait"""
+SYMBOLS = {
+    "MATMULD_1": """abandon buffer_alloc buffer_alloc_device buffer_busy buffer_bytes buffer_data buffer_fd
+        buffer_free close connect describe gemm health info last_error outstanding poll_fd put release reload
+        set_timeout socket_path stats status_name status_retry submit wait""",
+    "MATMULD_2": "revert",
+}
 
 
 def start(starter, **options):
@@ -173,9 +176,12 @@ def test_a_strange_peer_is_explained(tmp_path, monkeypatch, answer, message):
 def test_the_exported_symbols_are_pinned():
     def defined(*arguments):
         lines = run(need("nm"), "--defined-only", "--extern-only", *arguments).stdout.splitlines()
-        return {line.split()[2] for line in lines if len(line.split()) == 3} - {"MATMULD_1"}
+        return {line.split()[2] for line in lines if len(line.split()) == 3} - set(SYMBOLS)
 
-    names = {f"mmd_{name}" for name in SYMBOLS.split()}
-    assert defined("--dynamic", BUILD / "lib" / "libmatmuld.so") == {f"{name}@@MATMULD_1" for name in names}
+    nodes = {f"mmd_{name}": node for node, names in SYMBOLS.items() for name in names.split()}
+    names = set(nodes)
+    assert defined("--dynamic", BUILD / "lib" / "libmatmuld.so") == {
+        f"{name}@@{nodes[name]}" for name in names
+    }
     if (archive := BUILD / "lib" / "libmatmuld.a").exists():
         assert defined(archive) == names
