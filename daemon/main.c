@@ -319,6 +319,8 @@ static int report(const struct error *error) {
     systemd_report(SYSTEMD_FAILED, error->message);
     if (error->status == STATUS_UNAVAILABLE)
         return EX_UNAVAILABLE;
+    if (error->status == STATUS_TIMEOUT)
+        return EX_TEMPFAIL;
     return error->status == STATUS_DEVICE_FAILED ? EX_SOFTWARE : EX_CONFIG;
 }
 

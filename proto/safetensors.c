@@ -16,6 +16,10 @@ static uint64_t json_length(const void *bytes) {
 
 /* The format has no signature, but no text and no other common format starts with a small length and a brace.
  */
+const char *safetensors_type_name(enum element element) {
+    return type_names[element];
+}
+
 bool safetensors_has_magic(const void *bytes, size_t size) {
     return size > SAFETENSORS_LENGTH_BYTES && ((const char *)bytes)[SAFETENSORS_LENGTH_BYTES] == '{' &&
            json_length(bytes) <= UINT32_MAX;
@@ -76,6 +80,7 @@ bool safetensors_parse(const void *bytes, size_t size, uint64_t file_bytes, stru
         return error_set(error, STATUS_BAD_REQUEST,
                          "its safetensors header is damaged at byte %d: %s; copy or download it again",
                          problem.position + SAFETENSORS_LENGTH_BYTES, problem.text);
+    file->metadata = json_incref(json_object_get(file->tensors, "__metadata__"));
     (void)json_object_del(file->tensors, "__metadata__");
     file->data_offset = header_bytes;
     file->data_bytes = file_bytes - header_bytes;
@@ -84,7 +89,8 @@ bool safetensors_parse(const void *bytes, size_t size, uint64_t file_bytes, stru
 
 void safetensors_free(struct safetensors *file) {
     json_decref(file->tensors);
-    file->tensors = NULL;
+    json_decref(file->metadata);
+    *file = (struct safetensors){0};
 }
 
 static bool read_count(const json_t *array, size_t index, uint64_t *count) {
@@ -145,6 +151,14 @@ static bool read_entry(const struct safetensors *file, const char *name, struct 
     return true;
 }
 
+/* Dimensions of 1 may follow a matrix's, as in a pointwise convolution. */
+static bool has_rank(const struct stored_tensor *tensor, uint32_t rank) {
+    uint32_t used = tensor->rank;
+    while (rank == 2 && used > rank && tensor->shape[used - 1] == 1)
+        used--;
+    return used == rank;
+}
+
 bool safetensors_find(const struct safetensors *file, const char *name, uint32_t rank,
                       struct stored_tensor *tensor, struct error *error) {
     if (name && json_object_get(file->tensors, name))
@@ -156,7 +170,7 @@ bool safetensors_find(const struct safetensors *file, const char *name, uint32_t
     json_t *entry = NULL;
     json_object_foreach(file->tensors, key, entry) {
         char shape[TENSOR_SHAPE_TEXT_BYTES];
-        if (read_shape(entry, tensor) && tensor->rank == rank) {
+        if (read_shape(entry, tensor) && has_rank(tensor, rank)) {
             message_list_add(&candidates, "%s %s", key, stored_tensor_shape_text(tensor, shape));
             nearest_offer(&nearest, key);
         }

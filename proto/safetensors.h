@@ -15,9 +15,13 @@ enum {
 };
 
 struct safetensors {
-    json_t *tensors; /* by name */
+    json_t *tensors;  /* by name */
+    json_t *metadata; /* NULL for none */
     uint64_t data_offset, data_bytes;
 };
+
+/* "F16" and so on, for an element up to ELEMENT_F64. */
+const char *safetensors_type_name(enum element element);
 
 bool safetensors_has_magic(const void *bytes, size_t size);
 

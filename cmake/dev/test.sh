@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # Runs the tests on each build, and counts them all in one last line.
 
-test_packages=(git procps systemd man-db socat haproxy prometheus libb64-0d)
+test_packages=(git procps systemd man-db strace socat haproxy prometheus libb64-0d)
 fuzz_packages=(clang-14 libclang-rt-14-dev)
 
 # Sanitizers older than LLVM 18's crash at random with as much address randomisation as Ubuntu 24.04 has. A

@@ -81,8 +81,9 @@ struct backend_info {
 };
 
 struct backend_ops {
-    /* Loader thread. These may block, and run while the engine serves. A failure is STATUS_OVERLOADED when
-     * memory ran out, STATUS_DEVICE_FAILED when the device is lost, and STATUS_BAD_REQUEST otherwise. */
+    /* The loader's threads. These may block, and run while the engine serves. Calls on matrices come one at a
+     * time, and calls on buffers may run beside them. A failure is STATUS_OVERLOADED when memory ran out,
+     * STATUS_DEVICE_FAILED when the device is lost, and STATUS_BAD_REQUEST otherwise. */
     bool (*matrix_create)(struct backend *, const struct backend_matrix_spec *, struct backend_matrix **,
                           struct error *);
     /* `weights` is `rows` × K of the matrix's dtype, packed, in any memory. */

@@ -31,8 +31,11 @@ static uint32_t sampled_column(const struct check *check, uint32_t sample) {
     return sample == 0 ? 0 : (uint32_t)((uint64_t)sample * (check->matrix->n - 1) / (check->columns - 1));
 }
 
-void check_begin(struct check *check, const struct matrix *matrix) {
+void check_begin(struct check *check, const struct matrix *matrix, const struct definition *definition,
+                 const float *vectors) {
     *check = (struct check){.matrix = matrix,
+                            .definition = definition,
+                            .vectors = vectors,
                             .rows = matrix->n > TALL_N ? 1 : CHECK_ROWS,
                             .columns = matrix->n < CHECK_COLUMNS ? matrix->n : CHECK_COLUMNS,
                             .terms = 1};
@@ -72,11 +75,11 @@ static struct range sum_range(const struct check *check, const struct check_sum 
 
 /* What the epilogue makes of the values in `x`, widened for another machine's exp and tanh. False where that
  * is not finite throughout. */
-static bool epilogue_range(const struct recipe *recipe, uint32_t column, struct range x, struct range *y) {
+static bool epilogue_range(const struct check *check, uint32_t column, struct range x, struct range *y) {
     *y = (struct range){INFINITY, -INFINITY};
     for (int i = 0; i < EPILOGUE_POINTS; i++) {
         float value = (float)(x.low + (x.high - x.low) * i / (EPILOGUE_POINTS - 1));
-        epilogue_evaluate(recipe->epilogue, recipe->vectors, column, 1, &value);
+        epilogue_evaluate(check->definition->epilogue, check->vectors, column, 1, &value);
         if (!isfinite(value))
             return false;
         *y = (struct range){fmin(y->low, value), fmax(y->high, value)};
@@ -86,52 +89,53 @@ static bool epilogue_range(const struct recipe *recipe, uint32_t column, struct 
     return true;
 }
 
-struct verdict {
+struct comparison {
     uint32_t compared, wrong;
     uint32_t column; /* of the last wrong value, as are the rest */
     double wanted, got;
 };
 
-static struct verdict judge(const struct check *check, const struct recipe *recipe, const float *c) {
-    struct verdict verdict = {0};
+static struct comparison compare(const struct check *check, const float *c) {
+    struct comparison comparison = {0};
     for (uint32_t sample = 0; sample < check->columns; sample++) {
         uint32_t column = sampled_column(check, sample);
         for (uint32_t row = 0; row < check->rows; row++) {
             const struct check_sum *sum = &check->sums[sample][row];
             struct range range = sum_range(check, sum);
             if (sum->magnitude > FLT_MAX / 2 ||
-                (recipe->epilogue && !epilogue_range(recipe, column, range, &range)))
+                (check->definition->epilogue && !epilogue_range(check, column, range, &range)))
                 continue;
             double got = c[(size_t)row * check->matrix->n + column];
-            verdict.compared++;
+            comparison.compared++;
             if (!(got >= range.low && got <= range.high))
-                verdict = (struct verdict){verdict.compared, verdict.wrong + 1, column,
-                                           (range.low + range.high) / 2, got};
+                comparison = (struct comparison){comparison.compared, comparison.wrong + 1, column,
+                                                 (range.low + range.high) / 2, got};
         }
     }
-    return verdict;
+    return comparison;
 }
 
 /* An epilogue may jump, or magnify rounding, between the points that were tried, so with one it takes most of
  * several values to fail. With fastmath no result is promised at all. */
-static bool conclude(const struct verdict *verdict, const struct recipe *recipe, struct error *error) {
-    if (verdict->wrong == 0 ||
-        (recipe->epilogue && (verdict->wrong <= CHECK_ROWS || 2 * verdict->wrong <= verdict->compared)))
+static bool conclude(const struct comparison *comparison, const struct definition *definition,
+                     struct error *error) {
+    if (comparison->wrong == 0 || (definition->epilogue && (comparison->wrong <= CHECK_ROWS ||
+                                                            2 * comparison->wrong <= comparison->compared)))
         return true;
     error_set(
         error, STATUS_RELOAD_FAILED,
         "its checked product is wrong in %u of %u values: column %u should be %g, got %g; the device or "
         "this build is faulty",
-        verdict->wrong, verdict->compared, verdict->column, verdict->wanted, verdict->got);
-    if (!recipe->epilogue || !recipe->entry.fastmath)
+        comparison->wrong, comparison->compared, comparison->column, comparison->wanted, comparison->got);
+    if (!definition->epilogue || !definition->entry.fastmath)
         return false;
-    log_line(LEVEL_WARNING, "matrix \"%s\": %s, unless fastmath is the cause", recipe->entry.name,
+    log_line(LEVEL_WARNING, "matrix \"%s\": %s, unless fastmath is the cause", definition->entry.name,
              error->message);
     return true;
 }
 
-bool check_run(const struct check *check, struct engine *engine, struct matrix *matrix,
-               const struct recipe *recipe, struct error *error) {
+bool check_run(const struct check *check, struct engine *engine, struct matrix *matrix, struct error *error) {
+    const struct definition *definition = check->definition;
     float *a = calloc((size_t)check->rows * ((size_t)matrix->k + matrix->n), sizeof *a);
     if (!a)
         return error_set(error, STATUS_OVERLOADED, "out of memory for its checked product");
@@ -143,9 +147,9 @@ bool check_run(const struct check *check, struct engine *engine, struct matrix *
     }
     bool ok = engine_try_matrix(engine, matrix, a, check->rows, c, error);
     /* Raw IR has no reference; it only has to run. */
-    if (ok && (!recipe->epilogue || epilogue_runs_on_cpu(recipe->epilogue))) {
-        struct verdict verdict = judge(check, recipe, c);
-        ok = conclude(&verdict, recipe, error);
+    if (ok && (!definition->epilogue || epilogue_runs_on_cpu(definition->epilogue))) {
+        struct comparison comparison = compare(check, c);
+        ok = conclude(&comparison, definition, error);
     }
     free(a);
     return ok;

@@ -1,5 +1,5 @@
 /* Turns a source's rows into what the device holds, a bounded step at a time: scaled if asked, rounded once,
- * all finite, and none ruined by the rounding. Loader thread; whoever opens one closes it. */
+ * all finite, and none ruined by the rounding. Load threads; whoever opens one closes it. */
 #ifndef DAEMON_LOADER_CONVERTER_H
 #define DAEMON_LOADER_CONVERTER_H
 

@@ -1,22 +1,38 @@
-/* Makes a matrix resident: streams its weights to the backend, names its version, plans it and checks it.
- * Loader thread. The last reference, dropped on any thread, hands the matrix back here to be destroyed. */
+/* Puts one version of a matrix on the device: streams its weights to the backend, names the version, plans it
+ * and checks it. Load threads. The last reference, dropped on any thread, has it destroyed. */
 #ifndef DAEMON_LOADER_LOADED_H
 #define DAEMON_LOADER_LOADED_H
 
-#include "daemon/loader/recipe.h"
+#include "daemon/loader/definition.h"
+#include "daemon/loader/job_thread.h"
+#include "daemon/loader/saved_put.h"
 
-/* Where matrices are made. It outlives them all. */
-struct workshop {
-    struct worker worker;
+/* The backend as loads share it. It outlives every matrix. */
+struct device {
     struct backend *backend;
     struct engine *engine;
+    pthread_mutex_t mutex;     /* held for one call on a matrix, and never while a file is read or written */
+    struct job_thread cleanup; /* destroys matrices */
+};
+
+/* Where a version's weights came from. */
+enum origin { ORIGIN_CONFIG, ORIGIN_PUT, ORIGIN_UNSAVED_PUT };
+
+/* All that describes a version, but for its weights and vectors. */
+struct version_info {
+    struct definition *definition;
+    enum origin origin;
+    uint64_t weights_hash; /* of the configured weights that it holds or replaces, as in the definition */
+    uint64_t vectors_hash; /* of the definition's hash and the vectors */
+    char label[MATRIX_LABEL_MAX + 1];
+    char configured_label[MATRIX_LABEL_MAX + 1]; /* the definition's may be older */
 };
 
 struct loaded {
     struct matrix matrix;
-    struct recipe *recipe;
-    bool from_put;
-    struct workshop *workshop;
+    struct version_info info; /* holds a reference to the definition */
+    struct matrix *owner;     /* the version whose storage this one shares, or NULL */
+    struct device *device;
     struct loader_job destruction;
 };
 
@@ -24,17 +40,18 @@ static inline struct loaded *loaded_of(struct matrix *matrix) {
     return CONTAINER_OF(matrix, struct loaded, matrix);
 }
 
-/* Reads only the header of the entry's weights, to find a wrong path or tensor before a long load begins. */
-MUST_CHECK bool loaded_preview(struct workshop *workshop, const struct matrix_entry *entry,
-                               struct error *error);
+struct load_inputs {
+    struct source *source;
+    const float *vectors;
+    struct put_writer *writer; /* gets the source's rows as they are read; may be NULL */
+};
 
 /* Each gives an unpublished matrix with one reference. */
-MUST_CHECK bool loaded_from_entry(struct workshop *workshop, const struct matrix_entry *entry,
-                                  struct matrix **matrix, struct error *error);
-MUST_CHECK bool loaded_from_put(struct loaded *replaced, const struct load_put *put, const char *label,
-                                struct matrix **matrix, struct error *error);
-
-/* Whether loading `entry` again would start from the same entry and the same files. */
-bool loaded_is_current(const struct loaded *loaded, const struct matrix_entry *entry);
+MUST_CHECK bool loaded_build(struct device *device, const struct version_info *info,
+                             const struct load_inputs *inputs, struct progress *progress,
+                             struct matrix **matrix, struct error *error);
+/* The same weights on the device, described anew. */
+MUST_CHECK bool loaded_share(struct loaded *serving, const struct version_info *info, struct matrix **matrix,
+                             struct error *error);
 
 #endif

@@ -6,45 +6,59 @@
 
 #include "daemon/loader/loads.h"
 
+static bool start_threads(struct loader *loader, struct error *error) {
+    if (!job_thread_start(&loader->jobs, error))
+        return false;
+    if (job_thread_start(&loader->device.cleanup, error)) {
+        if (load_queue_start(&loader->loads, error))
+            return true;
+        job_thread_stop(&loader->device.cleanup);
+    }
+    job_thread_stop(&loader->jobs);
+    return false;
+}
+
 bool loader_start(const struct loader_config *config, struct loader **loader, struct error *error) {
-    struct loader *made = calloc(1, sizeof *made);
+    struct loader *made = malloc(sizeof *made);
     if (!made)
         return error_set(error, STATUS_OVERLOADED, "out of memory");
-    made->config = *config;
-    made->workshop.backend = config->backend;
-    made->workshop.engine = config->engine;
-    if (!worker_start(&made->workshop.worker, config->loop, error)) {
+    *made = (struct loader){
+        .config = *config,
+        .device = {config->backend, config->engine, PTHREAD_MUTEX_INITIALIZER, {.name = "cleanup"}},
+        .loads = {.run = loads_run, .finished = &made->finished},
+        .jobs = {.name = "buffers", .finished = &made->finished},
+        .publish_mutex = PTHREAD_MUTEX_INITIALIZER};
+    if (!start_threads(made, error)) {
         free(made);
         return false;
     }
+    finished_jobs_open(&made->finished, config->loop);
     *loader = made;
     return true;
 }
 
 void loader_cancel(struct loader *loader) {
-    atomic_store(&loader->workshop.worker.cancelled, true);
+    atomic_store(&loader->loads.cancelled, true);
 }
 
 bool loader_is_idle(const struct loader *loader) {
-    return loader->workshop.worker.unfinished == 0;
+    return loader->finished.awaited == 0;
 }
 
 static void free_loader(uv_handle_t *handle) {
-    free(CONTAINER_OF(handle, struct loader, workshop.worker.finished_signal));
+    free(CONTAINER_OF(handle, struct loader, finished.signal));
 }
 
 void loader_stop(struct loader *loader) {
     loader_cancel(loader);
-    worker_stop(&loader->workshop.worker, free_loader);
+    load_queue_stop(&loader->loads);
+    job_thread_stop(&loader->jobs);
+    job_thread_stop(&loader->device.cleanup);
+    finished_jobs_close(&loader->finished, free_loader);
 }
 
 void loader_submit(struct loader *loader, struct loader_job *job) {
-    worker_add_job(&loader->workshop.worker, job);
-}
-
-static void run_load(struct loader_job *job) {
-    struct load *load = CONTAINER_OF(job, struct load, job);
-    loads_run(load->loader, load);
+    job_thread_add(&loader->jobs, job);
 }
 
 static void finish_load(struct loader_job *job) {
@@ -52,7 +66,7 @@ static void finish_load(struct loader_job *job) {
     const struct loader_config *config = &load->loader->config;
     if (load->kind == LOAD_RELOAD)
         load->loader->last_reload_failed = load->error.status != STATUS_OK;
-    if (load->error.status == STATUS_OK && config->published)
+    if (load->published && config->published)
         config->published(config->context);
     if (load->kind == LOAD_RELOAD && config->reloaded)
         config->reloaded(config->context, load);
@@ -98,18 +112,19 @@ bool load_from_frame(const struct frame *frame, const struct catalog *catalog, c
     load->kind = frame->op == OP_PUT ? LOAD_PUT : LOAD_REVERT;
     if (load->kind == LOAD_PUT && !describe_put(frame, options->limits.tensor_bytes, &load->put, error))
         return false;
-    if (!frame_has(frame, FIELD_MATRIX) && catalog->fallback == NULL)
+    bool is_named = frame_has(frame, FIELD_MATRIX) && frame->matrix[0] != '\0';
+    if (!is_named && catalog->fallback == NULL)
         return error_set(error, STATUS_BAD_REQUEST, "%s needs \"matrix\", as there is no default",
                          load->kind == LOAD_PUT ? "put" : "revert");
-    const char *name = frame_has(frame, FIELD_MATRIX) ? frame->matrix : catalog->fallback->name;
+    const char *name = is_named ? frame->matrix : catalog->fallback->name;
     return copy_name(load->matrix, MATRIX_NAME_MAX, "matrix", name, error) &&
            copy_name(load->label, MATRIX_LABEL_MAX, "label", frame->label, error);
 }
 
 void loader_load(struct loader *loader, struct load *load) {
     load->loader = loader;
-    load->job = (struct loader_job){.run = run_load, .done = finish_load};
-    worker_add_load(&loader->workshop.worker, &load->job);
+    load->job = (struct loader_job){.done = finish_load};
+    load_queue_add(&loader->loads, load);
 }
 
 bool loader_last_reload_failed(const struct loader *loader) {
@@ -117,9 +132,5 @@ bool loader_last_reload_failed(const struct loader *loader) {
 }
 
 bool loader_progress(struct loader *loader, struct load_progress *progress) {
-    struct worker *worker = &loader->workshop.worker;
-    uv_mutex_lock(&worker->progress_lock);
-    *progress = worker->progress;
-    uv_mutex_unlock(&worker->progress_lock);
-    return progress->count > 0;
+    return load_queue_progress(&loader->loads, progress);
 }

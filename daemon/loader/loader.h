@@ -1,4 +1,4 @@
-/* The loader thread: all slow device work, and the way from a config entry or a put to a resident matrix.
+/* The loader's threads: all slow device work, and the way from a config entry or a put to a served matrix.
  * The functions here are for the loop thread, and callbacks come on it, never before their call returns. */
 #ifndef DAEMON_LOADER_LOADER_H
 #define DAEMON_LOADER_LOADER_H
@@ -38,14 +38,15 @@ void loader_cancel(struct loader *loader);
 
 /* A stop goes in this order: loader_cancel; run the loop until loader_is_idle; engine_stop; close every view;
  * registry_destroy; loader_stop; close the backend. It destroys the matrices that were released, joins the
- * thread and closes the loader's handle; the loop's next turn frees the loader. */
+ * threads and closes the loader's handle; the loop's next turn frees the loader. */
 bool loader_is_idle(const struct loader *loader); /* no load or job awaits its `done` */
 void loader_stop(struct loader *loader);
 
-/* A short piece of blocking work, such as registering or freeing memory. Jobs run in order, between the steps
- * of a load, so none waits for a big file. The caller owns the job. */
+/* A short piece of blocking work, such as registering or freeing memory. Jobs run in order on a thread of
+ * their own, so none waits for a load. Of the backend, they may use only the operations on buffers. The
+ * caller owns the job. */
 struct loader_job {
-    void (*run)(struct loader_job *);  /* loader thread */
+    void (*run)(struct loader_job *);  /* job thread */
     void (*done)(struct loader_job *); /* loop thread; may free the job */
     struct loader_job *next;           /* the loader's own */
 };
@@ -66,7 +67,8 @@ struct load_put {
 enum load_kind { LOAD_INITIAL, LOAD_RELOAD, LOAD_PUT, LOAD_REVERT };
 
 /* One change to what is served, made wholly or not at all, and logged by the loader (but for the failure of
- * the initial one). Loads run one after another. The caller owns the load and sets the first group. */
+ * the initial one). A load waits only for earlier ones that change the same matrix, and a reload for the last
+ * reload. The caller owns the load and sets the first group. */
 struct load {
     enum load_kind kind;
     char matrix[MATRIX_NAME_MAX + 1]; /* of a put or a revert */
@@ -75,7 +77,7 @@ struct load {
     void (*done)(struct load *); /* may free the load */
 
     /* STATUS_OK, or why nothing changed. A reload fails with STATUS_RELOAD_FAILED, unless it was cancelled or
-     * the device was lost. */
+     * the device was lost. The first load fails with STATUS_TIMEOUT if a file is being written. */
     struct error error;
     uint64_t version;               /* of the matrix that was put or reverted */
     uint32_t loaded, kept, removed; /* matrices */
@@ -84,6 +86,8 @@ struct load {
     /* The loader's own. */
     struct loader *loader;
     struct loader_job job;
+    struct list_node waiting;
+    bool published;
 };
 
 /* Sets the first group of a load from the header of a reload, put or revert, but for `done` and `put.rows`.
@@ -99,11 +103,11 @@ bool loader_last_reload_failed(const struct loader *loader);
 struct load_progress {
     char matrix[MATRIX_NAME_MAX + 1];
     uint32_t index, count;            /* matrix `index`, from 1, of `count` */
-    uint64_t done_bytes, total_bytes; /* of this matrix, as the device holds it */
+    uint64_t done_bytes, total_bytes; /* of the present pass over this matrix */
     uint64_t steps;                   /* grows for as long as loading gets anywhere */
 };
 
-/* False if nothing is loading. Never waits for the disk or the device. */
+/* Of the largest load under way; false if there is none. Never waits for the disk or the device. */
 bool loader_progress(struct loader *loader, struct load_progress *progress);
 
 /* For `--emit`: prints what a matrix's epilogue compiles to. Needs no loader, no weights and no device. */

@@ -3,102 +3,190 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/loader/versions.h"
 #include "daemon/support/log.h"
 #include "proto/message.h"
 
-/* The catalog being put together. It holds a reference to each of its matrices. */
-struct draft {
-    struct matrix **matrices;
-    size_t count;
+/* Gives the serving version with a reference, or NULL. Holding a whole catalog through a long load would keep
+ * the versions that puts replace meanwhile on the device. */
+static struct loaded *find_serving(struct loader *loader, const char *name) {
+    struct registry_view view = {.registry = loader->config.registry};
+    struct matrix *matrix = catalog_find(registry_view_catalog(&view), name);
+    if (matrix)
+        matrix_retain(matrix);
+    registry_view_close(&view);
+    return matrix ? loaded_of(matrix) : NULL;
+}
+
+static void release_serving(struct loaded *serving) {
+    if (serving)
+        matrix_release(&serving->matrix);
+}
+
+/* What a load does to one matrix. */
+struct change {
+    bool is_due;            /* a reload must look at it again */
+    struct loaded *serving; /* what `next` was made to follow, with a reference; or NULL */
+    struct next_version next;
 };
 
-static bool draft_open(struct draft *draft, size_t count, struct error *error) {
-    *draft = (struct draft){calloc(count + 1, sizeof(struct matrix *)), count};
-    return draft->matrices || error_set(error, STATUS_OVERLOADED, "out of memory");
+static void clear_change(struct change *change) {
+    release_serving(change->serving);
+    if (change->next.matrix)
+        matrix_release(change->next.matrix);
+    *change = (struct change){.is_due = change->is_due};
 }
 
-static void draft_keep(struct draft *draft, size_t index, struct matrix *matrix) {
-    matrix_retain(matrix);
-    draft->matrices[index] = matrix;
-}
-
-static void draft_close(struct draft *draft) {
-    for (size_t i = 0; i < draft->count; i++) {
-        if (draft->matrices[i])
-            matrix_release(draft->matrices[i]);
-    }
-    free((void *)draft->matrices);
-}
-
-static bool publish(struct loader *loader, const struct draft *draft, const char *default_matrix,
+/* Serves the config's matrices, each in its version from `changes` or else in its present one. With no
+ * config, the matrices stay as they are, but for the one change. */
+static bool publish(struct load *load, const struct config *config, const struct change *changes,
                     struct error *error) {
-    if (!registry_publish(loader->config.registry, draft->matrices, draft->count,
-                          default_matrix[0] ? default_matrix : NULL, error))
-        return false;
-    memmove(loader->default_matrix, default_matrix, strlen(default_matrix) + 1);
+    struct loader *loader = load->loader;
+    struct registry_view view = {.registry = loader->config.registry};
+    pthread_mutex_lock(&loader->publish_mutex);
+    const struct catalog *old = registry_view_catalog(&view);
+    size_t count = config ? config->matrix_count : old->count;
+    struct matrix **matrices = (struct matrix **)calloc(count + 1, sizeof(struct matrix *));
+    for (size_t i = 0; matrices && i < count; i++) {
+        if (config)
+            matrices[i] =
+                changes[i].is_due ? changes[i].next.matrix : catalog_find(old, config->matrices[i].name);
+        else
+            matrices[i] =
+                strcmp(old->matrices[i]->name, load->matrix) == 0 ? changes->next.matrix : old->matrices[i];
+    }
+    const char *fallback = config ? config->options.default_matrix : loader->default_matrix;
+    load->published =
+        matrices ? registry_publish(view.registry, matrices, count, fallback[0] ? fallback : NULL, error)
+                 : error_set(error, STATUS_OVERLOADED, "out of memory");
+    if (load->published)
+        memmove(loader->default_matrix, fallback, strlen(fallback) + 1);
+    pthread_mutex_unlock(&loader->publish_mutex);
+    registry_view_close(&view);
+    free((void *)matrices);
     engine_wake(loader->config.engine);
-    return true;
+    return load->published;
 }
 
-static bool preview_missing(struct loader *loader, const struct config *config, const struct draft *draft,
-                            struct load *load) {
-    for (size_t i = 0; i < draft->count && draft->count - load->kept > 1; i++) {
-        if (!draft->matrices[i] && !loaded_preview(&loader->workshop, &config->matrices[i], &load->error))
-            return error_prefix(&load->error, "matrix \"%s\": ", config->matrices[i].name);
+/* The first load, or a reload. */
+struct config_load {
+    struct load *load;
+    const struct config *config;
+    struct load_context context;
+    struct change *changes; /* one for each of the config's matrices */
+    size_t due_count;
+    struct message_list removed;
+};
+
+static bool lock_matrix(struct load *load, const char *name) {
+    return load_queue_lock_matrix(&load->loader->loads, name, &load->error);
+}
+
+static bool find_due(struct config_load *work) {
+    for (size_t i = 0; i < work->config->matrix_count; i++) {
+        const struct matrix_entry *entry = &work->config->matrices[i];
+        struct loaded *serving = find_serving(work->load->loader, entry->name);
+        work->changes[i].is_due = !serving || !version_is_current(serving, entry);
+        work->due_count += work->changes[i].is_due;
+        release_serving(serving);
+        if (work->load->kind == LOAD_INITIAL)
+            saved_put_remove_partial(work->context.state, entry->name);
+    }
+    for (size_t i = 0; i < work->config->matrix_count && work->due_count > 1; i++) {
+        const struct matrix_entry *entry = &work->config->matrices[i];
+        if (work->changes[i].is_due &&
+            !version_check_header(entry, work->context.progress, &work->load->error))
+            return error_prefix(&work->load->error, "matrix \"%s\": ", entry->name);
     }
     return true;
 }
 
-/* Fills the places of the draft that are still empty. */
-static bool load_missing(struct loader *loader, const struct config *config, struct draft *draft,
-                         struct load *load) {
-    for (size_t i = 0; i < draft->count; i++) {
-        if (draft->matrices[i])
-            continue;
-        const struct matrix_entry *entry = &config->matrices[i];
-        worker_show_matrix(&loader->workshop.worker, entry->name, load->loaded + 1,
-                           draft->count - load->kept);
-        struct matrix *matrix = NULL;
-        if (!loaded_from_entry(&loader->workshop, entry, &matrix, &load->error))
-            return error_prefix(&load->error, "matrix \"%s\": ", entry->name);
-        draft->matrices[i] = matrix;
-        load->loaded++;
-    }
-    return true;
+static bool prepare(struct config_load *work, const struct matrix_entry *entry, struct change *change) {
+    clear_change(change);
+    change->serving = find_serving(work->load->loader, entry->name);
+    return version_from_entry(&work->context, entry, change->serving, &change->next, &work->load->error) ||
+           error_prefix(&work->load->error, "matrix \"%s\": ", entry->name);
 }
 
-static void log_departures(const struct catalog *old, const struct config *config, const struct draft *draft,
-                           struct load *load) {
-    for (size_t i = 0; i < old->count; i++) {
-        struct matrix *matrix = old->matrices[i];
-        const struct matrix_entry *entry = config_find_matrix(config, matrix->name);
-        if (!entry) {
-            log_line(LEVEL_INFO, "matrix \"%s\": removed", matrix->name);
-            load->removed++;
-        } else if (loaded_of(matrix)->from_put && draft->matrices[entry - config->matrices] != matrix) {
-            log_line(LEVEL_WARNING, "matrix \"%s\": its files or its entry changed, which ends the last put",
-                     matrix->name);
-        }
-    }
-}
-
-static bool serve_config(struct loader *loader, const struct config *config, const struct catalog *old,
-                         struct load *load) {
-    struct draft draft;
-    if (!draft_open(&draft, config->matrix_count, &load->error))
+/* Locks the matrix, and prepares it again if a put or a revert has overtaken the reload. */
+static bool confirm(struct config_load *work, const struct matrix_entry *entry, struct change *change) {
+    if (!lock_matrix(work->load, entry->name))
         return false;
-    for (size_t i = 0; i < draft.count; i++) {
-        struct matrix *serving = catalog_find(old, config->matrices[i].name);
-        if (serving && loaded_is_current(loaded_of(serving), &config->matrices[i])) {
-            draft_keep(&draft, i, serving);
-            load->kept++;
-        }
+    struct loaded *serving = find_serving(work->load->loader, entry->name);
+    bool is_overtaken = serving != change->serving;
+    release_serving(serving);
+    return is_overtaken ? prepare(work, entry, change) : change->next.matrix != NULL;
+}
+
+/* Matrices are locked only once all are prepared, so that puts need not wait for the slow part. */
+static bool prepare_due(struct config_load *work) {
+    const struct matrix_entry *entries = work->config->matrices;
+    for (size_t i = 0, index = 0; i < work->config->matrix_count; i++) {
+        if (!work->changes[i].is_due)
+            continue;
+        progress_set_matrix(work->context.progress, entries[i].name, ++index, work->due_count);
+        if (!prepare(work, &entries[i], &work->changes[i]) && !confirm(work, &entries[i], &work->changes[i]))
+            return false;
     }
-    bool ok = preview_missing(loader, config, &draft, load) && load_missing(loader, config, &draft, load) &&
-              publish(loader, &draft, config->options.default_matrix, &load->error);
-    if (ok)
-        log_departures(old, config, &draft, load);
-    draft_close(&draft);
+    for (size_t i = 0; i < work->config->matrix_count; i++) {
+        if (work->changes[i].is_due && !confirm(work, &entries[i], &work->changes[i]))
+            return false;
+    }
+    return true;
+}
+
+static bool lock_removed(struct config_load *work) {
+    struct registry_view view = {.registry = work->load->loader->config.registry};
+    const struct catalog *old = registry_view_catalog(&view);
+    bool ok = true;
+    for (size_t i = 0; ok && i < old->count; i++) {
+        const char *name = old->matrices[i]->name;
+        if (config_find_matrix(work->config, name))
+            continue;
+        message_list_add(&work->removed, "\"%s\"", name);
+        work->load->removed++;
+        ok = lock_matrix(work->load, name);
+    }
+    registry_view_close(&view);
+    return ok;
+}
+
+/* After the publication. A matrix counts as kept if clients can see no change in it. */
+static void conclude(struct config_load *work, const struct change *change) {
+    const struct matrix *next = change->next.matrix;
+    const struct loaded *old = change->serving;
+    bool same_weights = old && old->matrix.storage == next->storage;
+    work->load->loaded += !same_weights || strcmp(old->matrix.label, next->label) != 0;
+    if (old && !same_weights && old->info.origin == ORIGIN_UNSAVED_PUT)
+        log_line(LEVEL_WARNING, "matrix \"%s\": its entry or its weights changed, which ends its unsaved put",
+                 next->name);
+    if (!change->next.ends_saved_put)
+        return;
+    struct error error;
+    log_line(LEVEL_WARNING, "matrix \"%s\": its configured weights changed, which ends its put", next->name);
+    if (!saved_put_remove(work->context.state, next->name, &error))
+        log_line(LEVEL_ERROR, "matrix \"%s\": %s", next->name, error.message);
+}
+
+static bool serve_config(struct load *load, const struct config *config, const struct load_context *context) {
+    size_t count = config->matrix_count;
+    struct config_load work = {.load = load,
+                               .config = config,
+                               .context = *context,
+                               .changes = calloc(count + 1, sizeof *work.changes)};
+    if (!work.changes)
+        return error_set(&load->error, STATUS_OVERLOADED, "out of memory");
+    bool ok = find_due(&work) && prepare_due(&work) && lock_removed(&work) &&
+              publish(load, config, work.changes, &load->error);
+    if (ok && load->removed > 0)
+        log_line(LEVEL_INFO, "removed %s", message_list_text(&work.removed));
+    for (size_t i = 0; i < count; i++) {
+        if (ok && work.changes[i].is_due)
+            conclude(&work, &work.changes[i]);
+        clear_change(&work.changes[i]);
+    }
+    load->kept = (uint32_t)count - load->loaded;
+    free(work.changes);
     return ok;
 }
 
@@ -116,13 +204,14 @@ static void apply_options(const struct options *running, const struct options *w
                  load->needs_restart);
 }
 
-static bool reload(struct loader *loader, const struct catalog *old, struct load *load) {
+static bool reload(struct load *load, const struct load_context *context) {
+    const struct loader_config *running = &load->loader->config;
     struct config config;
-    if (!config_load(loader->config.flags, &config, &load->error))
+    if (!config_load(running->flags, &config, &load->error))
         return false;
-    bool ok = serve_config(loader, &config, old, load);
+    bool ok = serve_config(load, &config, context);
     if (ok) {
-        apply_options(&loader->config.config->options, &config.options, load);
+        apply_options(&running->config->options, &config.options, load);
         log_line(LEVEL_INFO, "reloaded: %u loaded, %u unchanged, %u removed", load->loaded, load->kept,
                  load->removed);
     }
@@ -130,85 +219,80 @@ static bool reload(struct loader *loader, const struct catalog *old, struct load
     return ok;
 }
 
-static struct matrix *find_writable(const struct catalog *catalog, const char *name, struct error *error) {
-    struct matrix *matrix = name[0] ? catalog_find(catalog, name) : catalog->fallback;
-    if (matrix && matrix->writable)
-        return matrix;
-    if (matrix) {
-        error_set(error, STATUS_FORBIDDEN,
-                  "matrix \"%s\" is not writable; set \"writable\": true in its config entry and reload",
-                  matrix->name);
-        return NULL;
-    }
+static bool refuse_unknown(struct load *load) {
+    struct registry_view view = {.registry = load->loader->config.registry};
+    const struct catalog *catalog = registry_view_catalog(&view);
     struct message_list names = {0};
     for (size_t i = 0; i < catalog->count; i++)
         message_list_add(&names, "%s", catalog->matrices[i]->name);
-    error_set(error, STATUS_UNKNOWN_MATRIX, "there is no matrix \"%s\" to replace; the matrices are: %s",
-              name, message_list_text(&names));
-    return NULL;
+    registry_view_close(&view);
+    return error_set(&load->error, STATUS_UNKNOWN_MATRIX,
+                     "there is no matrix \"%s\" to replace; the matrices are: %s", load->matrix,
+                     message_list_text(&names));
 }
 
-static bool put(struct loader *loader, const struct catalog *old, struct load *load) {
-    struct matrix *replaced = find_writable(old, load->matrix, &load->error);
-    if (!replaced)
-        return false;
-    worker_show_matrix(&loader->workshop.worker, replaced->name, 1, 1);
-    struct matrix *matrix = NULL;
-    if (!loaded_from_put(loaded_of(replaced), &load->put, load->label, &matrix, &load->error))
-        return error_prefix(&load->error, "matrix \"%s\": ", replaced->name);
-    load->version = matrix->version;
-    load->loaded = 1;
-
-    struct draft draft;
-    bool ok = draft_open(&draft, old->count, &load->error);
-    if (ok) {
-        for (size_t i = 0; i < old->count; i++)
-            draft_keep(&draft, i, old->matrices[i] == replaced ? matrix : old->matrices[i]);
-        ok = publish(loader, &draft, loader->default_matrix, &load->error);
-        draft_close(&draft);
+static bool put_or_revert(struct load *load, const struct load_context *context) {
+    struct loaded *serving = find_serving(load->loader, load->matrix);
+    if (!serving)
+        return refuse_unknown(load);
+    progress_set_matrix(context->progress, load->matrix, 1, 1);
+    struct next_version next = {0};
+    bool ok = false;
+    if (load->kind == LOAD_REVERT)
+        ok = version_from_revert(context, serving, &next.matrix, &load->error);
+    else if (serving->matrix.writable)
+        ok = version_from_put(context, serving, load, &next.matrix, &load->error);
+    else
+        error_set(&load->error, STATUS_FORBIDDEN,
+                  "it is not writable; set \"writable\": true in its config entry and reload");
+    release_serving(serving);
+    if (next.matrix) {
+        load->version = next.matrix->version;
+        memcpy(load->label, next.matrix->label, sizeof load->label);
+        load->loaded = 1;
+        ok &= publish(load, NULL, &(struct change){.next = next}, &load->error);
+        matrix_release(next.matrix);
     }
-    matrix_release(matrix);
-    return ok;
+    return ok || error_prefix(&load->error, "matrix \"%s\": ", load->matrix);
 }
 
-static bool change(struct loader *loader, const struct catalog *old, struct load *load) {
-    if (!worker_step(&loader->workshop.worker, &load->error))
+static bool carry_out(struct load *load, struct progress *progress) {
+    struct loader *loader = load->loader;
+    struct load_context context = {&loader->device, loader->config.state_dir, progress};
+    if (!progress_step(progress, &load->error))
         return false;
     if (load->kind == LOAD_INITIAL)
-        return serve_config(loader, loader->config.config, old, load);
-    if (load->kind == LOAD_REVERT ||
-        (load->kind == LOAD_PUT && (load->put.transposed || load->put.vectors.count)))
-        return error_set(&load->error, STATUS_BAD_REQUEST,
-                         "revert, \"vectors\" and \"layout\" are not supported yet");
-    return load->kind == LOAD_RELOAD ? reload(loader, old, load) : put(loader, old, load);
+        return serve_config(load, loader->config.config, &context);
+    return load->kind == LOAD_RELOAD ? reload(load, &context) : put_or_revert(load, &context);
 }
 
 static void report_failure(struct load *load) {
     enum status *status = &load->error.status;
-    load->loaded = load->kept = 0;
+    load->loaded = load->kept = load->removed = 0;
     if (load->kind == LOAD_INITIAL) {
-        /* At start a wrong product is the device's failure; later, the probe is the judge of that. */
+        /* At start a wrong product is the device's failure; later, the probe decides that. */
         if (*status == STATUS_RELOAD_FAILED)
             *status = STATUS_DEVICE_FAILED;
-    } else if (load->kind == LOAD_PUT) {
-        log_line(LEVEL_WARNING, "put refused: %s", load->error.message);
-    } else {
-        if (*status != STATUS_UNAVAILABLE && *status != STATUS_DEVICE_FAILED)
-            *status = STATUS_RELOAD_FAILED;
-        log_line(LEVEL_ERROR, "reload failed, and changed nothing: %s", load->error.message);
+        return;
     }
+    if (load->kind != LOAD_PUT && *status != STATUS_UNAVAILABLE && *status != STATUS_DEVICE_FAILED &&
+        (load->kind == LOAD_RELOAD || *status == STATUS_BAD_REQUEST || *status == STATUS_TIMEOUT))
+        *status = STATUS_RELOAD_FAILED;
+    if (load->kind == LOAD_RELOAD)
+        log_line(LEVEL_ERROR, "reload failed, and changed nothing: %s", load->error.message);
+    else
+        log_line(LEVEL_WARNING, "%s failed: %s", load->kind == LOAD_PUT ? "put" : "revert",
+                 load->error.message);
 }
 
-void loads_run(struct loader *loader, struct load *load) {
+void loads_run(struct load *load, struct progress *progress) {
     load->loaded = load->kept = load->removed = 0;
     load->needs_restart[0] = '\0';
-    struct registry_view view = {.registry = loader->config.registry};
-    if (change(loader, registry_view_catalog(&view), load)) {
+    load->published = false;
+    if (carry_out(load, progress)) {
         load->error.status = STATUS_OK;
         load->error.message[0] = '\0';
     } else {
         report_failure(load);
     }
-    registry_view_close(&view);
-    worker_show_matrix(&loader->workshop.worker, "", 0, 0);
 }

@@ -1,5 +1,5 @@
 /* The rows of B in order, from a file of any layout, from the generator or from a put.
- * Loader thread; whoever opens one closes it. */
+ * Load threads; whoever opens one closes it. */
 #ifndef DAEMON_LOADER_SOURCE_H
 #define DAEMON_LOADER_SOURCE_H
 
@@ -18,19 +18,28 @@ struct source {
     bool (*read)(struct source *, uint32_t first_row, uint32_t rows, void *to, struct error *);
 
     uint64_t seed;
-    const struct row_store *store;
+    const struct load_put *put;
     struct tensor_file file;
     char file_origin[PATH_MAX + 256]; /* its path, and the tensor's name */
-    /* Where a file holds B column by column, a band of whole rows is read at once. */
+    /* Where a file or a put holds B column by column, a band of whole rows is read at once. */
     char *band;
     uint32_t band_first_row, band_rows;
 };
 
 /* Neither holds anything after a failure. `dtype` is that of the matrix being replaced. */
-MUST_CHECK bool source_open_entry(const struct matrix_entry *entry, struct stamps *stamps,
-                                  struct worker *worker, struct source *source, struct error *error);
+MUST_CHECK bool source_open_entry(const struct matrix_entry *entry, struct input_files *files,
+                                  struct progress *progress, struct source *source, struct error *error);
 MUST_CHECK bool source_open_put(const struct load_put *put, enum dtype dtype, struct source *source,
                                 struct error *error);
+
+/* Copies bytes of a put's payload. */
+void source_copy_payload(const struct source *source, uint64_t offset, size_t bytes, void *to);
+
+/* Tells configured weights apart by their stored values alone, whatever the file's name, format and other
+ * tensors, and whatever the entry makes of them. Never 0. Saved puts hold it, so it must not change. */
+MUST_CHECK bool source_hash(const struct source *source, struct progress *progress, uint64_t *hash,
+                            struct error *error);
+
 void source_close(struct source *source);
 
 #endif

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include "daemon/support/file.h"
 #include "daemon/support/json_text.h"
@@ -11,7 +12,7 @@
 #include "proto/npy.h"
 #include "proto/safetensors.h"
 
-enum { INDEX_BYTES_MAX = 64 << 20 };
+enum { INDEX_BYTES_MAX = 64 << 20, HASH_STEP_BYTES = 256 << 10 };
 
 /* The start of an open file. */
 struct head {
@@ -47,10 +48,10 @@ static bool extend_head(int fd, struct head *head, uint64_t wanted_bytes, struct
     return read_exactly(fd, held, size - held, grown + held, error);
 }
 
-static bool open_head(struct stamps *stamps, struct worker *worker, struct tensor_file *file,
+static bool open_head(struct input_files *files, struct progress *progress, struct tensor_file *file,
                       struct head *head, struct error *error) {
     head->size = 0;
-    return stamps_open(stamps, worker, file->path, &file->fd, &head->file_bytes, error) &&
+    return input_files_open(files, progress, file->path, &file->fd, &head->file_bytes, error) &&
            extend_head(file->fd, head, NPY_HEADER_BYTES_MAX, error);
 }
 
@@ -121,13 +122,13 @@ static bool find(const struct tensor_query *query, struct head *head, struct ten
                      file_kind_explain(head->bytes, head->size));
 }
 
-bool tensor_file_open(const struct tensor_query *query, struct stamps *stamps, struct worker *worker,
+bool tensor_file_open(const struct tensor_query *query, struct input_files *files, struct progress *progress,
                       struct tensor_file *file, struct error *error) {
     struct head head = {0};
     (void)snprintf(file->path, sizeof file->path, "%s", query->path);
-    bool ok = open_head(stamps, worker, file, &head, error);
+    bool ok = open_head(files, progress, file, &head, error);
     if (ok && is_index(&head))
-        ok = follow_index(query, &head, file, error) && open_head(stamps, worker, file, &head, error);
+        ok = follow_index(query, &head, file, error) && open_head(files, progress, file, &head, error);
     ok = ok && find(query, &head, file, error);
     free(head.bytes);
     return ok || error_prefix(error, "%s: ", file->path);
@@ -138,4 +139,23 @@ bool tensor_file_read(const struct tensor_file *file, uint64_t first, size_t cou
     size_t bytes = element_bytes(file->tensor.element);
     return read_exactly(file->fd, file->tensor.data_offset + first * bytes, count * bytes, to, error) ||
            error_prefix(error, "%s: ", file->path);
+}
+
+bool tensor_file_hash(int fd, uint64_t offset, uint64_t bytes, struct progress *progress, uint64_t *hash,
+                      struct error *error) {
+    char *buffer = malloc(HASH_STEP_BYTES);
+    XXH3_state_t *state = XXH3_createState();
+    bool ok = (buffer && XXH3_64bits_reset(state) == XXH_OK) ||
+              error_set(error, STATUS_OVERLOADED, "out of memory");
+    for (uint64_t done = 0; ok && done < bytes; done += HASH_STEP_BYTES) {
+        size_t size = least(HASH_STEP_BYTES, bytes - done);
+        progress_set_bytes(progress, done, bytes);
+        ok = progress_step(progress, error) && read_exactly(fd, offset + done, size, buffer, error) &&
+             XXH3_64bits_update(state, buffer, size) == XXH_OK;
+    }
+    if (ok)
+        *hash = XXH3_64bits_digest(state);
+    (void)XXH3_freeState(state);
+    free(buffer);
+    return ok;
 }

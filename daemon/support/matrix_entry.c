@@ -269,8 +269,19 @@ void matrix_entry_free(struct matrix_entry *entry) {
     *entry = (struct matrix_entry){0};
 }
 
-bool matrix_entry_equal(const struct matrix_entry *a, const struct matrix_entry *b) {
-    if (strcmp(a->name, b->name) != 0 || !json_equal(a->json, b->json))
+static bool holds_all_but_label(const json_t *whole, json_t *part) {
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(part, key, value) {
+        if (strcmp(key, "label") != 0 && !json_equal(value, json_object_get(whole, key)))
+            return false;
+    }
+    return true;
+}
+
+bool matrix_entry_equal_but_for_label(const struct matrix_entry *a, const struct matrix_entry *b) {
+    if (strcmp(a->name, b->name) != 0 || !holds_all_but_label(a->json, b->json) ||
+        !holds_all_but_label(b->json, a->json))
         return false;
     /* json_equal ignores the order of keys, but raw IR finds a vector by its place. */
     for (uint32_t i = 0; i < a->vector_count; i++) {

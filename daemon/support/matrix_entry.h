@@ -56,7 +56,7 @@ MUST_CHECK bool matrix_entry_copy(const struct matrix_entry *from, struct matrix
                                   struct error *error);
 void matrix_entry_free(struct matrix_entry *entry);
 
-/* Whether the two say the same, and so would load the same from the same files. */
-bool matrix_entry_equal(const struct matrix_entry *a, const struct matrix_entry *b);
+/* Whether the two would load the same from the same files. */
+bool matrix_entry_equal_but_for_label(const struct matrix_entry *a, const struct matrix_entry *b);
 
 #endif

@@ -10,7 +10,7 @@ static void require_usable(const struct config *config, const struct matrix_entr
     struct matrix_entry copy;
     struct error error;
     REQUIRE(matrix_entry_copy(entry, &copy, &error));
-    REQUIRE(matrix_entry_equal(entry, &copy));
+    REQUIRE(matrix_entry_equal_but_for_label(entry, &copy));
     matrix_entry_free(&copy);
 }
 

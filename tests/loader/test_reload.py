@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import signal
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import SANITIZER, assert_right, assert_same_bits, random_rows, reference, wait_until
+from harness import (
+    SANITIZER,
+    StartError,
+    assert_right,
+    assert_same_bits,
+    random_rows,
+    reference,
+    run,
+    wait_until,
+)
 from harness.wire import dtype_name
 
 A = random_rows(2, 64)
@@ -39,6 +49,7 @@ def serve(daemon, wire):
         daemon.write_config(matrices, config)
         return wire.request({"op": "reload"})
 
+    serve({"left_over": FIRST}).check()
     return serve
 
 
@@ -50,11 +61,10 @@ def counts(reply):
     return reply.check()["loaded"], reply["kept"], reply["removed"]
 
 
-def put(wire, b, matrix="w", **fields):
-    dtype = dtype_name(b)
-    return wire.request(
-        {"op": "put", "matrix": matrix, "shape": b.shape, "dtype": dtype, **fields}, b.tobytes()
-    )
+def put(wire, b, matrix="w", tail=b"", **fields):
+    """Unsaved, so that it does not outlast its test in the shared daemon."""
+    header = {"op": "put", "matrix": matrix, "shape": b.shape, "dtype": dtype_name(b), "durable": False}
+    return wire.request({**header, **fields}, b.tobytes() + tail)
 
 
 def save_by_rename(path, array):
@@ -196,19 +206,65 @@ def test_renaming_a_file_into_place_never_fails_a_reload(serve, wire, tmp_path):
     assert_right(wire.gemm(A), reference(A, SECOND))
 
 
-def test_a_put_lasts_until_the_file_changes(serve, wire, tmp_path):
+def test_a_start_on_a_file_that_is_being_written_may_be_retried(start_daemon, tmp_path):
     np.save(tmp_path / "w.npy", FIRST)
-    serve({"w": {"file": tmp_path / "w.npy", "writable": True, "label": "old"}, "twin": SECOND}).check()
+    with (tmp_path / "w.npy").open("r+b"):
+        if not kernel_tells_of_writers(tmp_path / "w.npy"):
+            pytest.skip("this file system has no leases")
+        with pytest.raises(StartError, match="open for writing") as failure:
+            start_daemon({"w": tmp_path / "w.npy"})
+    assert failure.value.status == os.EX_TEMPFAIL
+
+
+@pytest.mark.parametrize("root", ["/dev/shm", None])
+@pytest.mark.parametrize("name", ["w.npy", "b.npy"])
+def test_an_edit_through_a_mapping_is_seen(serve, wire, root, name):
+    with tempfile.TemporaryDirectory(dir=root) as folder:
+        files = {"w.npy": FIRST, "b.npy": BIAS}
+        for key, array in files.items():
+            np.save(f"{folder}/{key}", array)
+        serve(
+            {
+                "w": {
+                    "file": f"{folder}/w.npy",
+                    "vectors": {"b": {"file": f"{folder}/b.npy"}},
+                    "epilogue": "x + b",
+                }
+            }
+        ).check()
+        assert counts(wire.request({"op": "reload"})) == (0, 1, 0)
+        mapped = np.load(f"{folder}/{name}", mmap_mode="r+")
+        files[name] = -np.array(mapped)  # reading first is what keeps tmpfs from noting the write
+        mapped[:] = files[name]
+        del mapped
+        assert counts(wire.request({"op": "reload"})) == (1, 0, 0)
+    assert_right(wire.gemm(A), reference(A, files["w.npy"]) + files["b.npy"])
+
+
+def test_a_new_label_reads_no_weights(daemon, serve, wire, tmp_path):
+    def bytes_read():
+        return int(Path(f"/proc/{daemon.pid}/io").read_text().split()[1])
+
+    if run("stat", "-fc%T", tmp_path).stdout.strip() == "tmpfs":
+        pytest.skip("a file in memory is always read again")
+    b = random_rows(2048, 64)
+    np.save(tmp_path / "w.npy", b)
+    version = None
+    for label in ("a", "b", "c"):
+        before = bytes_read()
+        serve({"w": {"file": tmp_path / "w.npy", "label": label}}).check()
+        assert (bytes_read() - before > b.nbytes) == (version is None)
+        version = version or served(wire)["w"]["version"]
+        assert_right(wire.gemm(A, version=version, label=label), reference(A, b))
+
+
+def test_a_put_has_the_version_of_the_same_weights_in_a_file(serve, wire):
+    serve({"w": {"weights": FIRST, "writable": True, "label": "old"}, "twin": SECOND}).check()
     version = put(wire, SECOND, label="new").check()["version"]
     assert version == served(wire)["twin"]["version"]
-    assert counts(wire.request({"op": "reload"})) == (0, 2, 0)
     assert_right(wire.gemm(A, matrix="w", version=version, label="new"), reference(A, SECOND))
     wire.send_gemm(A, matrix="w", label="old")
     assert wire.receive().code == "version_mismatch"
-
-    np.save(tmp_path / "w.npy", THIRD)
-    wire.call("reload")
-    assert_right(wire.gemm(A, matrix="w", label="old"), reference(A, THIRD))
 
 
 def test_a_put_takes_f32_another_shape_and_a_region(serve, wire):
@@ -224,16 +280,20 @@ def test_a_put_takes_f32_another_shape_and_a_region(serve, wire):
     region, memory = wire.alloc(16 + tall.size * 2)
     memory[16:] = tall.astype("f2").tobytes()
     place = {"in": {"region": region, "offset": 16}}
-    assert wire.call("put", matrix="w", shape=tall.shape, dtype="f16", **place)["version"] == version
+    assert (
+        wire.call("put", matrix="w", shape=tall.shape, dtype="f16", durable=False, **place)["version"]
+        == version
+    )
 
 
 def test_a_put_gets_the_epilogue_and_the_scaling_of_its_matrix(serve, wire):
     treatment = {"vectors": {"b": BIAS}, "epilogue": "x + b", "normalize": True, "writable": True}
     serve({"w": {"weights": FIRST, **treatment}, "twin": {"weights": SECOND, **treatment}}).check()
-    assert put(wire, SECOND).check()["version"] == served(wire)["twin"]["version"]
+    assert (
+        put(wire, SECOND, tail=BIAS.tobytes(), vectors=["b"]).check()["version"]
+        == served(wire)["twin"]["version"]
+    )
     assert_same_bits(wire.gemm(A, matrix="w"), wire.gemm(A, matrix="twin"))
-    reply = put(wire, SECOND[:47])
-    assert (reply.code, "N=48" in reply.message) == ("shape_mismatch", True)
 
 
 def test_a_refused_put_changes_nothing(serve, wire):
@@ -253,17 +313,40 @@ def test_a_refused_put_changes_nothing(serve, wire):
 
 
 @pytest.mark.cpu_only
-def test_products_regions_and_a_stop_do_not_wait_for_a_load(start_daemon):
-    daemon = start_daemon({"w": FIRST})
+def test_products_regions_puts_and_a_stop_do_not_wait_for_a_load(start_daemon):
+    daemon = start_daemon({"w": {"weights": FIRST, "writable": True}})
     endless = {f"m{i}": {"random": "512x1024"} for i in range(4000)}
-    daemon.write_config({"w": FIRST, **endless})
+    daemon.write_config({"w": {"weights": FIRST, "writable": True, "label": "new"}, **endless})
     with daemon.connect() as reloader, daemon.connect() as wire:
         reloader.send({"op": "reload"})
         daemon.wait_log('matrix "m0": loaded')
         wire.alloc(4096)
-        assert_right(wire.gemm(A), reference(A, FIRST))
+        put(wire, SECOND, durable=True).check()
+        assert_right(wire.gemm(A), reference(A, SECOND))
+        loading = wire.call("health")["loading"]
+        assert (loading["matrix"], loading["count"]) == (f"m{loading['index'] - 2}", 4001)
         daemon.stop()
         assert reloader.receive().code == "unavailable"
+
+
+@pytest.mark.cpu_only
+def test_reloads_and_puts_side_by_side_lose_no_put(start_daemon):
+    entry = {"weights": FIRST, "writable": True}
+    daemon = start_daemon({"w": entry, "slow": {"random": "1x1"}})
+    turns = itertools.count()
+
+    def reload():
+        turn = next(turns)
+        changed = {"file": "w.safetensors", "writable": True, "epilogue": "x" + " + 0" * (turn % 2)}
+        daemon.write_config({"w": changed, "slow": {"random": f"64x1024:{turn}"}})
+        daemon.call("reload")
+
+    with daemon.connect() as wire, meanwhile(reload):
+        for i in range(10 if SANITIZER else 60):
+            b = (SECOND, THIRD)[i % 2]
+            put(wire, b, durable=True, label=str(i)).check()
+            time.sleep(0.002)
+            assert_right(wire.gemm(A, matrix="w", label=str(i)), reference(A, b))
 
 
 def footprint(daemon):

@@ -19,11 +19,13 @@ static struct rig {
     struct backend_ops ops;
     struct registry *registry;
     struct engine *engine;
+    struct state_dir *state;
     struct loader *loader;
 
     bool shifts_rows, is_full, waits;
     uv_sem_t uploading, may_go_on;
-    int alive, uploads, uploads_at_job, published;
+    atomic_int alive;
+    int uploads, uploads_at_job, published;
 } rig;
 
 static bool create(struct backend *backend, const struct backend_matrix_spec *spec,
@@ -85,7 +87,10 @@ static void start(char *matrix, char *flag) {
     assert_true(engine_start(&engine, &rig.engine, &error));
     assert_int_equal(uv_loop_init(&rig.loop), 0);
     assert_int_equal(uv_sem_init(&rig.uploading, 0) | uv_sem_init(&rig.may_go_on, 0), 0);
-    struct loader_config loader = {.loop = &rig.loop,
+    static const struct options no_folder;
+    assert_true(state_dir_open(&no_folder, -1, true, &rig.state, &error));
+    struct loader_config loader = {.state_dir = rig.state,
+                                   .loop = &rig.loop,
                                    .backend = rig.backend,
                                    .registry = rig.registry,
                                    .engine = rig.engine,
@@ -100,18 +105,11 @@ static void run_until_idle(void) {
         (void)uv_run(&rig.loop, UV_RUN_ONCE);
 }
 
-/* Jobs run in order, so after this one every matrix released so far has been destroyed. */
-static void flush_jobs(void) {
-    struct loader_job job = {.run = ignore_job, .done = ignore_job};
-    loader_submit(rig.loader, &job);
-    run_until_idle();
-}
-
 static void stop(void) {
-    flush_jobs();
     engine_stop(rig.engine);
     registry_destroy(rig.registry);
     loader_stop(rig.loader);
+    state_dir_close(rig.state);
     assert_int_equal(rig.alive, 0);
     assert_int_equal(uv_run(&rig.loop, UV_RUN_DEFAULT), 0);
     assert_int_equal(uv_loop_close(&rig.loop), 0);
@@ -126,7 +124,6 @@ static struct error load(enum load_kind kind) {
     struct load change = {.kind = kind, .done = ignore_load};
     loader_load(rig.loader, &change);
     run_until_idle();
-    flush_jobs();
     return change.error;
 }
 
@@ -168,7 +165,7 @@ static void note_uploads(struct loader_job *job) {
     rig.uploads_at_job = rig.uploads;
 }
 
-static void jobs_progress_and_a_cancel_reach_a_load_at_its_next_step(void **state) {
+static void a_load_shows_progress_lets_jobs_pass_and_can_be_cancelled(void **state) {
     (void)state;
     start("w=random:1024x1024", NULL);
     struct load_progress progress;
@@ -184,11 +181,12 @@ static void jobs_progress_and_a_cancel_reach_a_load_at_its_next_step(void **stat
     assert_in_range(progress.done_bytes, 1, progress.total_bytes / 2);
     struct loader_job job = {.run = note_uploads, .done = ignore_job};
     loader_submit(rig.loader, &job);
+    (void)uv_run(&rig.loop, UV_RUN_ONCE); /* the job ends while the load is stuck in the device */
+    assert_int_equal(rig.uploads_at_job, 2);
     loader_cancel(rig.loader);
     uv_sem_post(&rig.may_go_on);
     run_until_idle();
 
-    assert_int_equal(rig.uploads_at_job, 2);
     assert_int_equal(rig.uploads, 2);
     assert_int_equal(change.error.status, STATUS_UNAVAILABLE);
     assert_false(loader_progress(rig.loader, &progress));
@@ -199,7 +197,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_wrong_product_never_serves),
         cmocka_unit_test(a_full_device_fails_one_reload),
-        cmocka_unit_test(jobs_progress_and_a_cancel_reach_a_load_at_its_next_step),
+        cmocka_unit_test(a_load_shows_progress_lets_jobs_pass_and_can_be_cancelled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

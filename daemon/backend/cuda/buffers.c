@@ -17,6 +17,7 @@ void buffer_unregister(struct backend_buffer *buffer) {
     (void)cudaHostUnregister(buffer->host);
 }
 
+/* Not on the loader's stream, which a load on another thread may be capturing. */
 static bool map_and_clear(struct gpu *gpu, struct backend_buffer *buffer, CUmemLocation location,
                           struct error *error) {
     const char *doing = "mapping a region on the GPU";
@@ -27,9 +28,9 @@ static bool map_and_clear(struct gpu *gpu, struct backend_buffer *buffer, CUmemL
     buffer->address = address;
     return gpu_check(gpu->driver.cuMemMap(address, buffer->bytes, 0, buffer->handle, 0), doing, error) &&
            gpu_check(gpu->driver.cuMemSetAccess(address, buffer->bytes, &access, 1), doing, error) &&
-           gpu_check(cudaMemsetAsync(gpu_pointer(address), 0, buffer->bytes, gpu->loader_stream), doing,
+           gpu_check(cudaMemsetAsync(gpu_pointer(address), 0, buffer->bytes, cudaStreamPerThread), doing,
                      error) &&
-           gpu_check(cudaStreamSynchronize(gpu->loader_stream), doing, error);
+           gpu_check(cudaStreamSynchronize(cudaStreamPerThread), doing, error);
 }
 
 bool buffer_export(struct gpu *gpu, size_t bytes, struct backend_buffer *buffer, int *fd,

@@ -72,16 +72,18 @@ static bool watch_engine(struct supervisor *supervisor) {
     return false;
 }
 
-static void watch_loader(struct supervisor *supervisor) {
-    uint64_t call = supervisor->backend->call;
-    bool same_call = call % 2 == 1 && call == supervisor->loader_call;
-    supervisor->loader_call = call;
-    supervisor->loader_stuck_ms = same_call ? supervisor->loader_stuck_ms + supervisor->period_ms : 0;
+static void watch_loader(struct supervisor *supervisor, enum call_kind kind) {
+    const struct timed_call *call = &supervisor->backend->calls[kind];
+    uint64_t count = call->count;
+    uint64_t *stuck_ms = &supervisor->loader_stuck_ms[kind];
+    *stuck_ms =
+        count % 2 == 1 && count == supervisor->loader_call[kind] ? *stuck_ms + supervisor->period_ms : 0;
+    supervisor->loader_call[kind] = count;
     uint64_t limit_ms = LOADER_PATIENCE * (uint64_t)supervisor->service->options->health.hang_ms +
-                        supervisor->backend->call_bytes / SLOWEST_BYTES_PER_MS;
-    if (supervisor->loader_stuck_ms >= limit_ms)
+                        call->bytes / SLOWEST_BYTES_PER_MS;
+    if (*stuck_ms >= limit_ms)
         declare_hung(supervisor, "an upload or an allocation is still inside its driver (health.hang_ms)",
-                     supervisor->loader_stuck_ms);
+                     *stuck_ms);
 }
 
 static void on_tick(uv_timer_t *timer) {
@@ -90,8 +92,8 @@ static void on_tick(uv_timer_t *timer) {
     if (service->status == HEALTH_FAILED)
         return;
     report_progress(supervisor);
-    if (service->engine != NULL)
-        watch_loader(supervisor);
+    for (enum call_kind kind = 0; service->engine != NULL && kind < CALL_KINDS; kind++)
+        watch_loader(supervisor, kind);
     bool alive = service->engine != NULL ? watch_engine(supervisor) : watch_opening(supervisor);
     if (alive && supervisor->watchdog)
         systemd_feed_watchdog();

@@ -15,8 +15,8 @@ struct supervisor {
     uv_timer_t timer;
     uint64_t period_ms;
     /* These are counted in ticks, so that a process that was paused does not seem stuck. */
-    uint64_t stuck_ms, loader_stuck_ms;
-    uint64_t loader_call, load_steps;
+    uint64_t stuck_ms, loader_stuck_ms[CALL_KINDS];
+    uint64_t loader_call[CALL_KINDS], load_steps;
     bool loading, watchdog;
 };
 

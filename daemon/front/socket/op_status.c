@@ -106,6 +106,16 @@ void op_health(struct exchange *exchange, const struct line *line) {
     struct text *text = exchange_succeed(exchange);
     text_string_field(text, "status", health_name(service->status));
     add_if_set(text, "reason", service->reason);
+    struct load_progress progress;
+    if (service->loader != NULL && loader_progress(service->loader, &progress)) {
+        size_t start = open_object(text, ",\"loading\":");
+        text_string_field(text, "matrix", progress.matrix);
+        text_count_field(text, "index", progress.index);
+        text_count_field(text, "count", progress.count);
+        text_count_field(text, "done_bytes", progress.done_bytes);
+        text_count_field(text, "total_bytes", progress.total_bytes);
+        close_object(text, start);
+    }
     exchange_answer(exchange);
 }
 

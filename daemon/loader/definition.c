@@ -1,28 +1,28 @@
-#include "daemon/loader/recipe.h"
+#include "daemon/loader/definition.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "daemon/loader/vectors.h"
 #include "daemon/support/file.h"
 #include "daemon/support/log.h"
 
 /* Each part is hashed by itself, with its length, so that no two lists of parts run together. */
-static void absorb(uint64_t *hash, const void *bytes, size_t size) {
+static void add_to_hash(uint64_t *hash, const void *bytes, size_t size) {
     *hash = XXH3_64bits_withSeed(bytes, size, *hash);
 }
 
-bool recipe_create(const struct matrix_entry *entry, struct recipe **recipe, struct error *error) {
-    *recipe = calloc(1, sizeof **recipe);
-    if (!*recipe)
+bool definition_create(const struct matrix_entry *entry, struct definition **definition,
+                       struct error *error) {
+    *definition = calloc(1, sizeof **definition);
+    if (!*definition)
         return error_set(error, STATUS_OVERLOADED, "out of memory");
-    (*recipe)->references = 1;
-    if (matrix_entry_copy(entry, &(*recipe)->entry, error))
+    (*definition)->references = 1;
+    if (matrix_entry_copy(entry, &(*definition)->entry, error))
         return true;
-    free(*recipe);
-    *recipe = NULL;
+    free(*definition);
+    *definition = NULL;
     return false;
 }
 
@@ -32,22 +32,22 @@ static bool make_epilogue(const struct matrix_entry *entry, int ir_fd, struct ep
     const char *names[MATRIX_VECTORS_MAX];
     for (uint32_t i = 0; i < entry->vector_count; i++) {
         names[i] = entry->vectors[i].name;
-        absorb(hash, names[i], strlen(names[i]));
+        add_to_hash(hash, names[i], strlen(names[i]));
     }
     struct epilogue_spec spec = {.expression = entry->epilogue,
                                  .vector_names = names,
                                  .vector_count = entry->vector_count,
                                  .fastmath = entry->fastmath};
-    absorb(hash, &spec.fastmath, sizeof spec.fastmath);
+    add_to_hash(hash, &spec.fastmath, sizeof spec.fastmath);
     if (spec.expression) {
-        absorb(hash, spec.expression, strlen(spec.expression));
+        add_to_hash(hash, spec.expression, strlen(spec.expression));
         return epilogue_create(&spec, epilogue, error);
     }
     char *ir = NULL;
     bool ok = file_read_all(ir_fd, EPILOGUE_IR_BYTES_MAX, &ir, &spec.ir_bytes, error);
     if (ok) {
         spec.ir = ir;
-        absorb(hash, ir, spec.ir_bytes);
+        add_to_hash(hash, ir, spec.ir_bytes);
         ok = epilogue_create(&spec, epilogue, error);
     }
     free(ir);
@@ -60,63 +60,53 @@ static void log_warnings(const struct matrix_entry *entry, const struct error *l
 }
 
 /* Whatever the compiler calls it, a start that fails here is not cured by a restart. */
-static bool link_epilogue(struct recipe *recipe, const struct backend_info *backend, struct error *error) {
+static bool link_epilogue(struct definition *definition, const struct backend_info *backend,
+                          struct error *error) {
     if (!backend->kernel_ir)
-        return epilogue_runs_on_cpu(recipe->epilogue) ||
+        return epilogue_runs_on_cpu(definition->epilogue) ||
                error_set(error, STATUS_BAD_REQUEST,
                          "epilogue_ir needs the cuda backend; for the %s backend, write \"epilogue\" as an "
                          "expression",
                          backend->name);
-    if (!epilogue_link(recipe->epilogue, backend->kernel_ir, backend->kernel_ir_bytes, backend->link_target,
-                       &recipe->linked_kernels, &recipe->linked_kernels_bytes, error)) {
+    static pthread_mutex_t compiler_mutex = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&compiler_mutex);
+    bool linked = epilogue_link(definition->epilogue, backend->kernel_ir, backend->kernel_ir_bytes,
+                                backend->link_target, &definition->linked_kernels,
+                                &definition->linked_kernels_bytes, error);
+    pthread_mutex_unlock(&compiler_mutex);
+    if (!linked) {
         error->status = STATUS_BAD_REQUEST;
         return false;
     }
-    log_warnings(&recipe->entry, error);
+    log_warnings(&definition->entry, error);
     return true;
 }
 
-bool recipe_prepare(struct recipe *recipe, const struct source *source, const struct backend_info *backend,
-                    struct worker *worker, struct error *error) {
-    const struct matrix_entry *entry = &recipe->entry;
-    absorb(&recipe->hash, &entry->normalize, sizeof entry->normalize);
+bool definition_compile(struct definition *definition, const struct backend_info *backend,
+                        struct progress *progress, struct error *error) {
+    const struct matrix_entry *entry = &definition->entry;
+    add_to_hash(&definition->hash, &entry->normalize, sizeof entry->normalize);
     if (!entry->epilogue && !entry->epilogue_ir)
         return true;
 
     int ir_fd = -1;
     uint64_t ir_bytes = 0;
     if (entry->epilogue_ir &&
-        !stamps_open(&recipe->stamps, worker, entry->epilogue_ir, &ir_fd, &ir_bytes, error))
+        !input_files_open(&definition->files, progress, entry->epilogue_ir, &ir_fd, &ir_bytes, error))
         return error_prefix(error, "%s: ", entry->epilogue_ir);
-    if (!make_epilogue(entry, ir_fd, &recipe->epilogue, &recipe->hash, error) ||
-        !vectors_read(entry, source, &recipe->stamps, worker, &recipe->vectors, error))
-        return false;
-    recipe->vector_length = source->n;
-    absorb(&recipe->hash, recipe->vectors, (size_t)source->n * entry->vector_count * sizeof(float));
-    return link_epilogue(recipe, backend, error);
+    return make_epilogue(entry, ir_fd, &definition->epilogue, &definition->hash, error) &&
+           link_epilogue(definition, backend, error);
 }
 
-static void free_inputs(struct recipe *recipe) {
-    free(recipe->vectors);
-    free(recipe->linked_kernels);
-    recipe->vectors = NULL;
-    recipe->linked_kernels = NULL;
-}
-
-void recipe_trim(struct recipe *recipe) {
-    if (!recipe->entry.writable)
-        free_inputs(recipe);
-}
-
-void recipe_release(struct recipe *recipe) {
-    if (--recipe->references > 0)
+void definition_release(struct definition *definition) {
+    if (atomic_fetch_sub(&definition->references, 1) > 1)
         return;
-    free_inputs(recipe);
-    if (recipe->epilogue)
-        epilogue_free(recipe->epilogue);
-    stamps_free(&recipe->stamps);
-    matrix_entry_free(&recipe->entry);
-    free(recipe);
+    free(definition->linked_kernels);
+    if (definition->epilogue)
+        epilogue_free(definition->epilogue);
+    input_files_free(&definition->files);
+    matrix_entry_free(&definition->entry);
+    free(definition);
 }
 
 static bool emit(const struct matrix_entry *entry, enum epilogue_form form, FILE *out, struct error *error) {
