@@ -45,11 +45,15 @@ function(add_fatbin name source)
     DEPENDS ${source} ${kernel_headers}
     COMMENT "Building CUDA kernels ${name}.fatbin"
     VERBATIM)
-  set_property(SOURCE daemon/backend/cuda/kernels.c APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
+  set_property(SOURCE daemon/backend/cuda/kernels.c daemon/backend/cuda/table_kernels.c
+               APPEND PROPERTY OBJECT_DEPENDS ${fatbin})
 endfunction()
 add_fatbin(product kernels/cuda/product.cu ${machine_code})
 add_fatbin(product_ir kernels/cuda/product.cu -dc -DLINKED_EPILOGUE ${linkable_code})
 add_fatbin(support kernels/cuda/support.cu ${machine_code})
+file(GLOB kernel_headers CONFIGURE_DEPENDS kernels/*.h kernels/cuda/ptx.cuh kernels/cuda/block_select.cuh
+     kernels/cuda/search/*)
+add_fatbin(search kernels/cuda/search/search.cu ${machine_code})
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS daemon/backend/cuda/*.c)
 list(FILTER cuda_sources EXCLUDE REGEX "/module\\.c$")

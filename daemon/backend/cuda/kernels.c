@@ -3,14 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "daemon/backend/cuda/embed.h"
 #include "daemon/backend/targets.h"
 
-/* Embeds a fatbin that the build has made. */
-#define EMBED(name)                                                                                          \
-    __asm__(".pushsection .rodata\n.balign 16\n" #name "_image:\n.incbin \"" FATBIN_FOLDER "/" #name         \
-            ".fatbin\"\n" #name "_image_end:\n.popsection");                                                 \
-    extern const char name##_image[] __attribute__((visibility("hidden")));                                  \
-    extern const char name##_image_end[] __attribute__((visibility("hidden")))
 EMBED(product);
 EMBED(product_ir);
 EMBED(support);

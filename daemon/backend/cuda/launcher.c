@@ -161,8 +161,10 @@ cudaError_t launcher_run(struct launcher *launcher, struct device_pass *pass, co
                          bool alone) {
     cudaError_t result = slice->first_column == 0 ? launch_first(launcher, pass, slice, alone)
                                                   : launch_later(launcher, pass, slice);
-    if (result != cudaSuccess)
-        return result;
+    return result != cudaSuccess ? result : launcher_flag_after(launcher, launcher->stream);
+}
+
+cudaError_t launcher_flag_after(struct launcher *launcher, cudaStream_t stream) {
     return (cudaError_t)launcher->gpu->driver.cuStreamWriteValue32(
-        launcher->stream, (uintptr_t)launcher->flag, ++launcher->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
+        stream, (uintptr_t)launcher->flag, ++launcher->launched, CU_STREAM_WRITE_VALUE_DEFAULT);
 }

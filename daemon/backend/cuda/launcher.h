@@ -20,6 +20,9 @@ void launcher_close(struct launcher *launcher);
 MUST_CHECK cudaError_t launcher_run(struct launcher *launcher, struct device_pass *pass,
                                     const struct slice *slice, bool alone);
 
+/* Makes the launcher busy until all that is now on `stream` has run. */
+MUST_CHECK cudaError_t launcher_flag_after(struct launcher *launcher, cudaStream_t stream);
+
 static inline bool launcher_is_done(const struct launcher *launcher) {
     return __atomic_load_n(launcher->flag, __ATOMIC_ACQUIRE) == launcher->launched;
 }

@@ -4,6 +4,7 @@
 #include "daemon/backend/cuda/buffers.h"
 #include "daemon/backend/cuda/pipeline.h"
 #include "daemon/backend/cuda/sizing.h"
+#include "daemon/backend/cuda/tables.h"
 
 struct cuda_backend {
     struct backend backend;
@@ -11,6 +12,7 @@ struct cuda_backend {
     struct kernels kernels;
     struct planner planner;
     struct pipeline pipeline;
+    struct gpu_tables tables;
 };
 
 static struct cuda_backend *cuda_of(const struct backend *backend) {
@@ -101,6 +103,7 @@ static uint64_t memory_bytes(const struct backend *backend) {
 
 static void close_backend(struct backend *backend) {
     struct cuda_backend *cuda = take_device(backend);
+    gpu_tables_close(&cuda->tables);
     pipeline_close(&cuda->pipeline);
     planner_close(&cuda->planner);
     kernels_unload(&cuda->kernels);
@@ -133,6 +136,7 @@ bool matmuld_backend_open(const struct backend_config *config, struct backend **
     struct cuda_backend *cuda = calloc(1, sizeof *cuda);
     if (cuda == NULL)
         return error_set(error, STATUS_OVERLOADED, "out of memory for the CUDA backend");
+    gpu_tables_open(&cuda->tables, &cuda->backend, &cuda->pipeline);
     cuda->backend.ops = &operations;
     cuda->planner = (struct planner){.gpu = &cuda->gpu, .kernels = &cuda->kernels};
     bool has_gpu = gpu_open(&cuda->gpu, config, &cuda->backend.info, error);

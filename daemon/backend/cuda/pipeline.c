@@ -67,6 +67,16 @@ void pipeline_submit(struct pipeline *pipeline, const struct slice *slice) {
         launch(pipeline, submitted, alone);
 }
 
+void pipeline_follow(struct pipeline *pipeline, cudaStream_t stream, cudaError_t result) {
+    struct submitted_slice *submitted =
+        &pipeline->submitted[(pipeline->oldest + pipeline->in_flight++) % BACKEND_IN_FLIGHT];
+    submitted->slice = (struct slice){0};
+    submitted->is_resident = false;
+    submitted->check_ns = 0;
+    if (pipeline->failure == cudaSuccess)
+        pipeline->failure = result != cudaSuccess ? result : launcher_flag_after(&submitted->launcher, stream);
+}
+
 static void check_overdue(struct pipeline *pipeline, struct submitted_slice *submitted) {
     cudaError_t result = submitted->is_resident ? resident_check(&pipeline->resident)
                                                 : cudaStreamQuery(submitted->launcher.stream);
@@ -98,8 +108,6 @@ int pipeline_poll(struct pipeline *pipeline, uint64_t now_ns, struct error *erro
         struct submitted_slice *submitted = &pipeline->submitted[pipeline->oldest];
         if (!is_complete(pipeline, submitted, now_ns))
             break;
-        if (!submitted->is_resident && slice_is_last(&submitted->slice))
-            pass_conclude(&pipeline->passes[submitted->slice.pass], &submitted->slice);
         pipeline->oldest = (pipeline->oldest + 1) % BACKEND_IN_FLIGHT;
         pipeline->in_flight--;
         completed++;

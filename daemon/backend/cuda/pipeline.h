@@ -32,4 +32,7 @@ uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matr
 void pipeline_submit(struct pipeline *pipeline, const struct slice *slice);
 int pipeline_poll(struct pipeline *pipeline, uint64_t now_ns, struct error *error);
 
+/* Counts what has just been launched on `stream`, with this result, as one more slice in flight. */
+void pipeline_follow(struct pipeline *pipeline, cudaStream_t stream, cudaError_t result);
+
 #endif
