@@ -192,6 +192,31 @@ def test_callers_outlive_the_daemon(systemd, command):
         wait_until(lambda: systemd.show(SERVICE, "MainPID") not in ("0", first), "another daemon")
 
 
+def test_a_put_outlives_the_daemon(systemd):
+    configure(systemd, {"kept": {"random": "5x64", "writable": True}})
+    systemd.systemctl("start", SERVICE)
+    with Wire(systemd.path(SOCKET)) as wire:
+        wire.call("put", B.tobytes(), shape=B.shape, dtype="f16")
+    systemd.systemctl("restart", SERVICE)
+    with Wire(systemd.path(SOCKET)) as wire:
+        assert_right(wire.gemm(A), reference(A, B))
+
+
+def test_status_shows_a_long_load(systemd):
+    configure(systemd, {f"m{i}": {"random": "512x1024"} for i in range(4000)})
+    systemd.systemctl("start", "--no-block", SERVICE)
+    wait_until(lambda: " of 4000): " in systemd.show(SERVICE, "StatusText"), "progress")
+
+
+def test_the_service_sees_the_pipes_of_mps_and_no_more_of_tmp(systemd):
+    systemd.path("/tmp/nvidia-mps").mkdir()
+    systemd.path("/tmp/nvidia-mps/control").touch()
+    systemd.path("/tmp/other").touch()
+    systemd.systemctl("start", SERVICE)
+    seen = systemd.run("find", f"/proc/{systemd.show(SERVICE, 'MainPID')}/root/tmp/", "-printf", "%P ")
+    assert seen.stdout.split() == ["nvidia-mps", "nvidia-mps/control"]
+
+
 def test_an_idle_daemon_feeds_the_watchdog(systemd):
     systemd.systemctl("start", SERVICE)
     first = systemd.show(SERVICE, "WatchdogTimestampMonotonic")
