@@ -40,7 +40,7 @@ class Daemon:
 
     def _write_config(self, matrices: Matrices) -> Path:
         path = self.folder / "config.json"
-        path.write_text(json.dumps({**self._options, "matrices": matrices}))
+        path.write_text(json.dumps({"state_dir": "state", **self._options, "matrices": matrices}))
         return path
 
     def wait_ready(self) -> float:
