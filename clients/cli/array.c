@@ -64,7 +64,7 @@ static bool load_descriptor(struct cli *cli, struct array *array, int fd) {
     if (fstat(fd, &status) != 0)
         return fail_errno(cli, "read", array->path);
     if (S_ISDIR(status.st_mode))
-        return cli_fail(cli, FAILURE_FILE, "%s is a folder; name an .npy file", array->path);
+        return cli_fail(cli, FAILURE_FILE, "%s is a folder; name a file in it", array->path);
     if (S_ISREG(status.st_mode))
         return map_file(cli, array, fd, (size_t)status.st_size);
     int copy = memfd_create("npy", MFD_CLOEXEC);
@@ -75,7 +75,7 @@ static bool load_descriptor(struct cli *cli, struct array *array, int fd) {
     return ok;
 }
 
-static bool load_path(struct cli *cli, struct array *array, const char *path) {
+bool array_map(struct cli *cli, struct array *array, const char *path) {
     bool is_stdin = strcmp(path, "-") == 0;
     array->path = is_stdin ? "standard input" : path;
     if (is_stdin)
@@ -88,11 +88,8 @@ static bool load_path(struct cli *cli, struct array *array, const char *path) {
     return ok;
 }
 
-bool array_open(struct cli *cli, struct array *array, const char *path, bool is_bf16) {
-    if (!load_path(cli, array, path))
-        return false;
+bool array_describe(struct cli *cli, const struct array *array, bool is_bf16, struct stored_tensor *tensor) {
     struct error error;
-    struct stored_tensor *tensor = &array->tensor;
     if (!npy_parse(array->file ? array->file : "", array->file_bytes, array->file_bytes, tensor, &error))
         return cli_fail(cli, FAILURE_FILE, "%s: %s", array->path, error.message);
     if (is_bf16 && tensor->element != ELEMENT_VOID16 && tensor->element != ELEMENT_U16)
@@ -106,6 +103,10 @@ bool array_open(struct cli *cli, struct array *array, const char *path, bool is_
     if (is_bf16)
         tensor->element = ELEMENT_BF16;
     return true;
+}
+
+bool array_open(struct cli *cli, struct array *array, const char *path, bool is_bf16) {
+    return array_map(cli, array, path) && array_describe(cli, array, is_bf16, &array->tensor);
 }
 
 void array_close(struct array *array) {

@@ -29,6 +29,10 @@ struct array {
 /* `path` may be "-" or a pipe. `is_bf16` says what two-byte values of no named type are. */
 MUST_CHECK bool array_open(struct cli *cli, struct array *array, const char *path, bool is_bf16);
 void array_close(struct array *array);
+/* The two halves of array_open. The first takes a file of any kind. */
+MUST_CHECK bool array_map(struct cli *cli, struct array *array, const char *path);
+MUST_CHECK bool array_describe(struct cli *cli, const struct array *array, bool is_bf16,
+                               struct stored_tensor *tensor);
 
 /* Swaps the two axes of a 2-D array. */
 void array_transpose(struct array *array);

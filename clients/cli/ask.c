@@ -3,6 +3,7 @@
 
 #include "clients/cli/args.h"
 #include "clients/cli/print.h"
+#include "clients/cli/progress.h"
 #include "proto/clock.h"
 
 enum { HEALTH_RETRY_US = 20000 };
@@ -25,7 +26,13 @@ bool command_stats(struct cli *cli) {
 }
 
 bool command_reload(struct cli *cli) {
-    return ask(cli, mmd_reload);
+    const char *text = NULL;
+    if (!args_parse(cli, NULL, 0) || !cli_connect(cli, SOCKET_ONLY))
+        return false;
+    progress_start(cli);
+    mmd_status status = mmd_reload(cli->client, &text);
+    progress_stop();
+    return cli_check(cli, status) && print_reply(cli, cli_parse_reply(cli, text));
 }
 
 static bool ask_health(struct cli *cli, int *ready, const char **text) {
@@ -43,8 +50,10 @@ bool command_health(struct cli *cli) {
     uint64_t end_ns = clock_now_ns() + (uint64_t)(wait_s * 1e9);
     int ready = 0;
     const char *text = NULL;
+    progress_start(cli);
     while (!(ask_health(cli, &ready, &text) && ready) && clock_now_ns() < end_ns)
         usleep(HEALTH_RETRY_US);
+    progress_stop();
     if (cli->failure.kind != FAILURE_NONE || !print_reply(cli, cli_parse_reply(cli, text)))
         return false;
     cli->failure.status = MMD_UNAVAILABLE;

@@ -65,6 +65,7 @@ bool command_reload(struct cli *cli);
 bool command_gemm(struct cli *cli);
 bool command_put(struct cli *cli);
 bool command_revert(struct cli *cli);
+bool command_inspect(struct cli *cli);
 bool command_bench(struct cli *cli);
 
 #endif

@@ -19,6 +19,7 @@ static const struct {
     {{"reload", "", "Have the daemon reread its config, and wait for the outcome", 0, command_reload}, 0},
     {{"put", " B.npy", "Replace a writable matrix", 1, command_put}, 0},
     {{"revert", "", "Discard a put, and serve the configured weights again", 0, command_revert}, 0},
+    {{"inspect", " FILE", "List a weight file's tensors, and print a config for one", 1, command_inspect}, 0},
     {{"bench", "", "Measure latency and throughput, checking the results", 0, command_bench}, 0},
 };
 
