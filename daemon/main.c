@@ -367,6 +367,7 @@ static int run_daemon(const struct flags *flags, const struct config *config) {
 
 static void prepare_process(void) {
     (void)signal(SIGPIPE, SIG_IGN);
+    (void)signal(SIGXFSZ, SIG_IGN);
     /* Six for copying, two to skip and four for long JSON, so that none waits for a thread. */
     (void)setenv("UV_THREADPOOL_SIZE", "12", 0);
     /* With standard error closed, the log would go to whichever client got its number. */

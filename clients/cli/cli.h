@@ -61,6 +61,7 @@ json_t *cli_parse_reply(struct cli *cli, const char *text);
 bool command_info(struct cli *cli);
 bool command_health(struct cli *cli);
 bool command_stats(struct cli *cli);
+bool command_top(struct cli *cli);
 bool command_reload(struct cli *cli);
 bool command_gemm(struct cli *cli);
 bool command_put(struct cli *cli);

@@ -15,6 +15,8 @@ static const struct {
     {{"health", "", "Show the status; exit 0 only if the daemon is ready", 0, command_health},
      QUESTION_TIMEOUT_S},
     {{"stats", "", "Show the counters since start", 0, command_stats}, QUESTION_TIMEOUT_S},
+    {{"top", "", "Watch the traffic and memory of each matrix and table", 0, command_top},
+     QUESTION_TIMEOUT_S},
     {{"gemm", " A.npy", "Multiply the rows of a file by a matrix", 1, command_gemm}, 0},
     {{"reload", "", "Have the daemon reread its config, and wait for the outcome", 0, command_reload}, 0},
     {{"put", " B.npy", "Replace a writable matrix", 1, command_put}, 0},

@@ -1,18 +1,6 @@
-# The Python package. In the project's build it is left in lib/python/. pip builds this folder by itself, which
-# takes a C compiler and nothing of the daemon's.
-cmake_minimum_required(VERSION 3.25)
-
+# The Python package. The project's build leaves it in lib/python/; pip's installs the component "wheel".
 if(SKBUILD)
-  project(matmuld_python LANGUAGES C)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(Threads REQUIRED)
-  set(CMAKE_C_STANDARD 17)
-  set(CMAKE_C_VISIBILITY_PRESET hidden)
-  set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-  set(root ${PROJECT_SOURCE_DIR}/../..)
-  include_directories(${root})
-  add_compile_definitions(_GNU_SOURCE MATMULD_RELEASE="${SKBUILD_PROJECT_VERSION}")
-  include(${root}/clients/c/sources.cmake)
 elseif(MATMULD_SANITIZE OR MATMULD_FUZZ)
   return() # an ordinary interpreter cannot load such a module
 else()
@@ -39,7 +27,20 @@ else()
 endif()
 
 if(SKBUILD)
-  install(TARGETS python_native DESTINATION matmuld)
+  add_custom_target(wheel DEPENDS python_native)
+  install(TARGETS python_native DESTINATION matmuld COMPONENT wheel)
+  if(TARGET matmuld)
+    foreach(program matmuld matmulctl)
+      add_dependencies(wheel ${program})
+      install(TARGETS ${program} DESTINATION matmuld/bin COMPONENT wheel)
+      configure_file(program.py.in ${program} @ONLY)
+      install(PROGRAMS ${CMAKE_CURRENT_BINARY_DIR}/${program} DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT wheel)
+    endforeach()
+  endif()
+  if(MATMULD_HAVE_CUDA)
+    add_dependencies(wheel cuda)
+    install(TARGETS cuda DESTINATION matmuld/lib/matmuld COMPONENT wheel)
+  endif()
   return()
 endif()
 

@@ -46,6 +46,6 @@ dev_package() {
     dev_build
     make_deb "$build"
     need_python tests/requirements.txt
-    "$python" -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir "$build" .
+    bash cmake/dev/wheel.sh "$python" . "$build"
     say "made" "$build"/matmuld-*.whl
 }

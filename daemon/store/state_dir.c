@@ -115,14 +115,19 @@ static bool write_format(struct state_dir *state, struct error *error) {
 }
 
 /* Every spelling of one socket's path gives the same name. */
-static bool name_folder(const char *root, const char *socket, char path[FOLDER_BYTES], struct error *error) {
+static bool name_folder(const struct options *options, const char *socket, char path[FOLDER_BYTES],
+                        struct error *error) {
+    const char *root = options->state_dir;
     char folder[PATH_MAX];
     char real[PATH_MAX];
     file_folder(socket, folder);
     const char *name = socket + strlen(folder);
     const char *parent = realpath(folder[0] != '\0' ? folder : ".", real) != NULL ? real : folder;
     uint64_t hash = XXH3_64bits_withSeed(name, strlen(name), XXH3_64bits(parent, strlen(parent)));
-    return snprintf(path, FOLDER_BYTES, "%s/%s-%016" PRIx64, root, name, hash) < FOLDER_BYTES ||
+    int bytes = options->state_name[0] != '\0'
+                    ? snprintf(path, FOLDER_BYTES, "%s/%s", root, options->state_name)
+                    : snprintf(path, FOLDER_BYTES, "%s/%s-%016" PRIx64, root, name, hash);
+    return bytes < FOLDER_BYTES ||
            error_set(error, STATUS_STORAGE_FAILED, "state_dir is too long; use a path under 3,000 bytes");
 }
 
@@ -145,7 +150,7 @@ bool state_dir_open(const struct options *options, int listener_fd, bool read_on
         return error_set(error, STATUS_OVERLOADED, "out of memory");
     *made = (struct state_dir){.read_only = read_only, .mutex = PTHREAD_MUTEX_INITIALIZER, .format_fd = -1};
     if (options->state_dir[0] != '\0' &&
-        (!name_folder(options->state_dir, socket, made->path, error) ||
+        (!name_folder(options, socket, made->path, error) ||
          (may_exist(options->state_dir, made->path) && !open_format(made, error)))) {
         free(made);
         return false;

@@ -1,7 +1,8 @@
 /* The folder where one daemon keeps what must outlive it: STATE_DIR/SOCKET_NAME-HASH, where the hash is of
- * the socket's whole path. It holds the file "format", which is also the lock, and a subfolder for each kind
- * of content. Nothing is created until something is stored, so a daemon that stores nothing needs no disk.
- * main.c owns it. Any thread that may wait for the disk. Failures are STATUS_STORAGE_FAILED. */
+ * the socket's whole path, or STATE_DIR/STATE_NAME. It holds the file "format", which is also the lock, and a
+ * subfolder for each kind of content. Nothing is created until something is stored, so a daemon that stores
+ * nothing needs no disk. main.c owns it. Any thread that may wait for the disk. Failures are
+ * STATUS_STORAGE_FAILED. */
 #ifndef DAEMON_STORE_STATE_DIR_H
 #define DAEMON_STORE_STATE_DIR_H
 

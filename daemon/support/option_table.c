@@ -20,6 +20,8 @@ const struct option_row option_table[] = {
     {OPTION(state_dir, PATH),
      .computed = "$STATE_DIRECTORY, else $XDG_STATE_HOME/matmuld, else ~/.local/state/matmuld",
      .help = "Where puts and tables are kept, in a subfolder for each socket path."},
+    {OPTION(state_name, TEXT), .computed = "made from the socket's path",
+     .help = "The name of that subfolder. Set it to keep the same state when the socket moves."},
     {OPTION(backend, CHOICE), .initial = "cuda", .choices = "cuda|cpu",
      .help = "What multiplies. The daemon never falls back from one to the other."},
     {OPTION(device, INTEGER), .initial = "0", .max = 1023, .help = "The GPU, by its CUDA number."},

@@ -22,6 +22,7 @@ struct options {
     char socket_group[OPTION_TEXT_BYTES];
     char admin_group[OPTION_TEXT_BYTES];
     char state_dir[PATH_MAX];
+    char state_name[OPTION_TEXT_BYTES];
     char backend[OPTION_TEXT_BYTES];
     int64_t device;
     char default_matrix[OPTION_TEXT_BYTES];

@@ -15,7 +15,7 @@ from matmuld._errors import (
 )
 from matmuld._native import release as __version__
 from matmuld._product import Matrix, TopK
-from matmuld._serve import serve
+from matmuld._serve import serve, start
 
 __all__ = [
     "AsyncClient",
@@ -35,4 +35,5 @@ __all__ = [
     "connect",
     "connect_async",
     "serve",
+    "start",
 ]

@@ -24,7 +24,7 @@ from matmuld._arrays import (
     writable_view,
 )
 from matmuld._errors import ConnectionLostError, Error, error_for
-from matmuld._pool import Backoff, Pool, PooledConnection, Settings, Transport, needs_new_connection
+from matmuld._pool import SPIN_US, Backoff, Pool, PooledConnection, Settings, Transport, needs_new_connection
 from matmuld._product import (
     TRIES_MAX,
     Layout,
@@ -63,6 +63,11 @@ class Client:
         self._pool = Pool(settings)
         self._timeout, self._timeout_us = settings.timeout, settings.timeout_us
         self._shares_results = settings.transport != "payload"
+
+    @property
+    def socket(self) -> str | None:
+        """What another process passes to `connect` to reach the same daemon."""
+        return self._pool.settings.socket
 
     def gemm(
         self,
@@ -330,7 +335,7 @@ def connect(
     timeout: float | None = None,
     reconnect: float = 10.0,
     transport: Transport = "auto",
-    spin_us: int = 10_000,
+    spin_us: int = SPIN_US,
 ) -> Client:
     """Connects to the daemon, or raises ConnectionLostError at once.
 

@@ -39,7 +39,7 @@ class ConnectionLostError(Error, ConnectionError):
 
 
 class StartError(Error):
-    """`serve` could not start its daemon."""
+    """`start` or `serve` could not start its daemon."""
 
 
 _CLASSES: dict[str, type[Error]] = {

@@ -17,6 +17,7 @@ Transport: TypeAlias = Literal["auto", "payload", "regions", "ring"]
 
 _TRANSPORTS = ("auto", "payload", "regions", "ring")
 _SPIN_NEVER = -2
+SPIN_US = 10_000
 
 # Shared memory is pinned, and slow to make. A connection keeps what it has used until it has been idle for
 # IDLE_S, and then only IDLE_BYTES of what no array holds.

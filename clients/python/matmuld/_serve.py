@@ -1,6 +1,9 @@
-"""A private daemon, for notebooks and tests."""
+"""A private daemon, which ends with the process that started it."""
 
+import atexit
 import contextlib
+import fcntl
+import functools
 import json
 import os
 import shutil
@@ -8,26 +11,35 @@ import signal
 import subprocess
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from matmuld._arrays import BF16, is_tensor, to_rows
+from matmuld._arrays import BF16
 from matmuld._client import Client, connect
 from matmuld._errors import ConnectionLostError, StartError
+from matmuld._pool import SPIN_US, Settings
+from matmuld._programs import environment, find_program
+from matmuld._put import host_rows, widened
+
+Backend: TypeAlias = Literal["auto", "cuda", "cpu"]
 
 _STOP_S = 15
+_LOCK_WAIT_S = 5  # for the daemon of a process that has just been killed
 _SOCKET_PATH_BYTES_MAX = 100
+_GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+_OF_A_SERVICE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "LISTEN_FDS", "JOURNAL_STREAM")
 
 # Our end of the daemon's standard input closes however this process ends. The shell beside the daemon then
 # removes the folder, $0, and stops the process group, which holds just the two of them.
 _WATCHER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0"; kill 0) & exec "$@" 3<&-'
 
 
-class _Folder:
-    """Where the daemon's config, weights, socket, state and log are."""
+class _Scratch:
+    """The temporary folder with the daemon's config, weights, socket and log."""
 
     def __init__(self) -> None:
         too_deep = len(os.fsencode(tempfile.gettempdir())) + 30 > _SOCKET_PATH_BYTES_MAX
@@ -39,10 +51,10 @@ class _Folder:
 
     def save(self, values: Any) -> tuple[str, int]:
         """Rounds nothing, so that the daemon can check what is lost. .npy has no name for bfloat16."""
-        array, code = to_rows(values.cpu() if is_tensor(values) else values)
+        array, code = host_rows(values)
         self._files += 1
         path = self.path / f"{self._files}.npy"
-        np.save(path, (array.astype(np.uint32) << 16).view(np.float32) if code == BF16 else array)
+        np.save(path, widened(array, code))
         return str(path), code
 
     def entry(self, source: Any) -> dict[str, Any]:
@@ -68,9 +80,9 @@ def _absolute(entry: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _command(program: str, folder: _Folder, backend: str, options: Mapping[str, Any]) -> list[str]:
-    command = [program, "--config", str(folder.config), "--socket", str(folder.socket), "--backend", backend]
-    for key, value in options.items():
+def _command(scratch: _Scratch, backend: str, options: Mapping[str, Any]) -> list[str]:
+    command = [find_program("matmuld"), "--config", str(scratch.config), "--socket", str(scratch.socket)]
+    for key, value in {"backend": backend, **options}.items():
         command += ["--set", f"{key}={json.dumps(value) if isinstance(value, bool) else value}"]
     return command
 
@@ -84,58 +96,150 @@ def _is_ready(socket: Path) -> bool:
 
 
 def _stop(daemon: subprocess.Popen[bytes]) -> None:
-    try:
-        daemon.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            daemon.wait(_STOP_S)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(daemon.pid, signal.SIGKILL)  # the watcher has kept the group's id from being reused
-        daemon.wait()
+    with daemon:
+        try:
+            daemon.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                daemon.wait(_STOP_S)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(daemon.pid, signal.SIGKILL)  # the watcher has kept the group's id from being reused
 
 
 @contextlib.contextmanager
-def serve(
-    matrices: Mapping[str, Any],
+def _locked(folder: Path) -> Iterator[int]:
+    """A descriptor that holds the folder's lock, for the daemon to inherit."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        deadline = time.monotonic() + _LOCK_WAIT_S
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise StartError(
+                    f"another process has a daemon on {folder}; stop it, or connect to its client.socket"
+                )
+            time.sleep(0.02)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _launch(scratch: _Scratch, folder: Path, command: list[str]) -> subprocess.Popen[bytes]:
+    """Gives a daemon that is ready."""
+    with _locked(folder) as lock, scratch.log.open("wb") as log:
+        daemon = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHER, scratch.path, *command],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock],
+            env={name: value for name, value in environment().items() if name not in _OF_A_SERVICE},
+            start_new_session=True,  # so that Ctrl-C interrupts a call, not the daemon
+        )
+    try:
+        while not _is_ready(scratch.socket):
+            if daemon.poll() is not None:
+                said = scratch.log.read_text(errors="replace").strip()
+                raise StartError(f"matmuld exited with status {daemon.returncode}:\n{said}")
+            time.sleep(0.005)
+    except BaseException:
+        _stop(daemon)
+        raise
+    return daemon
+
+
+def _launch_on(
+    backend: Backend, scratch: _Scratch, folder: Path, options: Mapping[str, Any]
+) -> subprocess.Popen[bytes]:
+    if backend == "auto" and not any(map(os.path.exists, _GPU_DRIVER_FILES)):
+        backend = "cpu"
+    if backend != "auto":
+        return _launch(scratch, folder, _command(scratch, backend, options))
+    try:
+        return _launch(scratch, folder, _command(scratch, "cuda", options))
+    except StartError as error:
+        warning = f"matmuld runs on the CPU. The GPU takes `pip install matmuld[cuda]`, and here {error}"
+    daemon = _launch(scratch, folder, _command(scratch, "cpu", options))
+    warnings.warn(warning, RuntimeWarning, stacklevel=4)
+    return daemon
+
+
+class PrivateClient(Client):
+    """Made by `start`: a client whose `close` also stops its daemon, in the process that started it."""
+
+    def __init__(
+        self, folder: Path | None, matrices: Mapping[str, Any], backend: Backend, options: Mapping[str, Any]
+    ) -> None:
+        self._scratch = scratch = _Scratch()
+        state = folder or scratch.path / "state"
+        try:
+            entries = {name: scratch.entry(source) for name, source in matrices.items()}
+            config = {"state_dir": str(state), "state_name": "state", "matrices": entries}
+            scratch.config.write_text(json.dumps(config))
+            self._daemon = _launch_on(backend, scratch, state, options)
+        except BaseException:
+            shutil.rmtree(scratch.path, ignore_errors=True)
+            raise
+        super().__init__(Settings(str(scratch.socket), "auto", None, 0, SPIN_US))
+        self._folder = folder
+        _running.append(self)
+
+    def close(self) -> None:
+        super().close()
+        try:
+            _running.remove(self)
+        except ValueError:
+            return
+        _stop(self._daemon)
+        shutil.rmtree(self._scratch.path, ignore_errors=True)
+
+
+_running: list[PrivateClient] = []
+os.register_at_fork(after_in_child=_running.clear)
+
+
+@atexit.register
+def _stop_all() -> None:
+    for client in _running.copy():
+        client.close()
+
+
+def start(
+    folder: str | os.PathLike[str] | None = None,
     *,
-    backend: Literal["cuda", "cpu"] = "cuda",
+    matrices: Mapping[str, Any] | None = None,
+    backend: Backend = "auto",
     options: Mapping[str, Any] | None = None,
-) -> Iterator[Client]:
-    """Runs `matmuld` from PATH until the block or this process ends, and gives a client of it.
+) -> Client:
+    """Starts a daemon that runs until its client is closed or this process ends, and gives that client.
+
+    Tables and puts are kept in `folder`, or without one until the daemon stops. Starting on a folder again,
+    as a notebook does, first stops this process's daemon there. "auto" is the GPU if there is one.
 
     Each matrix is an array or tensor of shape (N, K), a file's path, or an entry as in the config file. An
     entry may hold arrays: under "weights" in place of "file", and in its "vectors". Matrices made from arrays
     are writable. `options` are the daemon's, as for `--set`.
     """
-    program = shutil.which("matmuld")
-    if program is None:
-        raise StartError("there is no matmuld on PATH; install the daemon, or add its build/bin to PATH")
-    owner = os.getpid()
-    folder = _Folder()
-    daemon = None
-    try:
-        entries = {name: folder.entry(source) for name, source in matrices.items()}
-        folder.config.write_text(json.dumps({"state_dir": "state", "matrices": entries}))
-        own_service = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "LISTEN_FDS", "JOURNAL_STREAM")
-        with folder.log.open("wb") as log:
-            daemon = subprocess.Popen(
-                ["/bin/sh", "-c", _WATCHER, folder.path, *_command(program, folder, backend, options or {})],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                env={name: value for name, value in os.environ.items() if name not in own_service},
-                start_new_session=True,  # so that Ctrl-C interrupts a call, not the daemon
-            )
-        while not _is_ready(folder.socket):
-            if daemon.poll() is not None:
-                said = folder.log.read_text(errors="replace").strip()
-                raise StartError(f"matmuld exited with status {daemon.returncode}:\n{said}")
-            time.sleep(0.005)
-        with connect(folder.socket, reconnect=0) as client:
-            yield client
-    finally:
-        if os.getpid() == owner:
-            if daemon is not None:
-                with daemon:
-                    _stop(daemon)
-            shutil.rmtree(folder.path, ignore_errors=True)
+    path = None if folder is None else Path(folder).expanduser().resolve()
+    for client in _running.copy():
+        if path is not None and client._folder == path:
+            client.close()
+    return PrivateClient(path, matrices or {}, backend, options or {})
+
+
+@contextlib.contextmanager
+def serve(
+    matrices: Mapping[str, Any], *, backend: Backend = "auto", options: Mapping[str, Any] | None = None
+) -> Iterator[Client]:
+    """`start`, for the length of a `with` block."""
+    with start(matrices=matrices, backend=backend, options=options) as client:
+        yield client
+
+
+@functools.cache
+def temporary_client() -> Client:
+    """One daemon for everything in this process that was given no client."""
+    return start()

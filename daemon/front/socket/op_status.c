@@ -129,6 +129,26 @@ static void add_errors(struct text *text, const struct stats_report *report) {
     close_object(text, start);
 }
 
+static void add_by_name(struct text *text, const struct stats *stats) {
+    text_add(text, ",\"by_name\":[");
+    for (size_t i = 1; i < stats_count(stats); i++) {
+        struct stats_report report;
+        stats_read(stats, i, &report);
+        size_t start = open_object(text, i == 1 ? "" : ",");
+        text_string_field(text, "name", report.name);
+        text_count_field(text, "requests", report.requests);
+        text_count_field(text, "succeeded", report.succeeded);
+        text_count_field(text, "rows", report.rows);
+        text_count_field(text, "batches", report.batches);
+        text_count_field(text, "errors", report.errors);
+        text_count_field(text, "queued_rows", report.queued_rows);
+        text_count_field(text, "request_ns", report.request_ns);
+        text_count_field(text, "compute_ns", report.compute_ns);
+        close_object(text, start);
+    }
+    text_add(text, "]");
+}
+
 void op_stats(struct exchange *exchange, const struct line *line) {
     (void)line;
     struct service *service = exchange->connection->service;
@@ -148,5 +168,6 @@ void op_stats(struct exchange *exchange, const struct line *line) {
     text_count_field(text, "region_bytes", atomic_load(&service->budget.region_used_bytes));
     text_count_field(text, "device_memory_bytes", backend != NULL ? backend->ops->memory_bytes(backend) : 0);
     text_count_field(text, "uptime_ms", (clock_now_ns() - service->started_ns) / 1000000);
+    add_by_name(text, registry_stats(service->registry));
     exchange_answer(exchange);
 }

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import DTYPES, ROOT, assert_right, assert_same_bits, need, random_rows, reference, wait_until
+from harness import DTYPES, ROOT, assert_right, assert_same_bits, random_rows, reference, wait_until
 from harness.docs import doc_block
 from harness.package import ENVIRONMENT, import_package, run_python
 
@@ -280,7 +280,7 @@ def test_serve_leaves_nothing_behind(backend, ending):
     program = f"""
 import os, matmuld
 with matmuld.serve({{"w": [[1, 2]]}}, backend="cpu") as client:
-    print(os.path.dirname(client._pool.settings.socket), flush=True)
+    print(os.path.dirname(client.socket), flush=True)
     {ending}
 """
     command = [sys.executable, "-c", program]
@@ -293,26 +293,6 @@ with matmuld.serve({{"w": [[1, 2]]}}, backend="cpu") as client:
 
 def test_the_table_swap_example(backend):
     assert "10 swaps with no wrong id" in run_python(ROOT / "clients/python/examples/swap_table.py", backend)
-
-
-def test_pip_builds_a_wheel_that_needs_only_libc(daemon, tmp_path):
-    pytest.importorskip("scikit_build_core")
-    need("cc")
-    pip = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    run_python(
-        *pip, "wheel", *offline, "--config-settings=cmake.build-type=Debug", "-w", tmp_path, ROOT, timeout=170
-    )
-    (wheel,) = tmp_path.glob("matmuld-*-abi3-*.whl")
-    run_python(*pip, "install", *offline, "--target", tmp_path / "site", wheel)
-
-    package = tmp_path / "site/matmuld"
-    assert (package / "py.typed").exists()
-    libraries = subprocess.check_output(["ldd", package / "_native.abi3.so"], text=True)
-    assert {line.split()[0] for line in libraries.splitlines() if "=>" in line} <= {"libc.so.6", "libm.so.6"}
-    program = "import matmuld; print(matmuld.__file__, matmuld.connect().gemm([0] * 64).shape)"
-    output = run_python("-c", program, env={"PYTHONPATH": package.parent, "MATMULD_SOCKET": daemon.socket})
-    assert output == f"{package}/__init__.py (300,)\n"
 
 
 def test_the_manuals_examples(start_daemon):
