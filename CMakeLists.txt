@@ -54,6 +54,7 @@ pkg_check_modules(uv REQUIRED IMPORTED_TARGET libuv)
 pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
 pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd)
 pkg_check_modules(systemd REQUIRED IMPORTED_TARGET libsystemd)
+pkg_check_modules(sqlite REQUIRED IMPORTED_TARGET sqlite3)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 file(GLOB proto_sources CONFIGURE_DEPENDS proto/*.c)
@@ -67,7 +68,7 @@ list(FILTER daemon_sources EXCLUDE REGEX "/daemon/(main\\.c|backend/cuda/)")
 add_library(daemon STATIC ${daemon_sources})
 target_compile_definitions(daemon PRIVATE MATMULD_BUILT_TARGETS="${MATMULD_BUILT_TARGETS}")
 target_link_libraries(daemon PUBLIC proto PkgConfig::uv PkgConfig::microhttpd PkgConfig::systemd
-                                    PkgConfig::xxhash Threads::Threads ${CMAKE_DL_LIBS})
+                                    PkgConfig::sqlite PkgConfig::xxhash Threads::Threads ${CMAKE_DL_LIBS})
 add_executable(matmuld daemon/main.c)
 target_link_libraries(matmuld PRIVATE daemon)
 

@@ -2,7 +2,7 @@
 # The builds: the plain one, and its checked variants in folders below it.
 
 build_packages=(build-essential cmake ninja-build pkgconf libuv1-dev libjansson-dev libmicrohttpd-dev
-    libsystemd-dev libxxhash-dev libcmocka-dev python3-dev)
+    libsystemd-dev libsqlite3-dev libxxhash-dev libcmocka-dev python3-dev)
 
 configure() {
     local folder=$1 generator=()

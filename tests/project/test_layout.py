@@ -11,7 +11,15 @@ pytestmark = pytest.mark.plain_build
 
 # Each part may include itself and the parts listed for it.
 EVERYWHERE_IN_DAEMON = ["daemon/support", "proto"]
-LAYERS = ["daemon/front", "daemon/loader", "daemon/store", "daemon/core", "daemon/backend", "daemon/epilogue"]
+LAYERS = [
+    "daemon/front",
+    "daemon/loader",
+    "daemon/table",
+    "daemon/store",
+    "daemon/core",
+    "daemon/backend",
+    "daemon/epilogue",
+]
 MAY_INCLUDE = {
     "daemon/main.c": LAYERS + EVERYWHERE_IN_DAEMON,
     **{layer: LAYERS[index:] + EVERYWHERE_IN_DAEMON for index, layer in enumerate(LAYERS)},
