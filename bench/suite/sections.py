@@ -37,7 +37,7 @@ SECTIONS = [
     Section("kernels-cold", "kernels", kernels.cold, 60, "the same with B not in the cache"),
     Section("kernels-shapes", "kernels", kernels.shapes, 90, "the same for seven other shapes"),
     Section("swap", "service", serving.swap, 30, "a 2 kHz client while its matrix is replaced each second"),
-    Section("puts", "service", puts.puts, 90, "a durable put, against an unsaved one and a plain write"),
+    Section("puts", "host", puts.puts, 90, "a durable put, against an unsaved one and a plain write"),
     Section("http", "service", http_trip.http_trip, 20, "one row over KServe, and what HTTP itself costs"),
     Section("health", "service", health.health, 30, "/health while starting and under load"),
     Section(

@@ -12,7 +12,7 @@ struct device {
     struct backend *backend;
     struct engine *engine;
     pthread_mutex_t mutex;     /* held for one call on a matrix, and never while a file is read or written */
-    struct job_thread cleanup; /* destroys matrices */
+    struct job_thread cleanup; /* destroys matrices and replaced files */
 };
 
 /* Where a version's weights came from. */

@@ -200,7 +200,8 @@ static bool write_vector(struct put_writer *writer, const float *values, size_t 
 bool put_writer_open(struct put_writer *writer, struct state_dir *state, const struct matrix_entry *entry,
                      const struct source *source, const float *vectors, const char *label,
                      uint64_t replaced_hash, struct error *error) {
-    *writer = (struct put_writer){.matrix = entry->name, .fd = -1, .checksum = XXH3_createState()};
+    *writer = (struct put_writer){
+        .matrix = entry->name, .fd = -1, .replaced_fd = -1, .checksum = XXH3_createState()};
     if (!writer->checksum)
         return error_set(error, STATUS_OVERLOADED, "out of memory");
     (void)XXH3_64bits_reset(writer->checksum);
@@ -225,6 +226,7 @@ bool put_writer_commit(struct put_writer *writer, struct error *error) {
         return fail(error, "write", writer->partial_path);
     char path[PATH_MAX];
     name_file(writer->folder, writer->matrix, "put", path);
+    writer->replaced_fd = open(path, O_PATH | O_CLOEXEC);
     writer->renamed = rename(writer->partial_path, path) == 0;
     if (!writer->renamed)
         return fail(error, "rename", writer->partial_path);
@@ -232,7 +234,30 @@ bool put_writer_commit(struct put_writer *writer, struct error *error) {
            error_prefix(error, "the put is served, but a power cut may undo it: ");
 }
 
-void put_writer_close(struct put_writer *writer) {
+struct close_job {
+    struct loader_job job;
+    int fd;
+};
+
+static void run_close(struct loader_job *job) {
+    struct close_job *closing = CONTAINER_OF(job, struct close_job, job);
+    (void)close(closing->fd);
+    free(closing);
+}
+
+static void close_later(int fd, struct job_thread *cleanup) {
+    struct close_job *closing = malloc(sizeof *closing);
+    if (!closing) {
+        (void)close(fd);
+        return;
+    }
+    *closing = (struct close_job){{.run = run_close}, fd};
+    job_thread_add(cleanup, &closing->job);
+}
+
+void put_writer_close(struct put_writer *writer, struct job_thread *cleanup) {
+    if (writer->replaced_fd >= 0)
+        close_later(writer->replaced_fd, cleanup);
     (void)XXH3_freeState(writer->checksum);
     if (writer->fd < 0)
         return;

@@ -7,6 +7,7 @@
 
 #include <xxhash.h>
 
+#include "daemon/loader/job_thread.h"
 #include "daemon/loader/source.h"
 
 struct saved_put {
@@ -33,7 +34,7 @@ void saved_put_remove_partial(struct state_dir *state, const char *matrix);
 struct put_writer {
     char folder[PATH_MAX], partial_path[PATH_MAX];
     const char *matrix;
-    int fd;
+    int fd, replaced_fd;
     uint64_t bytes, flushed_bytes;
     XXH3_state_t *checksum;
     bool renamed; /* from then on a restart serves this put, even if the commit failed */
@@ -48,6 +49,7 @@ MUST_CHECK bool put_writer_open(struct put_writer *writer, struct state_dir *sta
 MUST_CHECK bool put_writer_append(struct put_writer *writer, const void *bytes, size_t size,
                                   struct error *error);
 MUST_CHECK bool put_writer_commit(struct put_writer *writer, struct error *error);
-void put_writer_close(struct put_writer *writer);
+/* Freeing the replaced file's blocks can take long, so that is left to `cleanup`. */
+void put_writer_close(struct put_writer *writer, struct job_thread *cleanup);
 
 #endif

@@ -240,7 +240,7 @@ static bool build_and_save(const struct load_context *context, const struct vers
                               inputs.vectors, info->label, info->weights_hash, error) &&
               loaded_build(context->device, info, &inputs, context->progress, &built, error) &&
               put_writer_commit(&writer, error);
-    put_writer_close(&writer);
+    put_writer_close(&writer, &context->device->cleanup);
     if (writer.renamed)
         *matrix = built;
     else if (built)
