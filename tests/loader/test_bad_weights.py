@@ -88,6 +88,7 @@ CASES = {
     "unstated_bf16": (npy(random_rows(6, 4, "bf16")), {}, '"dtype" to "bf16"'),
     "vector": (npy(B[0]), {}, "must be 2-D, and this has shape [4]"),
     "cube": (npy(B[None]), {}, "shape [1,6,4]"),
+    "convolution": (npy(np.ones((6, 4, 3, 3), "f2")), {}, "save it reshaped to [6,36] and send unfolded"),
     "no_rows": (npy(B[:0]), {}, "N=0"),
     "too_deep": (npy(np.zeros((1, 2**18 + 1), "f2")), {}, "K=262145 are past the limits"),
     "tensor_of_npy": (npy(B), {"tensor": "w"}, "one array with no name"),

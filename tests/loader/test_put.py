@@ -186,6 +186,8 @@ DISK_CALLS = "/^(pwrite|f(data)?sync|rename)"
 
 def start_traced(daemon, *options):
     """Starts a stopped daemon under strace, and gives the file that lists its calls which change the disk."""
+    if run(need("strace"), "-qq", "-e", "trace=none", "true").returncode != 0:
+        pytest.skip("strace may not trace here")
     trace, command = daemon.folder / "trace", daemon.command
     daemon.command = [
         need("strace"),
@@ -208,8 +210,6 @@ def start_traced(daemon, *options):
     ("fault", "old"), [("signal=KILL", FILE), ("signal=KILL", FIRST), ("error=ENOSPC", FIRST)]
 )
 def test_a_fault_at_any_step_of_the_write_leaves_a_whole_version(start_daemon, tmp_path, fault, old):
-    if run(need("strace"), "-qq", "-e", "trace=none", "true").returncode != 0:
-        pytest.skip("strace may not trace here")
     daemon = start_daemon({"w": BIASED})
     if old is FIRST:
         put(daemon, FIRST, {"bias": BIAS}).check()
@@ -244,6 +244,25 @@ def test_a_fault_at_any_step_of_the_write_leaves_a_whole_version(start_daemon, t
         assert_serves(daemon, *version)
         assert "w.new" not in saved_files(daemon)
         put(daemon, SECOND, {"bias": GAIN}).check()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.plain_build
+def test_a_put_that_waits_for_the_disk_holds_up_nothing_else(start_daemon):
+    daemon = start_daemon({"w": WRITABLE, "slow": WRITABLE})
+    daemon.stop()
+    start_traced(daemon, "-e", "inject=fdatasync:delay_enter=2s")
+    with daemon.connect() as slow:
+        slow.send({"op": "put", "matrix": "slow", "shape": FIRST.shape, "dtype": "f16"}, FIRST.tobytes())
+        daemon.wait_log("from a put")
+        edit_entry(daemon, label="new")
+        reload(daemon)
+        assert served(daemon)["label"] == "new"
+        put(daemon, SECOND, durable=False).check()
+        assert_serves(daemon, SECOND, "unsaved_put")
+        assert served(daemon, "slow")["source"] == "config"
+        slow.receive().check()
+    assert [served(daemon, name)["source"] for name in ("w", "slow")] == ["unsaved_put", "put"]
 
 
 @pytest.mark.cpu_only
