@@ -107,6 +107,13 @@ static uint64_t bound_portable(const struct screen_block *block, const struct sc
     return bound(block, query, products, bar, uppers);
 }
 
+static uint64_t within_portable(const int64_t *keys, int64_t low, int64_t high) {
+    uint64_t inside = 0;
+    for (size_t i = 0; i < SCREEN_ROWS; i++)
+        inside |= (uint64_t)((keys[i] >= low) & (keys[i] <= high)) << i;
+    return inside;
+}
+
 static void multiply_portable(const struct screen_block *block, uint32_t pitch,
                               const struct screen_probe *const *probes, uint32_t count,
                               int32_t products[][SCREEN_ROWS]) {
@@ -220,13 +227,23 @@ AVX2 static uint64_t bound_avx2(const struct screen_block *block, const struct s
                                 const int32_t *products, float bar, float *uppers) {
     return bound(block, query, products, bar, uppers);
 }
+
+AVX2 static uint64_t within_avx2(const int64_t *keys, int64_t low, int64_t high) {
+    uint64_t outside = 0;
+#pragma GCC unroll 16
+    for (size_t i = 0; i < SCREEN_ROWS; i += 4) {
+        __m256i four = _mm256_loadu_si256((const __m256i *)(keys + i));
+        outside |= (uint64_t)_mm256_movemask_pd((__m256d)((four < low) | (four > high))) << i;
+    }
+    return ~outside;
+}
 #endif
 
 const struct search_kernels *search_kernels_find(const char *isa) {
-    static const struct search_kernels portable = {score_sum_portable, multiply_portable, bound_portable};
+    static const struct search_kernels portable = {score_sum_portable, multiply_portable, bound_portable, within_portable};
 #ifdef __x86_64__
-    static const struct search_kernels avx2 = {score_sum_avx2, multiply_avx2, bound_avx2};
-    static const struct search_kernels avx512 = {score_sum_avx2, multiply_avx512, bound_avx512};
+    static const struct search_kernels avx2 = {score_sum_avx2, multiply_avx2, bound_avx2, within_avx2};
+    static const struct search_kernels avx512 = {score_sum_avx2, multiply_avx512, bound_avx512, within_avx2};
     if (strcmp(isa, "avx512") == 0 && __builtin_cpu_supports("avx512vnni"))
         return &avx512;
     if (strcmp(isa, "portable") != 0)

@@ -42,6 +42,8 @@ struct search_kernels {
     /* Sets the most that each row's merit can be, and returns a bit for each where that reaches `bar`. */
     uint64_t (*bound)(const struct screen_block *, const struct screen_query *, const int32_t *products,
                       float bar, float *uppers);
+    /* A bit for each of SCREEN_ROWS keys that lies from `low` to `high`. */
+    uint64_t (*within)(const int64_t *keys, int64_t low, int64_t high);
 };
 
 /* For the name of an accumulator that this processor can run. */

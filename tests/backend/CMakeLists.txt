@@ -2,6 +2,8 @@ target_sources(test_tiling PRIVATE ${PROJECT_SOURCE_DIR}/daemon/backend/cuda/til
 
 add_executable(search_check search_check.c)
 target_link_libraries(search_check PRIVATE search_driver)
+add_executable(search_check_tight search_check.c tight_screen.c)
+target_link_libraries(search_check_tight PRIVATE search_driver)
 
 if(MATMULD_HAVE_CUDA)
   add_executable(every_layout every_layout.c)

@@ -35,3 +35,20 @@ def test_every_instruction_set_gives_the_same(isa):
 def test_threads_share_writes_and_searches():
     check("cpu", "portable", "drift offset")
     check("cpu", "auto", "changes clustered")
+
+
+@pytest.mark.plain_build
+@pytest.mark.parametrize(
+    ("term", "cases"),
+    [
+        ("row", ["aligned dot", "aligned cosine", "aligned l2"]),
+        ("query", ["aligned dot", "aligned cosine", "aligned l2"]),
+        ("rounding", ["extremes dot", "extremes l2"]),
+        ("all", ["duplicates dot", "near-ties l2", "spike cosine", "decades dot", "offset l2"]),
+    ],
+)
+def test_a_bound_that_is_too_tight_is_noticed(term, cases):
+    for case in cases:
+        command = [BUILD / "tests/search_check_tight", "cpu", "auto", "1", case]
+        run = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "TIGHTEN": term})
+        assert "unlike: " in run.stdout and run.returncode == 1, case

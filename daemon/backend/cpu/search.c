@@ -194,8 +194,9 @@ static uint64_t present_rows(const struct table_layout *layout, struct table_pla
     return bits[0] | (uint64_t)bits[1] << 32;
 }
 
-static uint64_t passing_rows(const struct table_layout *layout, struct table_place block,
+static uint64_t passing_rows(const struct cpu_search *search, struct table_place block,
                              const struct search_filter *filter) {
+    const struct table_layout *layout = &search->table->layout;
     uint64_t passed = present_rows(layout, block, FILTER_ID);
     if (filter == NULL)
         return passed;
@@ -206,9 +207,11 @@ static uint64_t passing_rows(const struct table_layout *layout, struct table_pla
     for (uint32_t i = 0; i < filter->test_count; i++) {
         struct filter_test test = filter->tests[i];
         const int64_t *keys = table_key(layout, block, test.column);
-        uint64_t present = arrived[i] & present_rows(layout, block, test.column), inside = 0;
-        for (uint32_t row = 0; present != 0 && row < SCREEN_ROWS; row++)
-            inside |= (uint64_t)filter_is_inside(&test, filter->values, keys[row]) << row;
+        uint64_t present = arrived[i] & present_rows(layout, block, test.column);
+        uint64_t inside = present != 0 ? present & search->kernels->within(keys, test.low, test.high) : 0;
+        for (uint64_t left = test.value_count > 0 ? inside : 0; left != 0; left &= left - 1)
+            if (!filter_is_inside(&test, filter->values, keys[__builtin_ctzll(left)]))
+                inside ^= left & -left;
         uint64_t leaving[] = {present & inside, present & ~inside, arrived[i] & ~present};
         uint16_t targets[] = {test.if_inside, test.if_outside, test.if_null};
         for (size_t j = 0; j < COUNT_OF(targets); j++) {
@@ -258,7 +261,7 @@ static void scan_block(struct cpu_search *search, uint32_t slot, struct scanner 
     struct wanted wanted;
     uint32_t pairs = wanted.count = 0;
     for (uint32_t i = 0; i < search->filter_count; i++)
-        wanted.rows[i] = passing_rows(&table->layout, place, search->filters[i]);
+        wanted.rows[i] = passing_rows(search, place, search->filters[i]);
     for (struct query *query = search->queries; query < search->queries + search->query_count; query++) {
         if (!query->is_bad && wanted.rows[query->filter] != 0) {
             wanted.queries[wanted.count++] = query;
