@@ -11,7 +11,7 @@ enum {
     MATRIX_N_MAX = 1 << 30,
     MATRIX_K_MAX = 1 << 18,
     MATRIX_VECTORS_MAX = 16,
-    TOP_K_MAX = 1024,
+    TOP_K_MAX = 65536,
 };
 
 /* The numbers travel in ring entries. */

@@ -70,9 +70,19 @@ def wide(session: Session) -> Iterator[Figure]:
 
     plain = ours(session, "near-ties", shape, "f16", "-dot", [ONE, MANY])
     for case, run in ours(session, "near-ties", shape, "f16", "dot", plain).items():
-        yield Figure(f"near ties, {title(case)}, over no screen", run["us"], "us", plain[case]["us"], at_most_times(1.15))
-    yield Figure("one query, over no screen", slowest(runs, ONE)[1], "us", plain[ONE]["us"], at_most_times(0.65))
-    yield Figure("f16 table, over no copy", runs["gaussian"][ONE]["bytes"] / 2**20, "MiB", plain[ONE]["bytes"] / 2**20)
+        yield Figure(
+            f"near ties, {title(case)}, over no screen",
+            run["us"],
+            "us",
+            plain[case]["us"],
+            at_most_times(1.15),
+        )
+    yield Figure(
+        "one query, over no screen", slowest(runs, ONE)[1], "us", plain[ONE]["us"], at_most_times(0.65)
+    )
+    yield Figure(
+        "f16 table, over no copy", runs["gaussian"][ONE]["bytes"] / 2**20, "MiB", plain[ONE]["bytes"] / 2**20
+    )
     for case, run in ours(session, "clustered", shape, "f32", "cosine", SPEEDUPS).items():
         yield Figure(f"f32 table, {title(case)}, over f16", run["us"], "us", runs["clustered"][case]["us"])
 
@@ -106,7 +116,10 @@ def cpu(session: Session) -> Iterator[Figure]:
         raise Skipped("needs faiss-cpu")
     shape, cases = (200_000, 384), [ONE, MANY]
     command = [built("search_time"), "cpu", 0]
-    runs = {data: lines_of(session, [*command, data, *shape, "f32", metric, *cases]) for data, metric in DATA.items()}
+    runs = {
+        data: lines_of(session, [*command, data, *shape, "f32", metric, *cases])
+        for data, metric in DATA.items()
+    }
     theirs = peer_us(session, "faiss-cpu", shape, cases)
     for case in cases:
         name, us = slowest(runs, case)

@@ -10,9 +10,10 @@
 #include "proto/status.h"
 
 enum {
-    BACKEND_IN_FLIGHT = 3,   /* slices submitted and not yet complete */
-    BACKEND_PASSES = 6,      /* passes begun and not yet complete */
-    BACKEND_PASS_ROWS = 1024 /* rows, and so segments, in one pass */
+    BACKEND_IN_FLIGHT = 3,          /* slices submitted and not yet complete */
+    BACKEND_PASSES = 6,             /* passes begun and not yet complete */
+    BACKEND_PASS_ROWS = 1024,       /* rows, and so segments, in one pass */
+    BACKEND_PASS_RESULTS = 1 << 18, /* the sum of top_k over a pass's rows */
 };
 
 struct backend;

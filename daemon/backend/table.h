@@ -19,11 +19,11 @@ enum {
     TABLE_DIM_MAX = 16384,
     TABLE_SLOTS_MAX = 1 << 28,
     TABLE_ATTRIBUTES_MAX = 64,
-    SEARCH_K_MAX = 65536,
+    SEARCH_K_MAX = TOP_K_MAX,
     SEARCH_PASSES = 2, /* begun and not yet finished */
     SEARCH_PASS_QUERIES = 1024,
-    SEARCH_PASS_RESULTS = 1 << 18, /* the sum of k over a pass's queries */
-    SEARCH_PASS_TESTS = 1 << 14,   /* over a pass's filters, each counted once, as are their values */
+    SEARCH_PASS_RESULTS = BACKEND_PASS_RESULTS, /* the sum of k over a pass's queries */
+    SEARCH_PASS_TESTS = 1 << 14, /* over a pass's filters, each counted once, as are their values */
     SEARCH_PASS_VALUES = 1 << 20,
     FILTER_TESTS_MAX = 1024,
 };

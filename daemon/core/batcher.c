@@ -181,9 +181,9 @@ static void open_pass(struct batcher *batcher, struct model *model, uint32_t row
     pass->model = model;
     pass->matrix = queue_peek(&model->queue)->matrix;
     pass->started_ns = culling->now_ns;
+    pass->results = pass->tests = pass->values = 0;
     if (pass->matrix->table != NULL) {
         pass->write = NULL;
-        pass->results = pass->tests = pass->values = 0;
         pass->search = (struct search_pass){.table = pass->matrix->table,
                                             .segments = pass->search_segments,
                                             .slot = (uint32_t)__builtin_ctz(~batcher->held_searches)};

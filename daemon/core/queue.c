@@ -114,13 +114,13 @@ void queue_segment(const struct request *request, uint64_t rows, struct segment 
 /* How many rows of this request the pass has room for. An empty pass has room for one of any. */
 static uint32_t room_for(const struct pass *pass, const struct request *request, uint32_t limit_rows) {
     uint32_t rows = pass->slice.rows < limit_rows ? limit_rows - pass->slice.rows : 0;
-    if (pass->matrix->table == NULL)
+    if (request->options.top_k == 0)
         return rows;
-    const struct search_filter *filter = request->filter;
+    const struct search_filter *filter = pass->matrix->table != NULL ? request->filter : NULL;
     if (filter != NULL && (pass->tests + filter->test_count > SEARCH_PASS_TESTS ||
                            pass->values + filter->value_count > SEARCH_PASS_VALUES))
         return 0;
-    return (uint32_t)least(rows, (SEARCH_PASS_RESULTS - pass->results) / request->options.top_k);
+    return (uint32_t)least(rows, (BACKEND_PASS_RESULTS - pass->results) / request->options.top_k);
 }
 
 static void add_search_segment(struct pass *pass, const struct request *request,
@@ -137,7 +137,6 @@ static void add_search_segment(struct pass *pass, const struct request *request,
                                 .threshold = request->has_threshold ? request->threshold : 0,
                                 .filter = request->filter};
     pass->search.rows += segment->rows;
-    pass->results += segment->rows * request->options.top_k;
     if (request->filter != NULL) {
         pass->tests += request->filter->test_count;
         pass->values += request->filter->value_count;
@@ -152,6 +151,7 @@ static uint32_t add_segment(struct pass *pass, struct request *request, uint32_t
         add_search_segment(pass, request, segment);
     pass->owners[slice->segment_count++] = request;
     slice->rows += segment->rows;
+    pass->results += segment->rows * request->options.top_k;
     if (product_is_dense(&request->options))
         slice->dense_rows += segment->rows;
     if (request->taken_rows == 0)
@@ -191,8 +191,9 @@ void queue_take(struct model_queue *queue, struct pass *pass, uint32_t rows, str
     /* Each kind of lane is sure of half the pass, and they take turns at the odd row. */
     queue->favour_light = !queue->favour_light;
     uint32_t light_rows = queue->heavy.first != NULL ? (rows + queue->favour_light) / 2 : rows;
-    /* They also take turns at a search's room for results and filters. */
-    if (pass->matrix->table != NULL && !queue->favour_light)
+    /* They also take turns at a pass's room for results and filters. */
+    if (!queue->favour_light && queue->heavy.first != NULL &&
+        lane_head(queue->heavy.first)->options.top_k != 0)
         take_lanes(queue, &queue->heavy, pass, rows - light_rows, culling);
     take_lanes(queue, &queue->light, pass, light_rows, culling);
     take_lanes(queue, &queue->heavy, pass, rows, culling);

@@ -19,7 +19,7 @@ struct pass {
     /* Of a table. */
     const struct table_write *write; /* NULL for a search */
     struct search_pass search;
-    uint32_t results, tests, values; /* what the search has used of table.h's limits */
+    uint32_t results, tests, values; /* what it has used of the backend's limits */
     struct list_node in_repeats;
     struct search_segment search_segments[BACKEND_PASS_ROWS];
     uint64_t first_rows[BACKEND_PASS_ROWS]; /* of each segment, within its request */

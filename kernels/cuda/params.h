@@ -121,6 +121,10 @@ enum {
     SELECT_THREADS = 1024,
     SELECT_COLUMNS_MAX = 135168,
     SELECT_STATE_BYTES = 8192, /* for each row, between the slices of a pass */
+    /* Before those states lie the lists of the rows whose k is over SELECT_THREADS, with this many ranks of 8
+     * bytes for each of the k. */
+    SELECT_RANKS_PER_RESULT = 3,
+    SELECT_LISTS_BYTES = 6 << 20,
 };
 
 struct select_params {

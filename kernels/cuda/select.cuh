@@ -3,6 +3,7 @@
  * atomics land. */
 #pragma once
 
+#include "kernels/cuda/block_select.cuh"
 #include "kernels/cuda/rows.cuh"
 
 constexpr uint32_t FOLD_LANES = 256, INDEX_MASK = 0x3fffffff;
@@ -117,6 +118,51 @@ DEVICE void select_top_k(const select_params &p, const row_entry &entry, const S
         *threshold = rank >> 32;
 }
 
+/* For a k that shared memory has no room for. The list is in device memory, and is sorted only at the end. */
+DEVICE void select_many(const select_params &p, const row_entry &entry, const SliceOfRow &slice) {
+    __shared__ uint32_t results_before, listed;
+    static_assert(SELECT_RANKS_PER_RESULT >= 2, "a list takes one more value from each thread");
+    uint32_t thread = threadIdx.x, k = entry.top_k, count = min(k, p.first_column);
+    if (thread == 0)
+        results_before = 0, listed = count;
+    __syncthreads();
+    for (uint32_t row = thread; row < blockIdx.x; row += SELECT_THREADS)
+        atomicAdd(&results_before, row_at(p.rows, row).top_k);
+    uint32_t *threshold = at<uint32_t>(p.selection.thresholds) + blockIdx.x, least = *threshold + 1;
+    __syncthreads();
+    uint64_t *ranks = at<uint64_t>(p.state) + SELECT_RANKS_PER_RESULT * results_before;
+
+    for (uint32_t done = 0; done < p.columns; done += SELECT_THREADS) {
+        uint32_t column = done + thread;
+        bool may_count = column < p.columns && slice.summaries[column / GROUP_COLUMNS].key >= least;
+        uint64_t rank = may_count ? rank_of(slice.scores[column], p.first_column + column) : 0;
+        if (rank >> 32 >= least)
+            ranks[atomicAdd(&listed, 1)] = rank;
+        count += __syncthreads_count(rank >> 32 >= least);
+        uint32_t most = done + SELECT_THREADS < p.columns ? SELECT_RANKS_PER_RESULT * k - SELECT_THREADS : k;
+        if (count > most) {
+            uint64_t bar = block_kth_largest<uint64_t>(count, k, [&](uint32_t i) { return ranks[i]; });
+            if (thread == 0)
+                listed = k;
+            count = block_keep(ranks, count, [&](uint64_t other) { return other >= bar; });
+            least = (bar >> 32) + 1;
+        }
+    }
+    for (uint32_t group = thread; group < slice.groups; group += SELECT_THREADS)
+        slice.summaries[group].key = 0;
+    if (!p.is_last) {
+        if (thread == 0)
+            *threshold = least - 1;
+        return;
+    }
+    block_sort(ranks, k, [](uint64_t first, uint64_t second) { return first > second; });
+    for (uint32_t i = thread; i < k; i += SELECT_THREADS) {
+        uint64_t rank = ranks[i];
+        at<float>(entry.c)[i] = rank & 1 ? -0.0F : value_of(rank >> 32, OUTPUT_TOP_K);
+        at<uint32_t>(entry.indices)[i] = ~(rank >> 1) & INDEX_MASK;
+    }
+}
+
 /* For logsumexp, `sum` is relative to the value that `key` stands for. */
 struct Fold {
     double sum;
@@ -173,8 +219,11 @@ extern "C" __global__ void __maxnreg__(32) select_rows(const __grid_constant__ s
     row_entry entry = row_at(p.rows, row);
     SliceOfRow slice = {at<group_summary>(p.selection.summaries) + start / GROUP_COLUMNS,
                         at<float>(p.selection.scores) + start,
-                        (p.columns + GROUP_COLUMNS - 1) / GROUP_COLUMNS, p.state + row * SELECT_STATE_BYTES};
-    if (entry.output == OUTPUT_TOP_K)
+                        (p.columns + GROUP_COLUMNS - 1) / GROUP_COLUMNS,
+                        p.state + SELECT_LISTS_BYTES + row * SELECT_STATE_BYTES};
+    if (entry.output == OUTPUT_TOP_K && entry.top_k > SELECT_THREADS)
+        select_many(p, entry, slice);
+    else if (entry.output == OUTPUT_TOP_K)
         select_top_k(p, entry, slice);
     else if (entry.output > OUTPUT_TOP_K)
         select_reduce(p, entry, slice);

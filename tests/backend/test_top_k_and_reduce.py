@@ -100,13 +100,13 @@ def test_top_k_is_a_stable_sort_of_the_f32_result(daemon, weights, name):
     scores = scores_of(daemon, name, a)
     order = ranking(scores)
     with daemon.connect() as wire:
-        for k in sorted({min(k, scores.shape[1]) for k in (1, 2, 10, 33, 100, 1024)}):
+        for k in sorted({min(k, scores.shape[1]) for k in (1, 2, 10, 33, 100, 1024, 1025)}):
             for rows in [slice(None), slice(6), *(slice(i, i + 1) for i in range(6))]:
                 wire.send_gemm(a[rows], matrix=name, top_k=k)
                 assert_top_k(wire.receive(), scores[rows], order[rows], k)
 
 
-@pytest.mark.parametrize("k", [1, 10, 1024])
+@pytest.mark.parametrize("k", [1, 10, 1024, 1025, 20000])
 def test_top_k_of_scores_that_only_rise_or_only_fall(daemon, k):
     a = np.zeros((2, K), np.float16)
     a[:, :2] = [[256, 1], [-256, -1]]
@@ -147,7 +147,7 @@ def test_answers_do_not_depend_on_where_a_long_matrix_is_sliced(start_daemon):
     scores = scores_of(daemon, "long", a)
     order = ranking(scores)
     with daemon.connect() as wire:
-        for copies, k in ((1, 1), (1, 10), (1, 1024), (11, 1024), (43, 10)):
+        for copies, k in ((1, 1), (1, 10), (1, 1024), (11, 1024), (43, 10), (43, 1025), (1, 65536)):
             wire.send_gemm(np.tile(a, (copies, 1)), top_k=k)
             reply = wire.receive()
             assert_same_bits(reply.indices, np.tile(order[:, :k], (copies, 1)))
@@ -160,7 +160,7 @@ def test_answers_do_not_depend_on_where_a_long_matrix_is_sliced(start_daemon):
 
 
 def test_one_batch_serves_every_kind_of_output(daemon, start_daemon, weights):
-    kinds = [{"top_k": k} for k in (1, 1024, 7, 64)] + [{"reduce": r} for r in REDUCTIONS]
+    kinds = [{"top_k": k} for k in (1, 1024, 7, 1500, 64, 1025)] + [{"reduce": r} for r in REDUCTIONS]
     kinds += [{}, {"out_dtype": "f32"}, {"top_k": 3}]
     a = awkward_rows(3 * len(kinds))
     options = {"batch.max_delay_us": 50_000_000, "batch.max_rows": len(a)}

@@ -80,7 +80,7 @@ static void bad_calls_say_what_was_wanted_and_what_came(void **state) {
         {{.matrix = "wide", .columns = 16, .dtype = 99}, STATUS_DTYPE_MISMATCH, "got unknown"},
         {{TINY, .out_dtype = DTYPE_F16}, STATUS_DTYPE_MISMATCH, "out_dtype must be bf16 or f32"},
         {{WIDE, .top_k = 1, .out_dtype = DTYPE_F16}, STATUS_DTYPE_MISMATCH, "top_k returns f32"},
-        {{WIDE, .top_k = 1025}, STATUS_BAD_REQUEST, "from 1 to 1024"},
+        {{WIDE, .top_k = 5001}, STATUS_BAD_REQUEST, "from 1 to 5000"},
         {{TINY, .top_k = 4}, STATUS_BAD_REQUEST, "from 1 to 3"},
         {{TINY, .top_k = 1, .reduce = REDUCE_SUM}, STATUS_BAD_REQUEST, "exclude each other"},
         {{TINY, .reduce = REDUCE_COUNT}, STATUS_BAD_REQUEST, "logsumexp"},

@@ -21,7 +21,7 @@ Reduction: TypeAlias = Literal["sum", "min", "max", "nanmin", "nanmax", "logsume
 ArrayT = TypeVar("ArrayT")
 
 REDUCTIONS = {None: 0, "sum": 1, "min": 2, "max": 3, "nanmin": 4, "nanmax": 5, "logsumexp": 6}
-_TOP_K_MAX = 1024
+_TOP_K_MAX = 65536
 _TIMEOUT_S_MAX = 1e9
 
 # Of one product, while puts keep changing the matrix's form under it.

@@ -155,10 +155,9 @@ static void summarise(void *context, uint32_t item, uint32_t thread) {
         struct cpu_row *row = &pass->rows[i];
         const struct product_options *options = &row->segment->options;
         if (options->top_k != 0) {
-            uint64_t *heap = pass->heaps[row->scores_row];
-            select_add(heap, options->top_k, scores_of(work, row), slice->first_column, slice->columns);
+            select_add(row->heap, options->top_k, scores_of(work, row), slice->first_column, slice->columns);
             if (last)
-                select_finish(heap, options->top_k, (void *)row->c, row->indices);
+                select_finish(row->heap, options->top_k, (void *)row->c, row->indices);
         } else if (options->reduce != REDUCE_NONE) {
             float value = reduce_row(options->reduce, &row->fold, scores_of(work, row), slice->columns);
             if (last)
@@ -171,17 +170,20 @@ static void *row_address(struct buffer_ref start, size_t row, size_t row_bytes) 
     return (char *)start.buffer->host + start.offset + row * row_bytes;
 }
 
-static void list_rows(struct cpu_row *row, const struct slice *slice) {
+static void list_rows(struct cpu_pass *pass, const struct slice *slice) {
+    struct cpu_row *row = pass->rows;
+    uint64_t *heap = pass->heaps;
     const struct backend_matrix_spec *spec = &slice->matrix->spec;
     uint32_t scores_row = 0;
     for (uint32_t s = 0; s < slice->segment_count; s++) {
         const struct segment *segment = &slice->segments[s];
         const struct product_options *options = &segment->options;
         size_t c_row_bytes = product_columns(options, spec->n) * dtype_bytes(options->out_dtype);
-        for (uint32_t i = 0; i < segment->rows; i++, row++) {
+        for (uint32_t i = 0; i < segment->rows; i++, row++, heap += options->top_k) {
             *row = (struct cpu_row){.segment = segment,
                                     .a = row_address(segment->a, i, spec->k * dtype_bytes(options->a_dtype)),
                                     .c = row_address(segment->c, i, c_row_bytes),
+                                    .heap = heap,
                                     .scores_row = scores_row,
                                     .fold = fold_start()};
             if (options->top_k != 0)
@@ -194,7 +196,7 @@ static void list_rows(struct cpu_row *row, const struct slice *slice) {
 void cpu_work_begin(struct cpu_work *work, const struct slice *slice) {
     work->slice = *slice;
     if (slice->first_column == 0)
-        list_rows(current_pass(work)->rows, slice);
+        list_rows(current_pass(work), slice);
 }
 
 static uint32_t divide_items(struct cpu_work *work, uint32_t units, uint64_t unit_steps) {

@@ -24,6 +24,7 @@ struct cpu_row {
     const char *a;
     char *c;
     int32_t *indices;
+    uint64_t *heap;
     uint32_t scores_row; /* its number among the rows with top_k or reduce */
     int shift;           /* see row_shift */
     struct fold fold;
@@ -32,7 +33,7 @@ struct cpu_row {
 /* What a pass carries from one slice to the next. */
 struct cpu_pass {
     _Alignas(64) float a[CPU_PASS_VALUES];
-    uint64_t heaps[CPU_PASS_ROWS][TOP_K_MAX];
+    uint64_t heaps[BACKEND_PASS_RESULTS];
     struct cpu_row rows[CPU_PASS_ROWS];
 };
 

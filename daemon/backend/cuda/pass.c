@@ -6,7 +6,7 @@
 #include "daemon/backend/cuda/buffers.h"
 
 enum {
-    STATE_BYTES = SIZING_SLICED_ROWS * SELECT_STATE_BYTES,
+    STATE_BYTES = SELECT_LISTS_BYTES + SIZING_SLICED_ROWS * SELECT_STATE_BYTES,
     TABLE_BYTES = BACKEND_PASS_ROWS * sizeof(struct row_entry),
     MEMORY_BYTES = SIZING_A_BYTES + STATE_BYTES + TABLE_BYTES + BACKEND_PASS_ROWS * sizeof(uint32_t),
 };
@@ -16,7 +16,8 @@ enum { IDLE_GATHER_BYTES = 1 << 20, BUSY_GATHER_BYTES = 64 << 10 };
 enum { GATHER_BLOCKS = 256 }; /* enough to fill the link */
 
 _Static_assert(OUTPUT_LOGSUMEXP - OUTPUT_SUM == REDUCE_LOGSUMEXP - REDUCE_SUM, "reductions are in one order");
-_Static_assert((int)TOP_K_MAX <= SELECT_THREADS, "select_rows has a thread for each of the k");
+_Static_assert(SELECT_LISTS_BYTES >= sizeof(uint64_t) * SELECT_RANKS_PER_RESULT * BACKEND_PASS_RESULTS,
+               "select_rows has room for a pass's lists");
 
 bool pass_open(struct device_pass *pass, struct gpu *gpu, struct error *error) {
     pass->gpu = gpu;

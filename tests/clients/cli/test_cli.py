@@ -204,7 +204,7 @@ def test_reload_fails_when_the_daemons_does(ctl, daemon):
         (["info", "extra"], "got 1 operand"),
         (["gemm"], "A.npy"),
         (["gemm", "a.npy", "--matrix"], "--matrix needs a value"),
-        (["gemm", "a.npy", "--top-k", "1025"], "from 1 to 1024"),
+        (["gemm", "a.npy", "--top-k", "65537"], "from 1 to 65536"),
         (["gemm", "a.npy", "--reduce", "mean"], "logsumexp"),
         (["gemm", "a.npy", "--version", "7"], "16 hex digits"),
         (["gemm", "a.npy", "--indices", "i.npy"], "goes with --top-k"),
