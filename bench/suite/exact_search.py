@@ -4,7 +4,7 @@ import importlib.util
 import json
 from collections.abc import Iterable, Iterator
 
-from suite.figures import Figure, at_most, at_most_times, faster_by
+from suite.figures import Figure, at_most, at_most_times, faster_by, worst
 from suite.programs import Skipped, built, output_of, script, started
 from suite.scale import Shape
 from suite.session import Run, Session
@@ -65,8 +65,8 @@ def wide(session: Session) -> Iterator[Figure]:
         name, us = slowest(runs, case)
         yield faster_by(f"search, {name}, over cuVS", us, cuvs.get(case), factor)
     for name, (case, unfiltered, most) in FILTERS.items():
-        run = max(runs.values(), key=lambda run: run[case]["us"] / run[unfiltered]["us"])
-        yield Figure(f"search with {name}", run[case]["us"], "us", run[unfiltered]["us"], at_most_times(most))
+        figures = [Figure(data, runs[data][case]["us"], "us", runs[data][unfiltered]["us"]) for data in runs]
+        yield worst(f"search with {name}", figures, at_most_times(most))
 
     plain = ours(session, "near-ties", shape, "f16", "-dot", [ONE, MANY])
     for case, run in ours(session, "near-ties", shape, "f16", "dot", plain).items():

@@ -5,7 +5,19 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from suite import growth, health, http_trip, kernels, layers, overload, puts, python_client, rings, serving
+from suite import (
+    exact_search,
+    growth,
+    health,
+    http_trip,
+    kernels,
+    layers,
+    overload,
+    puts,
+    python_client,
+    rings,
+    serving,
+)
 from suite.figures import Figure
 from suite.programs import BenchError, Skipped
 from suite.session import Session
@@ -49,6 +61,10 @@ SECTIONS = [
     Section("top-k", "layers", layers.top_k, 60, "the top 10, against PyTorch"),
     Section("search", "layers", layers.search, 60, "many clients searching one table, and its reload"),
     Section("huge", "layers", layers.huge, 90, "the top 10 of a matrix past 2^32 elements"),
+    Section("exact-wide", "exact", exact_search.wide, 120, "a table of wide rows, against cuVS; filters"),
+    Section("exact-narrow", "exact", exact_search.narrow, 90, "ten times as many narrow rows, against cuVS"),
+    Section("exact-others", "exact", exact_search.others, 120, "the same against Faiss GPU and FlashLib"),
+    Section("exact-cpu", "host", exact_search.cpu, 120, "a table on the CPU backend, against faiss-cpu"),
     Section("python", "clients", python_client.python_client, 90, "the Python package, against PyTorch"),
     Section("cpu", "host", kernels.cpu, 60, "the CPU backend's arithmetic, against OpenBLAS"),
 ]
