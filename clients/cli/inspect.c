@@ -203,13 +203,13 @@ static bool inspect_shard(struct inspection *inspection, const char *index_path,
     return ok;
 }
 
-static bool inspect_index(struct inspection *inspection, const struct array *file) {
+static bool inspect_index(struct inspection *inspection, const struct array *file, const char *text) {
     struct error error;
     json_error_t problem = {0};
-    size_t mark_bytes = file->file[0] == '\xef' ? 3 : 0;
-    if (!safetensors_check_json(file->file, file->file_bytes, &error))
+    size_t mark_bytes = strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    if (!safetensors_check_json(text, file->file_bytes, &error))
         return cli_fail(inspection->cli, FAILURE_FILE, "%s: %s", file->path, error.message);
-    json_t *index = json_loadb(file->file + mark_bytes, file->file_bytes - mark_bytes, 0, &problem);
+    json_t *index = json_loadb(text + mark_bytes, file->file_bytes - mark_bytes, 0, &problem);
     if (index == NULL)
         return cli_fail(inspection->cli, FAILURE_FILE, "%s: it is not JSON in UTF-8: line %d: %s", file->path,
                         problem.line, problem.text);
@@ -239,7 +239,7 @@ static bool inspect_file(struct inspection *inspection, const struct array *file
         if (safetensors_has_magic(bytes, file->file_bytes))
             return inspect_safetensors(inspection, file);
         if (file_kind_is_json(bytes, file->file_bytes))
-            return inspect_index(inspection, file);
+            return inspect_index(inspection, file, bytes);
         return cli_fail(inspection->cli, FAILURE_FILE, "%s is not .npy or safetensors: it is %s", file->path,
                         file_kind_explain(bytes, file->file_bytes));
     }
