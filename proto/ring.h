@@ -31,7 +31,11 @@ struct ring_header {
     char unused_2[252];
 };
 
-enum { RING_NEW_TARGET = 1 }; /* ring_entry.flags: the slot's target applies from this entry on */
+enum {
+    RING_NEW_TARGET = 1, /* ring_entry.flags: the slot's target applies from this entry on */
+    RING_SEARCH = 2,     /* a search of the table that the target names, for the `top_k` best rows */
+    RING_FILTER = 4      /* the slot's text is the search's filter, as a JSON object */
+};
 
 struct ring_entry {
     uint32_t sequence; /* the entry's number, counted from 1 and wrapping; written last */

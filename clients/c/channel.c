@@ -23,6 +23,7 @@ static void finish_first(struct channel *channel) {
     channel->first = exchange->next;
     exchange->open = false;
     free(exchange->payload_copy);
+    free(exchange->request.long_text);
     if (exchange->detached) {
         free(exchange->message);
         free(exchange);
@@ -107,7 +108,8 @@ static bool send_some(struct channel *channel) {
     struct exchange *exchange = channel->sending;
     size_t line_bytes = exchange->request.bytes, sent_bytes = exchange->sent_bytes;
     size_t line_sent = least(sent_bytes, line_bytes), payload_sent = sent_bytes - line_sent;
-    struct iovec parts[2] = {{exchange->request.text + line_sent, line_bytes - line_sent}};
+    char *line = exchange->request.long_text != NULL ? exchange->request.long_text : exchange->request.text;
+    struct iovec parts[2] = {{line + line_sent, line_bytes - line_sent}};
     if (exchange->payload_bytes != 0)
         parts[1] =
             (struct iovec){(char *)exchange->payload + payload_sent, exchange->payload_bytes - payload_sent};

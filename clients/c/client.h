@@ -10,11 +10,12 @@
 
 #define CLIENT_NO_DEADLINE UINT64_MAX
 
-/* A gemm between its submission and its collection. */
+/* A gemm or a search between its submission and its collection. */
 struct product {
     uint64_t tag, rows;
     size_t room_bytes;
-    bool with_indices, on_ring;
+    uint8_t index_bytes; /* that go with each value of the result */
+    bool on_ring;
     mmd_buffer *a_buffer, *c_buffer; /* in use; NULL for a payload */
     void *copy_to;                   /* the caller's C, if `c_buffer` only stands in for it */
 };
@@ -31,6 +32,11 @@ struct control {
     size_t slab_bytes, buffer_bytes; /* of an alloc */
     char *reply;                     /* of the others */
     bool abandoned;                  /* its caller stopped waiting */
+    char *result;                    /* the payload of a table operation's reply, in `kept` */
+    size_t result_bytes;
+    struct kept_block *kept;
+    int fd;
+    bool has_fd;
     struct exchange exchange;
 };
 
@@ -96,11 +102,18 @@ MUST_CHECK mmd_status shared_memory_take_buffer(mmd_client *client, size_t bytes
 
 /* submit.c */
 
-MUST_CHECK mmd_status submit_product(mmd_client *client, const mmd_request *request, uint64_t deadline_ns);
+MUST_CHECK mmd_status submit_product(mmd_client *client, const mmd_request *request, const char *search,
+                                     uint64_t deadline_ns);
+
+/* gemm.c: mmd_submit and mmd_gemm. Here and above, a `search` that is not NULL makes the request a search of
+ * the table `matrix` for the `top_k` best rows. It is a JSON object of the filter's fields. */
+
+MUST_CHECK mmd_status gemm_submit(mmd_client *client, const mmd_request *request, const char *search);
+MUST_CHECK mmd_status gemm_run(mmd_client *client, const mmd_request *request, const char *search,
+                               mmd_result *result, int64_t wait_us);
 
 static inline uint64_t product_result_bytes(const struct product *product, const mmd_result *result) {
-    size_t value_bytes =
-        dtype_bytes((enum dtype)result->dtype) + (product->with_indices ? sizeof(int32_t) : 0);
+    size_t value_bytes = dtype_bytes((enum dtype)result->dtype) + product->index_bytes;
     return product->rows * result->columns * value_bytes;
 }
 

@@ -73,7 +73,7 @@ static mmd_status enter_with_result(mmd_client *client, const mmd_result *result
     return status;
 }
 
-mmd_status mmd_submit(mmd_client *client, const mmd_request *request) {
+mmd_status gemm_submit(mmd_client *client, const mmd_request *request, const char *search) {
     mmd_status status = client_enter(client);
     if (status != MMD_OK)
         return status;
@@ -81,7 +81,11 @@ mmd_status mmd_submit(mmd_client *client, const mmd_request *request) {
         drain_abandoned(client, 0);
     if (client->count == client->depth)
         return failure_constant(MMD_BUSY, "`depth` requests are outstanding; collect one with mmd_wait");
-    return submit_product(client, request, wait_deadline(client->timeout_us));
+    return submit_product(client, request, search, wait_deadline(client->timeout_us));
+}
+
+mmd_status mmd_submit(mmd_client *client, const mmd_request *request) {
+    return gemm_submit(client, request, NULL);
 }
 
 mmd_status mmd_wait(mmd_client *client, mmd_result *result, int64_t wait_us) {
@@ -100,7 +104,8 @@ mmd_status mmd_wait(mmd_client *client, mmd_result *result, int64_t wait_us) {
     return status == MMD_OK ? collect(client, result != NULL ? result : &(mmd_result){0}) : status;
 }
 
-mmd_status mmd_gemm(mmd_client *client, const mmd_request *request, mmd_result *result, int64_t wait_us) {
+mmd_status gemm_run(mmd_client *client, const mmd_request *request, const char *search, mmd_result *result,
+                    int64_t wait_us) {
     mmd_status status = enter_with_result(client, result);
     if (status != MMD_OK)
         return status;
@@ -110,13 +115,17 @@ mmd_status mmd_gemm(mmd_client *client, const mmd_request *request, mmd_result *
     /* An abandoned request may yet write to the very buffer that this one names. */
     uint64_t deadline_ns = wait_deadline(wait_us);
     if ((status = drain_abandoned(client, deadline_ns)) != MMD_OK ||
-        (status = submit_product(client, request, deadline_ns)) != MMD_OK)
+        (status = submit_product(client, request, search, deadline_ns)) != MMD_OK)
         return status;
     status = await_oldest(client, deadline_ns);
     if (status == MMD_OK)
         return collect(client, result != NULL ? result : &(mmd_result){0});
     mmd_abandon(client);
     return status;
+}
+
+mmd_status mmd_gemm(mmd_client *client, const mmd_request *request, mmd_result *result, int64_t wait_us) {
+    return gemm_run(client, request, NULL, result, wait_us);
 }
 
 size_t mmd_outstanding(const mmd_client *client) {

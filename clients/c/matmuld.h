@@ -257,6 +257,127 @@ MMD_API void mmd_abandon(mmd_client *client);
  * returned MMD_PENDING, it becomes readable when that call is worth repeating. */
 MMD_API MMD_CHECK mmd_status mmd_poll_fd(mmd_client *client, int *fd);
 
+/* Tables: rows with ids that change while they are searched. A write is whole or not at all, is on disk when
+ * its call returns, and is seen by every later search. After MMD_PENDING, MMD_INTERRUPTED or MMD_DISCONNECTED
+ * its outcome is unknown. What these calls return by pointer is valid until the next call on this client. */
+
+typedef enum mmd_metric { MMD_DOT = 0, MMD_COSINE = 1, MMD_L2 = 2 } mmd_metric;
+
+/* Their values are int64_t, double, const char * (UTF-8) and uint8_t. */
+typedef enum mmd_type { MMD_INT = 0, MMD_FLOAT = 1, MMD_STR = 2, MMD_BOOL = 3 } mmd_type;
+
+/* An attribute, and in mmd_rows its values. */
+typedef struct mmd_column {
+    const char *name;
+    uint32_t type;          /* an mmd_type */
+    const void *values;     /* one for each row */
+    const uint8_t *present; /* 0 for each row whose value is NULL; may itself be NULL */
+} mmd_column;
+
+enum { MMD_EXIST_OK = 1 }; /* mmd_table.flags: a table that exists with the same definition is no error */
+
+typedef struct mmd_table {
+    uint32_t size;
+    uint32_t flags;
+    const char *name;
+    uint32_t dim;
+    uint32_t metric; /* an mmd_metric */
+    uint32_t dtype;  /* an mmd_dtype; by default MMD_F32 */
+    const mmd_column *attributes;
+    size_t attribute_count;
+    uint64_t rows; /* set by mmd_table_describe */
+} mmd_table;
+
+MMD_API MMD_CHECK mmd_status mmd_table_create(mmd_client *client, const mmd_table *table);
+MMD_API MMD_CHECK mmd_status mmd_table_drop(mmd_client *client, const char *table);
+MMD_API MMD_CHECK mmd_status mmd_table_describe(mmd_client *client, const char *name, mmd_table *table);
+/* The daemon's reply that lists every table. */
+MMD_API MMD_CHECK mmd_status mmd_tables(mmd_client *client, const char **json);
+
+typedef struct mmd_payload {
+    const void *data; /* NULL for none */
+    size_t bytes;
+} mmd_payload;
+
+/* In an upsert, what is NULL or not listed stays as it is. */
+typedef struct mmd_rows {
+    uint32_t size;
+    uint32_t dtype; /* of `vectors`, an mmd_dtype */
+    uint32_t dim;
+    size_t count;
+    const int64_t *ids;
+    const void *vectors; /* count × dim */
+    const mmd_column *attributes;
+    size_t attribute_count;
+    const mmd_payload *payloads;
+    const uint8_t *found; /* set by mmd_table_get */
+    uint64_t import_id;   /* if not 0, the upsert only adds the rows to that import */
+} mmd_rows;
+
+MMD_API MMD_CHECK mmd_status mmd_table_upsert(mmd_client *client, const char *table, const mmd_rows *rows);
+/* `removed` may be NULL. */
+MMD_API MMD_CHECK mmd_status mmd_table_delete(mmd_client *client, const char *table, const int64_t *ids,
+                                              size_t count, uint64_t *removed);
+/* MMD_TOO_LARGE if the rows take over 48 MiB. */
+MMD_API MMD_CHECK mmd_status mmd_table_get(mmd_client *client, const char *table, const int64_t *ids,
+                                           size_t count, mmd_rows *rows);
+/* The lowest ids that are at least `from`, ascending. A `*count` below `room` says that there are no more. */
+MMD_API MMD_CHECK mmd_status mmd_table_ids(mmd_client *client, const char *table, int64_t from, int64_t *ids,
+                                           size_t room, size_t *count);
+
+/* An import makes one write of many upserts. One that fails ends it. MMD_IMPORT_REPLACE commits it and
+ * removes every other row. */
+typedef enum mmd_import_end {
+    MMD_IMPORT_ABORT = 0,
+    MMD_IMPORT_COMMIT = 1,
+    MMD_IMPORT_REPLACE = 2
+} mmd_import_end;
+
+MMD_API MMD_CHECK mmd_status mmd_table_import_begin(mmd_client *client, const char *table,
+                                                    uint64_t *import_id);
+MMD_API MMD_CHECK mmd_status mmd_table_import_end(mmd_client *client, const char *table, uint64_t import_id,
+                                                  mmd_import_end how);
+
+/* A snapshot of the table as an SQLite file with no name, for the caller to read and close. */
+MMD_API MMD_CHECK mmd_status mmd_table_backup(mmd_client *client, const char *table, int *fd);
+
+/* The value of an @name in `where`. */
+typedef struct mmd_param {
+    const char *name;
+    uint32_t type;    /* an mmd_type */
+    uint32_t is_list; /* for `in`: there are `count` values, not one */
+    const void *values;
+    size_t count;
+} mmd_param;
+
+enum { MMD_ONLY = 1, MMD_THRESHOLD = 2 }; /* mmd_search_request.flags: that field applies */
+
+typedef struct mmd_search_request {
+    uint32_t size;
+    uint32_t flags;
+    const char *table;
+    uint64_t m;
+    uint32_t dim;
+    uint32_t dtype; /* of the queries, an mmd_dtype; it must be given */
+    uint32_t k;
+    const void *queries; /* m × dim */
+    void *results;       /* m × k int64 ids, best first and padded with -1, and then as many f32 scores */
+
+    const char *where; /* NULL for every row */
+    const mmd_param *params;
+    size_t param_count;
+    const int64_t *only, *exclude;
+    size_t only_count, exclude_count;
+    double threshold;
+
+    uint64_t timeout_us, tag; /* as in mmd_request */
+} mmd_search_request;
+
+/* As mmd_gemm and mmd_submit. mmd_wait collects searches and products in the order submitted. */
+MMD_API MMD_CHECK mmd_status mmd_search(mmd_client *client, const mmd_search_request *search,
+                                        int64_t wait_us);
+MMD_API MMD_CHECK mmd_status mmd_search_submit(mmd_client *client, const mmd_search_request *search);
+
 #ifdef __cplusplus
 }
 #endif

@@ -39,6 +39,7 @@ static void add_key(struct message *message, const char *key) {
 
 void message_begin(struct message *message, const char *op) {
     message->bytes = 0;
+    message->long_text = NULL;
     add(message, "{\"op\":\"");
     add(message, op);
     add_byte(message, '"');
@@ -97,6 +98,24 @@ void message_add_version(struct message *message, uint64_t version) {
 
 void message_end(struct message *message) {
     add(message, "}\n");
+}
+
+mmd_status message_end_with(struct message *message, const char *object) {
+    size_t bytes = object != NULL ? strlen(object) : 0;
+    if (bytes <= sizeof "{}" - 1) {
+        message_end(message);
+        return MMD_OK;
+    }
+    char *line = message->text;
+    if (message->bytes + bytes + 1 > sizeof message->text) {
+        if ((line = message->long_text = malloc(message->bytes + bytes + 1)) == NULL)
+            return FAIL(MMD_NO_RESOURCES, "out of memory for a request of %zu bytes", bytes);
+        memcpy(line, message->text, message->bytes);
+    }
+    *(char *)mempcpy(line + message->bytes, object, bytes) = '\n';
+    line[message->bytes] = ',';
+    message->bytes += bytes + 1;
+    return MMD_OK;
 }
 
 mmd_status message_check_text(const char *text, size_t capacity, const char *field) {

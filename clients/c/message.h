@@ -12,6 +12,7 @@ enum { MESSAGE_BYTES = 2048 };
 
 struct message {
     size_t bytes;
+    char *long_text; /* in place of `text`, if that is too short; the channel frees it */
     char text[MESSAGE_BYTES];
 };
 
@@ -26,6 +27,8 @@ void message_add_range(struct message *message, const char *key, uint64_t region
                        uint64_t size);
 void message_add_version(struct message *message, uint64_t version);
 void message_end(struct message *message);
+/* Ends it with the fields of a JSON object of any length, which may be NULL. It must then be sent. */
+MUST_CHECK mmd_status message_end_with(struct message *message, const char *object);
 
 /* Passes NULL, and UTF-8 that fits `capacity` with its NUL. Other bytes would end the connection. */
 MUST_CHECK mmd_status message_check_text(const char *text, size_t capacity, const char *field);

@@ -59,8 +59,8 @@ static bool update_target(struct ring_target *target, const mmd_request *request
     return true;
 }
 
-void ring_client_submit(struct ring_client *ring, const struct ring_entry *entry,
-                        const mmd_request *request) {
+void ring_client_submit(struct ring_client *ring, const struct ring_entry *entry, const mmd_request *request,
+                        const char *search) {
     uint32_t index = ring->submitted & ring->view.mask;
     struct ring_entry whole = *entry;
     whole.sequence = ring->submitted++; /* not yet the number that the daemon looks for */
@@ -68,6 +68,14 @@ void ring_client_submit(struct ring_client *ring, const struct ring_entry *entry
     if (update_target(&ring->target, request)) {
         ring->view.targets[index] = ring->target;
         whole.flags = RING_NEW_TARGET;
+    }
+    if (search != NULL) {
+        whole.flags |= RING_SEARCH;
+        whole.out_dtype = DTYPE_NONE;
+    }
+    if (search != NULL && strcmp(search, "{}") != 0) {
+        memcpy(ring->view.texts[index], search, strlen(search) + 1);
+        whole.flags |= RING_FILTER;
     }
     /* One burst of stores: between them, the spinning daemon could take the cache line back. */
     ring->view.entries[index] = whole;

@@ -25,7 +25,8 @@ static inline bool ring_client_is_open(const struct ring_client *ring) {
 
 /* Submits `entry`, whose sequence and flags are set here, for the matrix that `request` asks for.
  * The caller keeps the outstanding entries within the ring's size. */
-void ring_client_submit(struct ring_client *ring, const struct ring_entry *entry, const mmd_request *request);
+void ring_client_submit(struct ring_client *ring, const struct ring_entry *entry, const mmd_request *request,
+                        const char *search);
 
 static inline bool ring_client_has_completion(const struct ring_client *ring) {
     return ring_is_published(&ring->view.completions[ring->collected & ring->view.mask].sequence,

@@ -48,14 +48,17 @@ static struct scan take_after(struct scan *rest, char mark, char other_mark) {
     return (struct scan){at, rest->at};
 }
 
+struct scan scan_next_member(struct scan *object, struct scan *name) {
+    *name = take_after(object, '{', ',');
+    return scan_found(*name) ? take_after(object, ':', ':') : *name;
+}
+
 struct scan scan_member(struct scan object, const char *key) {
     size_t length = strlen(key);
     for (;;) {
-        struct scan name = take_after(&object, '{', ',');
-        if (!scan_found(name))
-            return name;
-        struct scan value = take_after(&object, ':', ':');
-        if ((size_t)(name.end - name.at) == length + 2 && memcmp(name.at + 1, key, length) == 0)
+        struct scan name, value = scan_next_member(&object, &name);
+        if (!scan_found(name) ||
+            ((size_t)(name.end - name.at) == length + 2 && memcmp(name.at + 1, key, length) == 0))
             return value;
     }
 }

@@ -23,6 +23,8 @@ struct scan scan_member(struct scan object, const char *key);
 
 /* Takes the first element off `array`, which is then fit only for this call. Empty after the last. */
 struct scan scan_next(struct scan *array);
+/* The same for an object's first value, which also gives its key. */
+struct scan scan_next_member(struct scan *object, struct scan *name);
 
 /* Whether the value is written exactly so, quotes included. */
 bool scan_is(struct scan value, const char *text);

@@ -137,8 +137,8 @@ static uint32_t timeout_us_of(const mmd_request *request) {
     return request->timeout_us < UINT32_MAX ? (uint32_t)request->timeout_us : UINT32_MAX;
 }
 
-static void send_on_ring(mmd_client *client, const mmd_request *request, const struct operand *a,
-                         const struct operand *c) {
+static void send_on_ring(mmd_client *client, const mmd_request *request, const char *search,
+                         const struct operand *a, const struct operand *c) {
     struct ring_entry entry = {
         .dtype = (uint8_t)request->dtype,
         .out_dtype = (uint8_t)request->out_dtype,
@@ -153,7 +153,7 @@ static void send_on_ring(mmd_client *client, const mmd_request *request, const s
         .top_k = request->top_k,
         .timeout_us = timeout_us_of(request),
     };
-    ring_client_submit(&client->ring, &entry, request);
+    ring_client_submit(&client->ring, &entry, request, search);
 }
 
 static mmd_status on_product(struct exchange *exchange, struct scan reply) {
@@ -163,7 +163,7 @@ static mmd_status on_product(struct exchange *exchange, struct scan reply) {
     scan_text(scan_member(reply, "label"), result->label, sizeof result->label);
     if (!message_shape(reply, &result->m, &result->columns) || result->m != product->rows ||
         result->columns > MATRIX_N_MAX || !message_dtype(reply, &result->dtype) ||
-        !message_version(reply, &result->version))
+        (!message_version(reply, &result->version) && product->index_bytes != sizeof(int64_t)))
         return FAIL(MMD_PROTOCOL, "the reply to a gemm lacks its shape, dtype or version");
 
     uint64_t bytes = product_result_bytes(product, result), payload_bytes = 0;
@@ -177,16 +177,16 @@ static mmd_status on_product(struct exchange *exchange, struct scan reply) {
     return MMD_OK;
 }
 
-static void describe(struct message *message, const mmd_request *request) {
-    message_begin(message, "gemm");
-    message_add_text(message, "matrix", request->matrix);
+static void describe(struct message *message, const mmd_request *request, bool is_search) {
+    message_begin(message, is_search ? "search" : "gemm");
+    message_add_text(message, is_search ? "table" : "matrix", request->matrix);
     message_add_shape(message, request->m, request->k);
     message_add_text(message, "dtype", dtype_name((enum dtype)request->dtype));
     message_add_text(message, "label", request->label);
-    if (request->out_dtype != MMD_DTYPE_DEFAULT)
+    if (request->out_dtype != MMD_DTYPE_DEFAULT && !is_search)
         message_add_text(message, "out_dtype", dtype_name((enum dtype)request->out_dtype));
     if (request->top_k != 0)
-        message_add_count(message, "top_k", request->top_k);
+        message_add_count(message, is_search ? "k" : "top_k", request->top_k);
     if (request->reduce != MMD_REDUCE_NONE)
         message_add_text(message, "reduce", reduce_name((enum reduce)request->reduce));
     if (request->flags & MMD_MATCH_VERSION)
@@ -195,8 +195,9 @@ static void describe(struct message *message, const mmd_request *request) {
         message_add_count(message, "timeout_us", timeout_us_of(request));
 }
 
-static void send_on_socket(mmd_client *client, const mmd_request *request, const struct operand *a,
-                           const struct operand *c, const struct product *product) {
+static mmd_status send_on_socket(mmd_client *client, const mmd_request *request, const char *search,
+                                 const struct operand *a, const struct operand *c,
+                                 const struct product *product) {
     struct socket_product *sent = &client->socket_products[product - client->products];
     struct exchange *exchange = &sent->exchange;
     bool as_payload = product->a_buffer == NULL;
@@ -207,15 +208,17 @@ static void send_on_socket(mmd_client *client, const mmd_request *request, const
     exchange->reply_payload = c->host;
     exchange->reply_capacity = as_payload ? c->bytes : 0;
 
-    describe(&exchange->request, request);
+    describe(&exchange->request, request, search != NULL);
     if (as_payload) {
         message_add_count(&exchange->request, "bytes", a->bytes);
     } else {
         message_add_range(&exchange->request, "in", product->a_buffer->slab->region, a->offset, UINT64_MAX);
         message_add_range(&exchange->request, "out", product->c_buffer->slab->region, c->offset, c->bytes);
     }
-    message_end(&exchange->request);
-    channel_send(&client->channel, exchange);
+    mmd_status status = message_end_with(&exchange->request, search);
+    if (status == MMD_OK)
+        channel_send(&client->channel, exchange);
+    return status;
 }
 
 /* Leaves the product with buffers, or without them to go as a payload. */
@@ -234,19 +237,16 @@ static mmd_status choose_transport(mmd_client *client, struct operand *a, struct
     return !needs_regions && falls_back(client, status, &client->retry_alloc_ns) ? MMD_OK : status;
 }
 
-static mmd_status want_socket_products(mmd_client *client, const struct product *product) {
+static mmd_status want_socket_products(mmd_client *client) {
     if (client->socket_products == NULL)
         client->socket_products = calloc(client->slot_count, sizeof *client->socket_products);
     if (client->socket_products != NULL)
         return MMD_OK;
-    if (product->a_buffer != NULL) {
-        heap_end_use(product->a_buffer);
-        heap_end_use(product->c_buffer);
-    }
     return FAIL(MMD_NO_RESOURCES, "out of memory for %u requests; lower depth", client->depth);
 }
 
-mmd_status submit_product(mmd_client *client, const mmd_request *request, uint64_t deadline_ns) {
+mmd_status submit_product(mmd_client *client, const mmd_request *request, const char *search,
+                          uint64_t deadline_ns) {
     struct operand a = {0}, c = {0};
     mmd_status status = check_request(request, &a.bytes);
     if (status != MMD_OK)
@@ -260,15 +260,21 @@ mmd_status submit_product(mmd_client *client, const mmd_request *request, uint64
         return FAIL(MMD_INVALID, "a and c overlap; give the result a place of its own");
 
     struct product *product = &client->products[(client->first + client->count) & (client->slot_count - 1)];
-    *product = (struct product){
-        .tag = request->tag, .rows = request->m, .room_bytes = c.bytes, .with_indices = request->top_k != 0};
-    status = choose_transport(client, &a, &c, product, deadline_ns);
-    if (status != MMD_OK || (!product->on_ring && (status = want_socket_products(client, product)) != MMD_OK))
+    *product = (struct product){.tag = request->tag, .rows = request->m, .room_bytes = c.bytes};
+    if (request->top_k != 0)
+        product->index_bytes = search != NULL ? sizeof(int64_t) : sizeof(int32_t);
+    if ((status = choose_transport(client, &a, &c, product, deadline_ns)) != MMD_OK)
         return status;
-    client->count++;
+    product->on_ring &= search == NULL || strlen(search) < RING_TEXT_BYTES;
     if (product->on_ring)
-        send_on_ring(client, request, &a, &c);
-    else
-        send_on_socket(client, request, &a, &c, product);
-    return MMD_OK;
+        send_on_ring(client, request, search, &a, &c);
+    else if ((status = want_socket_products(client)) == MMD_OK)
+        status = send_on_socket(client, request, search, &a, &c, product);
+    if (status == MMD_OK) {
+        client->count++;
+    } else if (product->a_buffer != NULL) {
+        heap_end_use(product->a_buffer);
+        heap_end_use(product->c_buffer);
+    }
+    return status;
 }

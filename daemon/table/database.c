@@ -251,7 +251,7 @@ static sqlite3_stmt *with_id(struct database *database, enum statement which, in
 static void bind_value(sqlite3_stmt *statement, int parameter, enum attribute_type type,
                        const json_t *value) {
     double real = 0;
-    if (value == NULL || json_is_null(value))
+    if (rows_value_is_kept(value) || json_is_null(value))
         sqlite3_bind_null(statement, parameter);
     else if (type == ATTRIBUTE_STR)
         sqlite3_bind_text(statement, parameter, json_string_value(value), (int)json_string_length(value),
@@ -271,7 +271,7 @@ static bool write_row(struct database *database, enum statement which, const str
                       (int)bytes, SQLITE_STATIC);
     uint64_t given = 0;
     for (uint32_t i = 0; i < definition->attribute_count; i++) {
-        given |= (uint64_t)(rows->columns[i] != NULL) << i;
+        given |= (uint64_t)!rows_value_is_kept(json_array_get(rows->columns[i], row)) << i;
         bind_value(statement, PARAMETER_A0 + (int)i, definition->attributes[i].type,
                    json_array_get(rows->columns[i], row));
     }
@@ -282,6 +282,8 @@ static bool write_row(struct database *database, enum statement which, const str
 
 static bool write_payload(struct database *database, int64_t id, struct row_payload payload,
                           struct error *error) {
+    if (payload.is_kept)
+        return true;
     sqlite3_stmt *statement = with_id(database, payload.start != NULL ? SET_PAYLOAD : DELETE_PAYLOAD, id);
     if (payload.start != NULL)
         sqlite3_bind_blob(statement, 2, payload.start, (int)payload.bytes, SQLITE_STATIC);
@@ -378,7 +380,8 @@ bool database_payload(struct database *database, int64_t id, struct row_payload 
     const char *start = sqlite3_column_blob(statement, 0); /* NULL if it is empty */
     if (start == NULL && sqlite3_errcode(database->connection) == SQLITE_NOMEM)
         return table_out_of_memory(error);
-    *payload = (struct row_payload){start != NULL ? start : "", (size_t)sqlite3_column_bytes(statement, 0)};
+    *payload = (struct row_payload){.start = start != NULL ? start : "",
+                                    .bytes = (size_t)sqlite3_column_bytes(statement, 0)};
     return true;
 }
 

@@ -103,15 +103,18 @@ void reads_get(struct table_work *work) {
             json_object_set_new(answer.attributes, definition->attributes[i].name, json_array()) != 0;
     struct id_list ids = {0};
     bool ok = arguments_flag(job->request.arguments, "binary", &answer.binary, &job->error) &&
-              id_list_decode(job->request, &ids, &job->error) &&
+              id_list_decode(job->request, -1, &ids, &job->error) &&
               read_rows(job->table->reader_database, &ids, &answer, &job->error);
     free(ids.ids);
     job->result = answer.result.string;
     job->result_bytes = answer.result.bytes;
-    json_t *reply = json_pack("{sisssososO*so}", "dim", (int)definition->dim, "dtype",
-                              dtype_name(definition->dtype), "found", answer.found, "attributes",
-                              answer.attributes, "vectors", answer.binary ? NULL : answer.vectors,
-                              answer.binary ? "payload_sizes" : "payloads", answer.payloads);
+    json_t *described = definition_to_json(definition);
+    json_t *reply =
+        json_pack("{sisssOsososO*so}", "dim", (int)definition->dim, "dtype", dtype_name(definition->dtype),
+                  "types", json_object_get(described, "attributes"), "found", answer.found, "attributes",
+                  answer.attributes, "vectors", answer.binary ? NULL : answer.vectors,
+                  answer.binary ? "payload_sizes" : "payloads", answer.payloads);
+    json_decref(described);
     json_decref(answer.vectors);
     table_job_end(job, ok, reply);
 }

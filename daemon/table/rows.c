@@ -49,7 +49,7 @@ int64_t id_list_sort(struct id_list *list) {
 
 /* From the JSON `listed`, or if that is NULL from `packed`. */
 static bool read_ids(const json_t *listed, const char *packed, size_t count, uint64_t first_row,
-                     struct id_list *list, struct error *error) {
+                     int64_t lowest, struct id_list *list, struct error *error) {
     if (listed != NULL && !json_is_array(listed))
         return arguments_refuse("ids", "a list", listed, error);
     if (!id_list_reserve(list, count, error))
@@ -63,7 +63,7 @@ static bool read_ids(const json_t *listed, const char *packed, size_t count, uin
             arguments_refuse("an id", "an integer from 0 to 2^63 - 1", json, error);
             return error_prefix(error, "row %" PRIu64 ": ", first_row + i);
         }
-        if (id < 0)
+        if (id < lowest)
             return error_set(error, STATUS_BAD_REQUEST,
                              "row %" PRIu64 ": an id must be 0 or more, got %" PRId64, first_row + i, id);
         list->ids[list->count++] = id;
@@ -71,14 +71,14 @@ static bool read_ids(const json_t *listed, const char *packed, size_t count, uin
     return true;
 }
 
-bool id_list_decode(struct message_parts parts, struct id_list *list, struct error *error) {
+bool id_list_decode(struct message_parts parts, int64_t lowest, struct id_list *list, struct error *error) {
     const json_t *listed = json_object_get(parts.arguments, "ids");
     if ((listed != NULL) == (json_object_get(parts.arguments, "bytes") != NULL) ||
         parts.body_bytes % sizeof(int64_t) != 0)
         return error_set(error, STATUS_BAD_REQUEST,
                          "give the ids either in \"ids\" or as a payload of int64");
     size_t count = listed != NULL ? json_array_size(listed) : parts.body_bytes / sizeof(int64_t);
-    return read_ids(listed, parts.body, count, 0, list, error);
+    return read_ids(listed, parts.body, count, 0, lowest, list, error);
 }
 
 bool rows_blame(const struct rows *rows, size_t row, struct error *error) {
@@ -198,7 +198,7 @@ static bool check_value(const struct attribute *attribute, const json_t *value, 
                    [ATTRIBUTE_FLOAT] = table_float_from_json(value, &real),
                    [ATTRIBUTE_STR] = json_is_string(value),
                    [ATTRIBUTE_BOOL] = json_is_boolean(value)};
-    if (!json_is_null(value) && !fits[attribute->type])
+    if (!json_is_null(value) && !rows_value_is_kept(value) && !fits[attribute->type])
         return arguments_refuse(attribute->name, attribute_wanted(attribute->type), value, error);
     return json_string_length(value) <= TABLE_STRING_MAX ||
            error_set(error, STATUS_TOO_LARGE, "%s may have %d bytes, got %zu; keep long text in the payload",
@@ -227,7 +227,8 @@ static bool decode_attributes(json_t *attributes, const struct definition *defin
 /* `value` is the payload itself, which is decoded to `*room`, or if that is NULL its size. */
 static bool read_payload(struct message_parts *parts, const json_t *value, char **room,
                          struct row_payload *payload, struct error *error) {
-    if (json_is_null(value))
+    payload->is_kept = rows_value_is_kept(value);
+    if (json_is_null(value) || payload->is_kept)
         return true;
     if (*room != NULL) {
         if (!table_payload_from_json(value, *room, &payload->bytes))
@@ -281,7 +282,7 @@ bool rows_decode(struct message_parts parts, const struct definition *definition
     if (!arguments_integer(parts.arguments, "rows", 0, TABLE_SLOTS_MAX, &count, error))
         return false;
     const char *packed = take_bytes(&parts, listed != NULL ? 0 : (size_t)count * sizeof(int64_t), error);
-    return packed != NULL && read_ids(listed, packed, (size_t)count, first_row, &rows->ids, error) &&
+    return packed != NULL && read_ids(listed, packed, (size_t)count, first_row, 0, &rows->ids, error) &&
            check_distinct(rows, error) && decode_vectors(&parts, definition, rows, error) &&
            decode_attributes(json_object_get(parts.arguments, "attributes"), definition, rows, error) &&
            decode_payloads(&parts, rows, error) &&

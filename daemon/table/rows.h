@@ -20,13 +20,20 @@ struct id_list {
 MUST_CHECK bool id_list_append(struct id_list *list, const int64_t *ids, size_t count, struct error *error);
 /* Sorts the list and leaves each id in it once. Returns one that was there twice, or -1. */
 int64_t id_list_sort(struct id_list *list);
-/* Appends "ids", or else the payload's. */
-MUST_CHECK bool id_list_decode(struct message_parts parts, struct id_list *list, struct error *error);
+/* Appends "ids", or else the payload's. `lowest` is 0, or -1 to let a search's padding through. */
+MUST_CHECK bool id_list_decode(struct message_parts parts, int64_t lowest, struct id_list *list,
+                               struct error *error);
 
 struct row_payload {
     const char *start; /* NULL for none */
     size_t bytes;
+    bool is_kept; /* the row's payload stays as it is */
 };
+
+/* In a list of attributes or payloads, {} keeps what the row has. */
+static inline bool rows_value_is_kept(const json_t *value) {
+    return value == NULL || (json_is_object(value) && json_object_size(value) == 0);
+}
 
 /* It points into its request, which must outlive it. */
 struct rows {

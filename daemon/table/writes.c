@@ -28,7 +28,7 @@ static void end_write(struct write *write, bool ok) {
 static bool decode(struct write *write) {
     struct table_job *job = write->job;
     if (job->op == TABLE_DELETE)
-        return id_list_decode(job->request, &write->rows.ids, &job->error);
+        return id_list_decode(job->request, 0, &write->rows.ids, &job->error);
     return rows_decode(job->request, &job->table->copy.definition, 0, &write->rows, &job->error);
 }
 

@@ -1,6 +1,6 @@
 """The client of matmuld, which keeps weight matrices on a GPU and computes `a @ B.T` for every process."""
 
-from matmuld._aio import AsyncClient, connect_async
+from matmuld._aio import AsyncClient, AsyncTable, connect_async
 from matmuld._client import Client, connect
 from matmuld._errors import (
     ConnectionLostError,
@@ -16,9 +16,11 @@ from matmuld._errors import (
 from matmuld._native import release as __version__
 from matmuld._product import Matrix, TopK
 from matmuld._serve import serve, start
+from matmuld._table import Rows, SearchResult, Table
 
 __all__ = [
     "AsyncClient",
+    "AsyncTable",
     "Client",
     "ConnectionLostError",
     "DeviceError",
@@ -26,8 +28,11 @@ __all__ = [
     "Error",
     "Matrix",
     "RequestTimeoutError",
+    "Rows",
+    "SearchResult",
     "ShapeError",
     "StartError",
+    "Table",
     "TopK",
     "UnknownMatrixError",
     "VersionError",

@@ -26,6 +26,8 @@ from matmuld._product import (
     top_k_result,
 )
 from matmuld._put import WeightsLayout
+from matmuld._table import Metric, Rows, Search, SearchResult, Table, TableDefinition
+from matmuld._table_values import filter_json
 from matmuld._wide import WideProduct
 
 if TYPE_CHECKING:
@@ -220,6 +222,36 @@ class AsyncClient:
         self._matrices[matrix] = description = await asyncio.to_thread(self._client.describe, matrix)
         return description
 
+    async def create_table(
+        self,
+        name: str,
+        *,
+        dim: int,
+        metric: Metric = "dot",
+        dtype: Any = "f32",
+        attributes: Mapping[str, Any] | None = None,
+        exist_ok: bool = False,
+    ) -> AsyncTable:
+        table = await asyncio.to_thread(
+            self._client.create_table,
+            name,
+            dim=dim,
+            metric=metric,
+            dtype=dtype,
+            attributes=attributes,
+            exist_ok=exist_ok,
+        )
+        return AsyncTable(self, table)
+
+    async def table(self, name: str) -> AsyncTable:
+        return AsyncTable(self, await asyncio.to_thread(self._client.table, name))
+
+    async def tables(self) -> list[str]:
+        return await asyncio.to_thread(self._client.tables)
+
+    async def drop_table(self, name: str) -> None:
+        await asyncio.to_thread(self._client.drop_table, name)
+
     async def reload(self) -> dict[str, Any]:
         return await asyncio.to_thread(self._client.reload)
 
@@ -313,6 +345,67 @@ class AsyncClient:
                     await self._look_up(name)
                 if matrix == (matrix := await self._look_up(name)) and not had_another_n(error, options):
                     raise
+
+    async def _search(self, search: Search) -> Array:
+        """Tries again if the daemon goes away."""
+        backoff = None
+        while True:
+            pipeline = None
+            try:
+                pipeline = self._usable_pipeline()
+                return (await pipeline.multiply(search.rows, search.code, search, search.options))[0]
+            except Error as error:
+                if not needs_new_connection(error):
+                    raise
+                if pipeline is not None:
+                    pipeline.close(error)
+                backoff = backoff or Backoff(self._settings, 0)
+                await asyncio.sleep(backoff.next_pause(error))
+
+
+class AsyncTable(TableDefinition):
+    """Its calls are `Table`'s, with `count` for `len`. A write that is cancelled may still take effect."""
+
+    def __init__(self, client: AsyncClient, table: Table) -> None:
+        super().__init__(table._entry)
+        self._client, self._table = client, table
+
+    async def search(
+        self,
+        queries: Any,
+        k: int,
+        *,
+        where: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        only: Any = None,
+        exclude: Any = None,
+        threshold: float | None = None,
+        timeout: float | None = None,
+    ) -> SearchResult:
+        timeout = self._client._timeout(timeout)
+        search = Search(self, queries, k, filter_json(where, params, only, exclude, threshold), timeout)
+        try:
+            async with asyncio.timeout(timeout):
+                return search.finish(await self._client._search(search))
+        except TimeoutError:
+            raise error_for("timeout", "the daemon did not answer within the timeout", retry=True) from None
+
+    async def upsert(
+        self, ids: Any, vectors: Any, *, attributes: Mapping[str, Any] | None = None, payloads: Any = None
+    ) -> None:
+        await asyncio.to_thread(self._table.upsert, ids, vectors, attributes=attributes, payloads=payloads)
+
+    async def delete(self, ids: Any) -> int:
+        return await asyncio.to_thread(self._table.delete, ids)
+
+    async def get(self, ids: Any) -> Rows:
+        return await asyncio.to_thread(self._table.get, ids)
+
+    async def ids(self) -> Array:
+        return await asyncio.to_thread(self._table.ids)
+
+    async def count(self) -> int:
+        return await asyncio.to_thread(len, self._table)
 
 
 async def connect_async(

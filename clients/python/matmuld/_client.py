@@ -40,6 +40,7 @@ from matmuld._product import (
     version_text,
 )
 from matmuld._put import WeightsLayout, pack_vectors, pack_weights
+from matmuld._table import Metric, Table, ask, definition_json
 from matmuld._wide import WideProduct, entry_of
 
 if TYPE_CHECKING:
@@ -155,6 +156,35 @@ class Client:
     def describe(self, matrix: str | None = None) -> Matrix:
         """The matrix's present shape, dtype, version and label."""
         return self._call(lambda pooled: pooled.describe(matrix))
+
+    def create_table(
+        self,
+        name: str,
+        *,
+        dim: int,
+        metric: Metric = "dot",
+        dtype: Any = "f32",
+        attributes: Mapping[str, Any] | None = None,
+        exist_ok: bool = False,
+    ) -> Table:
+        """`attributes` gives each name's type: int, float, str or bool. With `exist_ok`, a table that exists
+        with the same definition is no error."""
+        fields = definition_json(dim, metric, dtype, attributes, exist_ok)
+        return Table(self, self._change(lambda pooled: ask(pooled, "create_table", name, fields))[0]["table"])
+
+    def table(self, name: str) -> Table:
+        """Raises UnknownMatrixError if there is no such table."""
+        return Table(self, self._call(lambda pooled: ask(pooled, "tables", name))[0]["tables"][0])
+
+    def tables(self) -> list[str]:
+        """Their names, in order."""
+        return [
+            entry["name"] for entry in self._call(lambda pooled: ask(pooled, "tables", None))[0]["tables"]
+        ]
+
+    def drop_table(self, name: str) -> None:
+        """Removes the table and its file."""
+        self._change(lambda pooled: ask(pooled, "drop_table", name))
 
     def reload(self) -> dict[str, Any]:
         """Has the daemon reread its config, and returns once the new matrices serve."""

@@ -23,7 +23,7 @@ class DeviceError(Error, ValueError):
 
 
 class UnknownMatrixError(Error, LookupError):
-    """The daemon has no such matrix."""
+    """The daemon has no such matrix or table."""
 
 
 class VersionError(Error):

@@ -3,7 +3,7 @@
 #include <signal.h>
 #include <structmember.h>
 
-#include "clients/c/client.h"
+#include "clients/c/table_call.h"
 #include "clients/python/native/gemm_call.h"
 #include "proto/clock.h"
 
@@ -124,6 +124,7 @@ static PyObject *connection_gemm(struct connection *self, PyObject *const *argum
         return NULL;
     struct gemm_call call;
     gemm_call_begin(&call, self->client, &request.product);
+    call.search = request.search;
     PyObject *result = run(&call);
     gemm_call_end(&call);
     request_release(&request);
@@ -135,7 +136,7 @@ static PyObject *connection_submit(struct connection *self, PyObject *const *arg
     mmd_status status = MMD_OK;
     if (!request_read(arguments, count, &request))
         return NULL;
-    UNTIL_UNINTERRUPTED(status, mmd_submit(self->client, &request.product));
+    UNTIL_UNINTERRUPTED(status, gemm_submit(self->client, &request.product, request.search));
     PyObject *result = status == MMD_OK ? Py_NewRef(Py_None) : fail(status);
     request_release(&request);
     return result;
@@ -248,6 +249,35 @@ static PyObject *connection_trim(struct connection *self, PyObject *size) {
     Py_RETURN_NONE;
 }
 
+/* A signal resumes the wait, since sending the request again could change its outcome. */
+static mmd_status call_table(mmd_client *client, const struct table_request *request) {
+    uint64_t deadline_ns = client ? wait_deadline(client->timeout_us) : 0;
+    mmd_status status = MMD_OK;
+    UNTIL_UNINTERRUPTED(status, table_call_send(client, request, deadline_ns));
+    if (status != MMD_OK)
+        return status;
+    UNTIL_UNINTERRUPTED(status, table_call_wait(client, deadline_ns));
+    return table_call_end(client, request, status);
+}
+
+static PyObject *connection_table_call(struct connection *self, PyObject *arguments) {
+    struct table_request request = {0};
+    PyObject *payload = NULL;
+    Py_buffer view = {0};
+    if (!PyArg_ParseTuple(arguments, "szyO", &request.op, &request.table, &request.fields, &payload) ||
+        (payload != Py_None && PyObject_GetBuffer(payload, &view, PyBUF_SIMPLE) < 0))
+        return NULL;
+    request.payload = payload == Py_None ? NULL : view.len > 0 ? view.buf : "";
+    request.payload_bytes = (size_t)view.len;
+    mmd_status status = call_table(self->client, &request);
+    PyBuffer_Release(&view);
+    if (status != MMD_OK)
+        return fail(status);
+    const struct control *control = &self->client->control;
+    return Py_BuildValue("yN", control->reply,
+                         PyBytes_FromStringAndSize(control->result, (Py_ssize_t)control->result_bytes));
+}
+
 static PyObject *allocate(struct connection *self, PyObject *size,
                           mmd_status (*alloc)(mmd_client *, size_t, mmd_buffer **), bool is_result) {
     size_t bytes = PyLong_AsSize_t(size);
@@ -287,6 +317,7 @@ static PyMethodDef methods[] = {
     METHOD(revert, METH_VARARGS),
     METHOD(shared_bytes, METH_NOARGS),
     METHOD(trim, METH_O),
+    METHOD(table_call, METH_VARARGS),
     METHOD(alloc, METH_O),
     METHOD(alloc_device, METH_O),
     METHOD(alloc_if_room, METH_O),

@@ -132,7 +132,7 @@ mmd_status gemm_call_step(struct gemm_call *call, int64_t wait_us) {
     if (call->in_pieces)
         return step_in_pieces(call, wait_us);
     if (call->submitted == 0) {
-        mmd_status status = mmd_submit(call->client, call->request);
+        mmd_status status = gemm_submit(call->client, call->request, call->search);
         if (status != MMD_OK)
             return status;
         call->submitted = 1;

@@ -12,7 +12,8 @@
 struct gemm_call {
     mmd_client *client;
     const mmd_request *request;
-    mmd_result result; /* its columns, version and label hold for every row */
+    const char *search; /* as for gemm_submit; the caller may set it after gemm_call_begin */
+    mmd_result result;  /* its columns, version and label hold for every row */
     bool in_pieces;
     size_t a_row_bytes, c_row_bytes;
     uint64_t first_row, round_rows, piece_rows;

@@ -31,6 +31,7 @@ bool buffer_has_room(size_t bytes);
 /* A product's arguments, which keep their arrays in place until released. */
 struct request {
     mmd_request product;
+    const char *search; /* as for gemm_submit */
     Py_buffer a, c;
 };
 

@@ -16,11 +16,11 @@ static bool read_count(PyObject *number, uint64_t *count) {
     return *count != UINT64_MAX || !PyErr_Occurred();
 }
 
-static bool read_options(PyObject *options, mmd_request *product) {
+static bool read_options(PyObject *options, mmd_request *product, const char **search) {
     PyObject *version = NULL;
     unsigned long long timeout_us = 0;
-    if (!PyArg_ParseTuple(options, "zIIOzK", &product->matrix, &product->top_k, &product->reduce, &version,
-                          &product->label, &timeout_us))
+    if (!PyArg_ParseTuple(options, "zIIOzK|y", &product->matrix, &product->top_k, &product->reduce, &version,
+                          &product->label, &timeout_us, search))
         return false;
     product->timeout_us = timeout_us;
     if (version == Py_None)
@@ -55,7 +55,7 @@ bool request_read(PyObject *const *arguments, Py_ssize_t count, struct request *
                 read_count(arguments[ARGUMENT_K], &product->k) &&
                 read_count(arguments[ARGUMENT_DTYPE], &dtype) &&
                 read_count(arguments[ARGUMENT_OUT_DTYPE], &out_dtype) &&
-                read_options(arguments[ARGUMENT_OPTIONS], product) &&
+                read_options(arguments[ARGUMENT_OPTIONS], product, &request->search) &&
                 read_places(arguments[ARGUMENT_A], arguments[ARGUMENT_C], request);
     product->dtype = (uint32_t)dtype;
     product->out_dtype = (uint32_t)out_dtype;

@@ -49,7 +49,8 @@ SYMBOLS = {
     "MATMULD_1": """abandon buffer_alloc buffer_alloc_device buffer_busy buffer_bytes buffer_data buffer_fd
         buffer_free close connect describe gemm health info last_error outstanding poll_fd put release reload
         set_timeout socket_path stats status_name status_retry submit wait""",
-    "MATMULD_2": "revert",
+    "MATMULD_2": """revert search search_submit table_backup table_create table_delete table_describe
+        table_drop table_get table_ids table_import_begin table_import_end table_upsert tables""",
 }
 
 
