@@ -2,7 +2,8 @@
 add_library(timing STATIC histogram.c pace.c)
 target_link_libraries(timing PUBLIC proto)
 
-file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
+file(GLOB command_sources CONFIGURE_DEPENDS bench/*.c table/*.c)
 add_executable(matmulctl main.c args.c array.c ask.c cli.c gemm.c inspect.c print.c progress.c put.c top.c
-                         ${bench_sources})
-target_link_libraries(matmulctl PRIVATE matmuld_static timing PkgConfig::xxhash)
+                         ${command_sources})
+# The table commands send JSON through the library's inner calls, which libmatmuld.a hides.
+target_link_libraries(matmulctl PRIVATE matmuld_objects Threads::Threads timing PkgConfig::sqlite PkgConfig::xxhash)

@@ -4,6 +4,7 @@
 
 #include "clients/cli/args.h"
 #include "clients/cli/print.h"
+#include "clients/cli/table/table.h"
 
 enum { TIMEOUT_NOT_GIVEN = -1, QUESTION_TIMEOUT_S = 10 };
 
@@ -23,6 +24,21 @@ static const struct {
     {{"revert", "", "Discard a put, and serve the configured weights again", 0, command_revert}, 0},
     {{"inspect", " FILE", "List a weight file's tensors, and print a config for one", 1, command_inspect}, 0},
     {{"bench", "", "Measure latency and throughput, checking the results", 0, command_bench}, 0},
+    {{"tables", "", "List the tables", 0, command_tables}, QUESTION_TIMEOUT_S},
+    {{"create-table", " TABLE", "Create a table", 1, command_create_table}, 0},
+    {{"drop-table", " TABLE", "Remove a table and its rows", 1, command_drop_table}, 0},
+    {{"upsert", " TABLE ROW", "Add or change a row, given as JSON", 2, command_upsert}, 0},
+    {{"delete", " TABLE ID,...", "Remove rows", 2, command_delete}, 0},
+    {{"get", " TABLE ID,...", "Print rows as JSON lines", 2, command_get}, 0},
+    {{"search", " TABLE QUERIES", "Find the best rows for a JSON vector or an .npy file", 2, command_search},
+     0},
+    {{"import", " TABLE FILE", "Add rows from JSON lines, .npy or safetensors, all or none", 2,
+      command_import},
+     0},
+    {{"export", " TABLE FILE", "Write a table's rows as JSON lines, .npy or safetensors", 2, command_export},
+     0},
+    {{"backup", " TABLE FILE", "Save a snapshot of a table", 2, command_backup}, 0},
+    {{"restore", " TABLE FILE", "Bring a table back from a backup", 2, command_restore}, 0},
 };
 
 static const struct {
@@ -37,7 +53,7 @@ static void print_help(struct cli *cli) {
     puts("usage: matmulctl COMMAND [OPTION]...\n       matmulctl --version\n\nCommands (each has its own "
          "--help):");
     for (size_t i = 0; i < COUNT_OF(COMMANDS); i++)
-        printf("  %-8s %s\n", COMMANDS[i].command.name, COMMANDS[i].command.summary);
+        printf("  %-12s %s\n", COMMANDS[i].command.name, COMMANDS[i].command.summary);
     puts("\nOptions of every command:");
     args_print_common_help(cli);
 }
