@@ -126,7 +126,7 @@ static bool measure(struct bench *bench, const char *separator) {
     bench->peer =
         cublas_call_create(bench->cublas, (struct cublas_shape){.rows = bench->rows,
                                                                 .columns = shape->columns,
-                                                                .pitch = shape->pitch,
+                                                                .pitch = shape_k(*shape),
                                                                 .dtype = shape->dtype,
                                                                 .workspace_bytes = PEER_WORKSPACE_BYTES});
     if (bench->peer == NULL)
@@ -145,7 +145,7 @@ static bool measure(struct bench *bench, const char *separator) {
         printf("%s{\"n\":%u,\"k\":%u,\"m\":%u,\"cold\":%s,\"ours_us\":%.2f,\"cublaslt_us\":%.2f,"
                "\"ours_best_us\":%.2f,\"cublaslt_best_us\":%.2f,\"cublaslt_has_our_bits\":%s,"
                "\"is_one_pass\":%s,\"kernel\":\"%s\"}",
-               separator, shape->columns, shape->pitch, bench->rows, truth(bench->cold),
+               separator, shape->columns, shape_k(*shape), bench->rows, truth(bench->cold),
                median_us(&outcome.ours), median_us(&outcome.peers[outcome.winner]), outcome.ours.us[0],
                outcome.peer_best_us, truth(same_bits), truth(bench->rows <= sizing_rows_max(*shape)),
                method_name(bench->method, name));
@@ -155,7 +155,7 @@ static bool measure(struct bench *bench, const char *separator) {
 /* Enough copies of B to turn the cache over several times. An A that overflows the cache does part of that.
  */
 static int copies_for(const struct bench *bench, uint32_t rows) {
-    size_t a_bytes = 2ULL * rows * bench->tuner.shape.pitch;
+    size_t a_bytes = (size_t)rows * bench->tuner.shape.row_bytes;
     return bench->cold ? (int)(COLD_BYTES / (bench->b_bytes + (a_bytes > COLD_BYTES / 4 ? a_bytes : 0)) + 1)
                        : 1;
 }
@@ -184,7 +184,7 @@ static bool measure_shape(struct bench *bench, uint32_t n, uint32_t k, const uin
     static const char *separator = "[\n";
     struct error *error = &bench->error;
     struct padded_shape shape = plan_shape(&bench->gpu, n, k, DTYPE_F16);
-    if (shape.columns != n || shape.pitch != k)
+    if (shape.columns != n || shape_k(shape) != k)
         return error_set(error, STATUS_BAD_REQUEST, "%ux%u is not one unpadded shape", n, k);
     uint32_t tallest = 0;
     for (size_t i = 0; i < count; i++)

@@ -1,4 +1,4 @@
-# The CUDA module, lib/matmuld/cuda.so. Sets MATMULD_HAVE_CUDA, and MATMULD_BUILT_TARGETS for the GPU check.
+#The CUDA module, lib / matmuld / cuda.so.Sets MATMULD_HAVE_CUDA, and MATMULD_BUILT_TARGETS for the GPU check.
 set(MATMULD_CUDA_TARGETS "sm_80;sm_90a;sm_100;sm_120;compute_80" CACHE STRING
     "What the kernels are built for: sm_NN for machine code, compute_NN for PTX")
 set(MATMULD_BUILT_TARGETS "")
@@ -28,14 +28,14 @@ foreach(target ${cuda_targets})
 endforeach()
 list(REMOVE_DUPLICATES linkable_code)
 
-# Nothing is contracted into an FMA, here or when an epilogue is linked, so both give the same bits.
+#Nothing is contracted into an FMA, here or when an epilogue is linked, so both give the same bits.
 set(nvcc_options -std=c++17 -O3 --fmad=false -I${PROJECT_SOURCE_DIR} -fatbin --threads 2)
 if(MATMULD_WERROR)
   list(APPEND nvcc_options -Werror=all-warnings)
 endif()
 set(fatbin_folder ${PROJECT_BINARY_DIR}/fatbin)
 file(MAKE_DIRECTORY ${fatbin_folder})
-file(GLOB kernel_headers CONFIGURE_DEPENDS kernels/cuda/*.h kernels/cuda/*.cuh)
+file(GLOB kernel_headers CONFIGURE_DEPENDS kernels/*.h kernels/cuda/*.h kernels/cuda/*.cuh)
 
 function(add_fatbin name source)
   set(fatbin ${fatbin_folder}/${name}.fatbin)

@@ -13,6 +13,10 @@
 
 enum value_type { VALUES_F16, VALUES_BF16, VALUES_F32 };
 
+NUMERICS uint32_t value_bytes(enum value_type type) {
+    return type == VALUES_F32 ? 4 : 2;
+}
+
 /* A product with f32 weights takes K in chains of this many fused multiply-adds, each from +0, and adds the
  * chains' sums to +0 in ascending order. Chains can run side by side, and round less than one long chain. */
 enum { F32_CHAIN_K = 128 };

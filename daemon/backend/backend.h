@@ -117,6 +117,9 @@ struct backend_ops {
     int (*poll)(struct backend *, uint64_t now_ns, struct error *);
     /* Nothing is in flight and the engine is about to sleep: stop all spinning. */
     void (*rest)(struct backend *);
+    /* Nothing is in flight, and a request like the last is due: be ready for it, until `rest`. May be NULL.
+     */
+    void (*warm_up)(struct backend *);
 
     /* Any thread; never calls the driver. Bytes of device memory in matrices, scratch and regions. */
     uint64_t (*memory_bytes)(const struct backend *);

@@ -23,10 +23,6 @@ struct strip_block {
     float *sums;          /* [rows][STRIP_COLUMNS], aligned to 64 bytes */
 };
 
-static inline size_t value_bytes(enum value_type type) {
-    return type == VALUES_F32 ? 4 : 2;
-}
-
 /* One instruction set's way to add a block's products to its sums. */
 struct accumulator {
     const char *name;

@@ -1,4 +1,5 @@
-/* The reference order on mma.sync: one warp, 16 columns, TILES × 8 rows, K ascending in steps of 16.
+/* The steps of the reference order. For 16-bit types a warp takes 16 columns and TILES × 8 rows through
+ * mma.sync, with K ascending in steps of 16. For f32, numerics.h gives the order.
  *
  * B is the instruction's first operand, so that the narrow side of its 16 × 8 tile holds the few rows.
  * In shared memory an atom is one 128-byte line for each row, with its 16-byte pieces swizzled by the row. */
@@ -6,6 +7,9 @@
 
 #include "kernels/cuda/params.h"
 #include "kernels/cuda/ptx.cuh"
+
+constexpr uint32_t ATOM_PIECES = ATOM_ROW_BYTES / 16;
+constexpr uint32_t F32_CHAIN_ATOMS = F32_CHAIN_K * sizeof(float) / ATOM_ROW_BYTES;
 
 DEVICE uint32_t atom_offset(uint32_t row, uint32_t piece) {
     return row * ATOM_ROW_BYTES + ((piece ^ (row % 8)) * 16);
@@ -39,37 +43,13 @@ template <bool BF16, int TILES> DEVICE void atom_multiply(float (&c)[TILES][4], 
     }
 }
 
-/* Where this warp's part of a stage starts, and how far apart its atoms lie. */
-struct Stage {
-    uint32_t a, b, a_atom_bytes, b_atom_bytes;
-};
+/* Four steps of an f32 chain. */
+DEVICE float multiply_piece(float chain, float4 a, float4 b) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, chain))));
+}
 
-/* Each step waits for the one before, so the time is the chain's length unless something else holds the warp
- * up. The loads therefore run one atom ahead, also across stages, and a stage's bookkeeping is done in the
- * shadow of the stage before. A source has three calls: `upcoming()` gives the next stage's place, `await()`
- * waits until that is filled, and `release(i)` says that stage i has been read, from i = -1 on. */
-template <bool BF16, int TILES, class Source>
-DEVICE void chain_run(float (&c)[TILES][4], Source &source, uint32_t stages) {
-    static_assert(STAGE_ATOMS == 4, "the loop below is one stage");
-    Atom<TILES> even, odd;
-    Stage stage = source.upcoming();
-    source.await();
-    atom_load(even, stage.a, stage.b);
-#pragma unroll 1
-    for (uint32_t i = 0; i < stages; i++) {
-        atom_load(odd, stage.a + stage.a_atom_bytes, stage.b + stage.b_atom_bytes);
-        atom_multiply<BF16>(c, even);
-        source.release(i - 1);
-        atom_load(even, stage.a + 2 * stage.a_atom_bytes, stage.b + 2 * stage.b_atom_bytes);
-        atom_multiply<BF16>(c, odd);
-        atom_load(odd, stage.a + 3 * stage.a_atom_bytes, stage.b + 3 * stage.b_atom_bytes);
-        stage = source.upcoming();
-        atom_multiply<BF16>(c, even);
-        if (i + 1 < stages)
-            source.await();
-        atom_load(even, stage.a, stage.b);
-        atom_multiply<BF16>(c, odd);
-    }
+DEVICE float4 piece_at(uint32_t atom, uint32_t row, uint32_t piece) {
+    return *shared_at<float4>(atom + atom_offset(row, piece));
 }
 
 /* Where a lane's i-th accumulator lies in the tile of 8 rows × 16 columns. wgmma's are laid out alike. */

@@ -16,23 +16,29 @@ constexpr bool HAS_EPILOGUE = false;
 
 struct alignas(16) RowTarget {
     uint64_t c;
-    uint32_t output;
+    uint16_t output;
+    int16_t shift;
     uint32_t threshold;
 };
 
 /* The threshold only ever rises, so one that an earlier slice is still updating is merely less strict. */
 DEVICE RowTarget row_target(const finish_params &p, uint32_t row) {
     if (row >= p.rows.count)
-        return {0, OUTPUT_NONE, 0};
+        return {0, OUTPUT_NONE, 0, 0};
     row_entry entry = row_at(p.rows, row);
+    int16_t shift = p.shifts != 0 ? __ldcg(at<int32_t>(p.shifts) + row) : 0;
     uint32_t threshold =
         entry.output == OUTPUT_TOP_K ? __ldcg(at<uint32_t>(p.selection.thresholds) + row) : 0;
-    return {entry.c, entry.output, threshold};
+    return {entry.c, entry.output, shift, threshold};
+}
+
+/* What the epilogue is given for a sum: the row's shift is undone, and a cosine is clamped. */
+DEVICE float product_of(float sum, int shift, bool normalize) {
+    return normalize ? clamp_cosine(sum) : sum * power_of_two(-shift);
 }
 
 /* Rounds and stores the first `count` of four values from column `n` on. */
-DEVICE void store_dense(const finish_params &p, RowTarget target, uint32_t n, const float (&x)[4],
-                        int count) {
+DEVICE void store_dense(RowTarget target, uint32_t n, const float (&x)[4], int count) {
     if (target.output == OUTPUT_F32) {
         uint64_t to = target.c + 4 * static_cast<uint64_t>(n);
         if (count == 4 && to % 16 == 0) {
@@ -46,7 +52,8 @@ DEVICE void store_dense(const finish_params &p, RowTarget target, uint32_t n, co
         return;
     }
     uint64_t to = target.c + 2 * static_cast<uint64_t>(n);
-    uint32_t pairs[2] = {narrow_pair(x[0], x[1], p.bf16), narrow_pair(x[2], x[3], p.bf16)};
+    bool bf16 = target.output == OUTPUT_BF16;
+    uint32_t pairs[2] = {narrow_pair(x[0], x[1], bf16), narrow_pair(x[2], x[3], bf16)};
     if (count == 4 && to % 8 == 0) {
         *at<uint2>(to) = make_uint2(pairs[0], pairs[1]);
         return;
@@ -69,11 +76,11 @@ DEVICE float4 finish(const finish_params &p, RowTarget target, uint32_t column, 
     for (int i = 0; i < 4; i++) {
         /* Padding repeats the last real column, so that the epilogue never sees an n beyond N. */
         uint64_t real = n + min(i, count - 1);
-        x[i] = matmuld_epilogue(x[i], static_cast<int>(real),
+        x[i] = matmuld_epilogue(product_of(x[i], target.shift, p.normalize), static_cast<int>(real),
                                 at<const float>(p.vectors) + real * p.vector_count);
     }
     if (target.output <= OUTPUT_F32)
-        store_dense(p, target, n, x, count);
+        store_dense(target, n, x, count);
     return make_float4(x[0], x[1], x[2], x[3]);
 }
 
@@ -119,6 +126,11 @@ DEVICE void summarise(const finish_params &p, RowTarget target, uint32_t row, ui
 #pragma unroll
     for (int i = 0; i < GROUP_COLUMNS / 4; i++)
         quads[i] = reinterpret_cast<const float4 *>(group)[i];
+    if (!HAS_EPILOGUE && (p.normalize || target.shift != 0)) { /* with one, `finish` has done this */
+#pragma unroll
+        for (float &value : x)
+            value = product_of(value, target.shift, p.normalize);
+    }
     if (count < GROUP_COLUMNS) {
 #pragma unroll
         for (int i = 1; i < GROUP_COLUMNS; i++)

@@ -1,25 +1,23 @@
 /* What the host passes to each CUDA kernel. Plain C, shared by the kernels and their launchers.
  *
- * Pointers are device addresses. On the device a row of A or B is `pitch` 16-bit values long: K, padded with
- * zeros to whole *atoms* of 64. B is padded with rows of zeros to a multiple of 64 as well. */
+ * Pointers are device addresses. On the device a row of A or B is `row_bytes` long: K values, padded with
+ * zeros to whole *atoms* of 128 bytes. B is padded with rows of zeros to a multiple of 64 as well. A `type`
+ * is an enum value_type. */
 #ifndef KERNELS_CUDA_PARAMS_H
 #define KERNELS_CUDA_PARAMS_H
 
-#include <stdint.h>
+#include "kernels/numerics.h"
 
 enum {
-    ATOM_K = 64,
     ATOM_ROW_BYTES = 128,
-    STAGE_ATOMS = 4, /* the few-rows and resident kernels move K in stages of this many atoms */
-    STAGE_K = STAGE_ATOMS * ATOM_K,
-    STAGES_MAX = 8,
     COLUMN_ALIGNMENT = 64,
     GROUP_COLUMNS = 16, /* the leaves of top-k's and the reductions' tree */
 };
 
 enum row_output {
-    OUTPUT_NARROW, /* the matrix's dtype */
-    OUTPUT_F32,
+    OUTPUT_F16 = VALUES_F16,
+    OUTPUT_BF16 = VALUES_BF16,
+    OUTPUT_F32 = VALUES_F32,
     OUTPUT_TOP_K,
     OUTPUT_SUM,
     OUTPUT_MIN,
@@ -35,7 +33,7 @@ struct row_entry {
     uint64_t a, c, indices;
     uint32_t top_k;
     uint16_t output;
-    uint16_t a_is_f32;
+    uint16_t a_type;
 } __attribute__((aligned(16)));
 
 /* A batch's rows: one entry for each in `table`, or, without one, `first` and even steps from it. */
@@ -63,31 +61,38 @@ struct group_summary {
 struct finish_params {
     struct row_map rows;
     struct selection selection;
+    uint64_t shifts; /* int32_t[rows], as row_shift gives them; 0 when no row can have one */
     uint64_t vectors;
     uint32_t vector_count;
     uint32_t first_column, columns;
-    uint32_t bf16, has_dense_rows;
+    uint32_t type, normalize, has_dense_rows;
 };
 
 enum { GATHER_THREADS = 128, GATHER_BLOCK_K = GATHER_THREADS * 8 };
+
+/* The rows that a matrix is multiplied with. */
+struct row_format {
+    uint32_t k, row_bytes, type, normalize;
+};
 
 struct gather_params {
     struct row_map rows;
     uint64_t a;
     uint64_t table_copy; /* receives rows.table, which lies in host memory */
     uint64_t thresholds; /* zeroed */
-    uint64_t overflowed; /* uint8_t[rows] */
-    uint32_t k, pitch, bf16, normalize;
+    uint64_t shifts;
+    struct row_format format;
 };
 
-enum { TILE_THREADS = 128, TILE_SIDE = 64, TILE_STAGES = 3 };
-enum { TILE_SHARED_BYTES = TILE_STAGES * 2 * TILE_SIDE * ATOM_ROW_BYTES + 1024 };
+/* There are two tile kernels, named for the rows in a block. */
+enum { TILE_THREADS = 128, TILE_COLUMNS = 64, TILE_ROWS_FEW = 16, TILE_ROWS_MANY = 64 };
+enum { TILE_STAGES_BYTES = 70 << 10 };
 
 /* For the tile and reference kernels. `b` is the slice's first column. */
 struct tile_params {
     struct finish_params finish;
     uint64_t a, b;
-    uint32_t pitch;
+    uint32_t row_bytes;
 };
 
 /* A CUtensorMap over (k within an atom, row, atom), with the 128-byte swizzle. */
@@ -95,7 +100,7 @@ struct tensor_map {
     uint64_t opaque[16];
 } __attribute__((aligned(64)));
 
-enum { FEW_ROWS_WARPS_MAX = 4, WARPGROUPS_MAX = 2 };
+enum { WARPGROUPS_MAX = 2, WARPGROUP_STAGES_MAX = 8 };
 
 /* The rows in a block of each warpgroup kernel, which is named for the atoms in its stages. They are any
  * multiple of 8, but with a linked epilogue a power of two: each height makes the linking longer. */
@@ -106,9 +111,9 @@ enum {
     WARPGROUP_1_ROWS_MAX = 256,
 };
 
-/* For the kernels that the tensor memory accelerator feeds: few-rows and warpgroup. What the feeder needs
- * comes first, because each line of the parameters is a cache miss on the way to its first load. */
-struct fed_params {
+/* What the feeder needs comes first, because each line of the parameters is a cache miss on the way to its
+ * first load. */
+struct warpgroup_params {
     uint32_t readers; /* warps, besides the feeder */
     uint32_t atoms, stages, stage_atoms, stage_bytes;
     uint32_t block_rows, block_columns;
@@ -134,68 +139,14 @@ struct select_params {
     uint32_t first_column, columns, is_last;
 };
 
-enum {
-    RESIDENT_ROWS_MAX = 256,
-    RESIDENT_LINK_WARPS = 16,
-    RESIDENT_THREADS = 32 * (5 + RESIDENT_LINK_WARPS),
-    RESIDENT_RELAYS = 8,
-    RESIDENT_RELAY_WARPS =
-        8, /* in each: enough to fill the link, so that no later row holds up an earlier one */
-    RESIDENT_COLLECTORS = 8,
-    RESIDENT_COLLECT_COLUMNS = 128, /* of one row, for one warp */
-    RESIDENT_SLOTS = 5,             /* in the ring that holds A */
-    RESIDENT_SLOT_BYTES = 16 << 10,
-    RESIDENT_K_MAX = 4096,
-    RESIDENT_K_STAGES_MAX = RESIDENT_K_MAX / (STAGE_ATOMS * ATOM_K),
-};
+NUMERICS uint32_t row_bytes_of(uint32_t k, uint32_t type) {
+    return (k * value_bytes((enum value_type)type) + ATOM_ROW_BYTES - 1) / ATOM_ROW_BYTES * ATOM_ROW_BYTES;
+}
 
-/* A post's words are read one by one while they are being replaced, so each ends in the low 16 bits of the
- * sequence number, and a post is whole when they all agree. */
-enum { POST_TAG_SHIFT = 48 };
-enum { POST_USES_TABLE = 1 << 16, POST_LONE_HALF = 1 << 17 };
-enum post_word {
-    POST_A,
-    POST_C,       /* bit 0 asks for f32 */
-    POST_CONTROL, /* 16 bits each, from the lowest: rows; the flags above; the generation */
-    POST_SEQUENCE,
-    POST_WORDS
-};
-
-struct resident_row {
-    uint64_t a, c; /* as in a post */
-} __attribute__((aligned(16)));
-
-/* In host memory. Collector i writes a post's sequence number to done[i] once its share has arrived. */
-struct resident_mailbox {
-    uint64_t post[POST_WORDS] __attribute__((aligned(128)));
-    uint64_t done[RESIDENT_COLLECTORS] __attribute__((aligned(128)));
-    struct resident_row table[RESIDENT_ROWS_MAX] __attribute__((aligned(128)));
-};
-
-/* In device memory. */
-struct resident_board {
-    uint64_t post[POST_WORDS] __attribute__((aligned(128)));
-    struct resident_row table[RESIDENT_ROWS_MAX] __attribute__((aligned(128)));
-    /* The sequence number of the post whose stage of K has arrived for a group of 8 rows. */
-    uint64_t arrived[RESIDENT_ROWS_MAX / 8][RESIDENT_K_STAGES_MAX] __attribute__((aligned(128)));
-};
-
-/* A word of `results` or `lone` holds this until it is written. It is a NaN, and so never has to stand for
- * itself. */
-#define RESIDENT_EMPTY 0xffffffffU
-
-struct resident_params {
-    struct finish_params finish; /* its rows are unused */
-    uint64_t mailbox, board;
-    uint64_t a;       /* for each group of 8 rows, its stages */
-    uint64_t results; /* float[rows][columns] */
-    uint64_t lone;    /* two single rows */
-    uint64_t b;
-    uint64_t first_sequence, patience_ns;
-    uint32_t generation; /* a post for any other sends the kernel away */
-    uint32_t k, pitch, k_stages;
-    uint32_t columns, block_columns; /* padded to 16 */
-};
+/* Whether rows of `a_type` must be read whole before any of their values can be converted. */
+NUMERICS bool needs_whole_row(struct row_format format, uint32_t a_type) {
+    return format.normalize || (a_type != format.type && format.type != VALUES_F32);
+}
 
 struct fill_params {
     uint64_t to, count, seed;

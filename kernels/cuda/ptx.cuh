@@ -37,9 +37,14 @@ DEVICE uint32_t dynamic_shared() {
     return (shared_offset(dynamic) + 1023) & ~1023U;
 }
 
-DEVICE uint64_t clock_ns() {
-    uint64_t now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+template <class T> DEVICE T *shared_at(uint32_t offset) {
+    return static_cast<T *>(__cvta_shared_to_generic(offset));
+}
+
+/* It wraps, so only differences mean anything. */
+DEVICE uint32_t clock_ns() {
+    uint32_t now;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
     return now;
 }
 
@@ -123,7 +128,7 @@ template <int PENDING> DEVICE void copies_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-/* A kernel may be launched while the gather before it still runs. These two mark the hand-over. */
+/* A warpgroup kernel may be launched while the gather before it still runs. These two mark the hand-over. */
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
@@ -131,7 +136,5 @@ DEVICE void let_next_kernel_start() {
 }
 
 DEVICE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
 }

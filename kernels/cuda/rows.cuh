@@ -24,6 +24,10 @@ DEVICE float canonical(float value) {
     return is_nan_bits(__float_as_uint(value)) ? __uint_as_float(CANONICAL_NAN) : value;
 }
 
+DEVICE float power_of_two(int exponent) {
+    return __int_as_float((127 + exponent) << 23);
+}
+
 /* Every selection is a maximum over unsigned keys. Numbers lie between the two keys of NaN; 0 is "nothing".
  */
 constexpr uint32_t KEY_NAN_LOSES = 1, KEY_NAN_WINS = 0xffffffff;
@@ -50,4 +54,18 @@ DEVICE float value_of(uint32_t key, uint32_t output) {
     if (prefers_small(output))
         key = ~key;
     return __uint_as_float(key & 0x80000000 ? key & 0x7fffffff : ~key);
+}
+
+constexpr uint32_t INDEX_MASK = 0x3fffffff;
+
+/* A value's key, then its index reversed, so that no two ranks are equal; the last bit remembers a -0. */
+DEVICE uint64_t rank_of(float value, uint32_t index) {
+    return static_cast<uint64_t>(key_of(value, OUTPUT_TOP_K)) << 32 | (~index & INDEX_MASK) << 1 |
+           (__float_as_uint(value) == 0x80000000);
+}
+
+/* Writes one place of a row's top k. */
+DEVICE void rank_store(const row_entry &entry, uint32_t place, uint64_t rank) {
+    at<float>(entry.c)[place] = rank & 1 ? -0.0F : value_of(rank >> 32, OUTPUT_TOP_K);
+    at<uint32_t>(entry.indices)[place] = ~(rank >> 1) & INDEX_MASK;
 }

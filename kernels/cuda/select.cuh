@@ -6,7 +6,7 @@
 #include "kernels/cuda/block_select.cuh"
 #include "kernels/cuda/rows.cuh"
 
-constexpr uint32_t FOLD_LANES = 256, INDEX_MASK = 0x3fffffff;
+constexpr uint32_t FOLD_LANES = 256;
 
 struct SliceOfRow {
     group_summary *summaries;
@@ -14,12 +14,6 @@ struct SliceOfRow {
     uint32_t groups;
     uint64_t state;
 };
-
-/* A value's key, then its index reversed, so that no two ranks are equal; the last bit remembers a -0. */
-DEVICE uint64_t rank_of(float value, uint32_t index) {
-    return static_cast<uint64_t>(key_of(value, OUTPUT_TOP_K)) << 32 | (~index & INDEX_MASK) << 1 |
-           (__float_as_uint(value) == 0x80000000);
-}
 
 struct Shortlist {
     uint64_t ranks[2 * SELECT_THREADS];
@@ -109,8 +103,7 @@ DEVICE void select_top_k(const select_params &p, const row_entry &entry, const S
         return;
     uint64_t rank = list.ranks[thread];
     if (p.is_last) {
-        at<float>(entry.c)[thread] = rank & 1 ? -0.0F : value_of(rank >> 32, OUTPUT_TOP_K);
-        at<uint32_t>(entry.indices)[thread] = ~(rank >> 1) & INDEX_MASK;
+        rank_store(entry, thread, rank);
         return;
     }
     at<uint64_t>(slice.state)[thread] = rank;

@@ -1,13 +1,38 @@
-/* Feeds a block its tiles of A and B through a ring, with the tensor memory accelerator. sm_90 and later.
+/* Feeds a block its tiles of A and B through a ring, with the tensor memory accelerator.
  *
  * blockIdx.x counts rows and blockIdx.y columns, so neighbouring SMs read the same columns of B at the same
  * time. That is up to 1.5 times as fast as letting them share rows of A, and leaves multicast nothing to
  * gain. A block keeps its rows and walks along the columns. Its last warp feeds, and the others read. */
 #pragma once
 
-#include "kernels/cuda/feed.cuh"
+#include "kernels/cuda/params.h"
+#include "kernels/cuda/ring.cuh"
 
 constexpr uint32_t RING_READY_BARRIER = 15;
+constexpr int64_t BARRIER_PATIENCE_CYCLES = 16'000'000'000; /* about 8 s */
+
+/* True in one lane of the warp. Unlike a test of the lane, it lets the compiler keep that lane's values in
+ * uniform registers, which the accelerator's instructions take; otherwise each costs a loop of 200 cycles. */
+DEVICE bool elect_one() {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
+    if (barrier_passed(barrier, parity))
+        return;
+    int64_t deadline = clock64() + BARRIER_PATIENCE_CYCLES;
+#pragma unroll 1
+    while (!barrier_passed(barrier, parity))
+        if (clock64() > deadline)
+            __trap();
+}
+
+DEVICE void barrier_expect(uint32_t barrier, uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
 
 DEVICE void tensor_prefetch(const tensor_map &map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
@@ -21,30 +46,30 @@ DEVICE void tensor_load(uint32_t to, const tensor_map &map, uint32_t row, uint32
                  : "memory");
 }
 
-DEVICE uint32_t block_first_row(const fed_params &p) {
+DEVICE uint32_t block_first_row(const warpgroup_params &p) {
     return blockIdx.x * p.block_rows;
 }
 
-DEVICE uint32_t block_first_column(const fed_params &p) {
+DEVICE uint32_t block_first_column(const warpgroup_params &p) {
     return blockIdx.y * p.block_columns;
 }
 
-DEVICE Ring tensor_ring(const fed_params &p) {
-    Ring ring = ring_at(in_register(dynamic_shared()), p.stage_bytes, p.stages);
-    ring.barriers = in_register(ring.barriers);
-    return ring;
+DEVICE Ring tensor_ring(const warpgroup_params &p) {
+    __shared__ uint64_t barriers[2 * WARPGROUP_STAGES_MAX];
+    return {in_register(shared_offset(barriers)), in_register(dynamic_shared()), p.stage_bytes, p.stages};
 }
 
-DEVICE bool is_feeder(const fed_params &p) {
+DEVICE bool is_feeder(const warpgroup_params &p) {
     return warp_id() == p.readers;
 }
 
 /* A stage holds some atoms of the block's columns of B, then the same atoms of its rows of A. */
-DEVICE void tensor_feed(const fed_params &p, Ring ring) {
+DEVICE void tensor_feed(const warpgroup_params &p, Ring ring) {
     if (elect_one()) {
         tensor_prefetch(p.b);
         tensor_prefetch(p.a);
-        ring_prepare<STAGES_MAX>(ring, p.readers);
+        ring_prepare<WARPGROUP_STAGES_MAX>(ring, 1, p.readers);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncwarp();
     arrive_some(RING_READY_BARRIER, 32 * (p.readers + 1));
@@ -57,16 +82,16 @@ DEVICE void tensor_feed(const fed_params &p, Ring ring) {
     for (uint32_t column = block_first_column(p); column < p.columns; column += p.column_step) {
 #pragma unroll 1
         for (uint32_t atom = 0; atom < p.atoms; atom += p.stage_atoms, fed++, ring.advance()) {
-            if (fed >= ring.stages)
+            if (fed >= ring.slots)
                 barrier_wait(ring.empty(), ring.parity ^ 1);
             tensor_load(ring.data(), p.b, column, atom, ring.full());
             tensor_load(ring.data() + a_offset, p.a, row, atom, ring.full());
-            barrier_expect(ring.full(), ring.stage_bytes);
+            barrier_expect(ring.full(), ring.slot_bytes);
         }
     }
 }
 
 /* Every reader calls this before it touches the ring. */
-DEVICE void tensor_ring_await(const fed_params &p) {
+DEVICE void tensor_ring_await(const warpgroup_params &p) {
     sync_some(RING_READY_BARRIER, 32 * (p.readers + 1));
 }

@@ -25,14 +25,14 @@ extern "C" __global__ void fill(const fill_params p) {
  * A block is four warps side by side, and the rows must be a multiple of 8. */
 extern "C" __global__ void reference(const __grid_constant__ tile_params p) {
     uint64_t row = blockIdx.y * 8, column = grid_thread() / 32 * 16;
-    uint32_t lane = lane_id(), pairs = p.pitch / 2;
+    uint32_t lane = lane_id(), pairs = p.row_bytes / 4;
     const uint32_t *a = at<uint32_t>(p.a) + (row + lane / 4) * pairs + lane % 4;
     const uint32_t *low = at<uint32_t>(p.b) + (column + lane / 4) * pairs + lane % 4, *high = low + 8 * pairs;
     float c[4] = {};
 #pragma unroll 4
     for (uint32_t i = 0; i < pairs; i += 8) {
         uint4 b = make_uint4(low[i], high[i], low[i + 4], high[i + 4]);
-        if (p.finish.bf16)
+        if (p.finish.type == VALUES_BF16)
             multiply_step<true>(c, b, a[i], a[i + 4]);
         else
             multiply_step<false>(c, b, a[i], a[i + 4]);

@@ -12,7 +12,7 @@
 /* One stage's instructions stay in flight while the next one's are issued, so stages are released one late.
  * Only the last few are still to run by then, so the next stage's barrier is tested in their shadow. */
 template <bool BF16, int ROWS, int ATOMS, int COUNT>
-DEVICE void warpgroup_accumulate(const fed_params &p, Ring &ring, uint32_t group, float (&c)[COUNT]) {
+DEVICE void warpgroup_accumulate(const warpgroup_params &p, Ring &ring, uint32_t group, float (&c)[COUNT]) {
     constexpr uint32_t ROW_UNITS = ATOM_ROW_BYTES / 16;
     uint32_t earlier = 0, b_atom_units = p.block_columns * ROW_UNITS;
     bool is_filled = false;
@@ -37,7 +37,7 @@ DEVICE void warpgroup_accumulate(const fed_params &p, Ring &ring, uint32_t group
 /* An instruction's rows are part of its name, so each height has a loop of its own. It is found by halving:
  * after a switch's indirect jump, the compiler no longer knows that the whole warp is there. */
 template <int LEAST, int MOST, int ATOMS, int COUNT>
-DEVICE void warpgroup_multiply(const fed_params &p, Ring &ring, uint32_t group, uint32_t rows,
+DEVICE void warpgroup_multiply(const warpgroup_params &p, Ring &ring, uint32_t group, uint32_t rows,
                                float (&c)[COUNT]) {
     constexpr int MIDDLE = (LEAST + MOST) / 16 * 8;
     if constexpr (LEAST < MOST) {
@@ -47,14 +47,14 @@ DEVICE void warpgroup_multiply(const fed_params &p, Ring &ring, uint32_t group, 
             warpgroup_multiply<MIDDLE + 8, MOST, ATOMS>(p, ring, group, rows, c);
     } else if constexpr (HAS_EPILOGUE && (MOST & (MOST - 1)) != 0) {
         __builtin_unreachable();
-    } else if (p.finish.bf16) {
+    } else if (p.finish.type == VALUES_BF16) {
         warpgroup_accumulate<true, MOST, ATOMS>(p, ring, group, c);
     } else {
         warpgroup_accumulate<false, MOST, ATOMS>(p, ring, group, c);
     }
 }
 
-template <int LEAST, int MOST, int ATOMS> DEVICE void warpgroup(const fed_params &p) {
+template <int LEAST, int MOST, int ATOMS> DEVICE void warpgroup(const warpgroup_params &p) {
     __shared__ BlockRows<MOST> rows;
     Ring ring = tensor_ring(p);
     if (is_feeder(p)) {
@@ -86,7 +86,7 @@ template <int LEAST, int MOST, int ATOMS> DEVICE void warpgroup(const fed_params
 
 #define WARPGROUP_KERNEL(atoms, least, most)                                                                 \
     extern "C" __global__ void __launch_bounds__(128 * WARPGROUPS_MAX + 32, 1)                               \
-        warpgroup_##atoms(const __grid_constant__ fed_params p) {                                            \
+        warpgroup_##atoms(const __grid_constant__ warpgroup_params p) {                                      \
         warpgroup<least, most, atoms>(p);                                                                    \
     }
 WARPGROUP_KERNEL(4, 8, WARPGROUP_4_ROWS_MAX)

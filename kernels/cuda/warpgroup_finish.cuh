@@ -9,7 +9,7 @@ constexpr int BAND = 32, PLAIN_BAND = 64;
 constexpr uint32_t FIRST_GROUP_BARRIER = 1, ROWS_BARRIER = FIRST_GROUP_BARRIER + WARPGROUPS_MAX;
 
 /* In shared memory. A top-k row has nothing to finish once no value is above its entry in `floors`, which is
- * soon nearly always so; the entry of any other row of the batch is NaN. */
+ * soon nearly always so; the entry of any other row of the batch, or of one with a shift, is NaN. */
 template <int ROWS> struct BlockRows {
     RowTarget targets[ROWS];
     alignas(8) float floors[ROWS];
@@ -32,13 +32,14 @@ DEVICE void group_sync(const Tile &tile) {
 template <int ROWS>
 DEVICE bool block_rows_look_up(const finish_params &p, BlockRows<ROWS> &rows, uint32_t first, uint32_t count,
                                uint32_t threads) {
-    bool is_plain = p.columns % 8 == 0;
+    bool is_plain = p.columns % 8 == 0 && !p.normalize;
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < ROWS; i += threads) {
         RowTarget target = rows.targets[i] = row_target(p, i < count ? first + i : UINT32_MAX);
-        rows.floors[i] = target.output == OUTPUT_NONE ? INFINITY : value_of(target.threshold, OUTPUT_TOP_K);
-        is_plain &= target.output == OUTPUT_NONE ||
-                    (target.output == OUTPUT_NARROW && (target.c + 2 * p.first_column) % 16 == 0);
+        uint32_t threshold = target.shift == 0 ? target.threshold : 0;
+        rows.floors[i] = target.output == OUTPUT_NONE ? INFINITY : value_of(threshold, OUTPUT_TOP_K);
+        is_plain &= target.output == OUTPUT_NONE || (target.output == p.type && target.shift == 0 &&
+                                                     (target.c + 2 * p.first_column) % 16 == 0);
     }
     return sync_some_and(ROWS_BARRIER, threads, is_plain) && !HAS_EPILOGUE;
 }
@@ -61,6 +62,7 @@ DEVICE void tile_store_plain(const finish_params &p, BlockRows<ROWS> &rows, cons
     uint32_t to = shared_offset(band) + atom_offset(lane / 16 * 8 + lane % 8, thread / 32 * 2 + lane / 8 % 2);
     uint32_t column = tile.column + 8 * piece;
     bool present = 8 * piece < tile.width && column < p.columns;
+    bool bf16 = p.type == VALUES_BF16;
     uint64_t offset = 2 * static_cast<uint64_t>(p.first_column + column);
 #pragma unroll
     for (int first = 0; first < ROWS; first += PLAIN_BAND) {
@@ -71,8 +73,8 @@ DEVICE void tile_store_plain(const finish_params &p, BlockRows<ROWS> &rows, cons
         for (int row = 0; row < PLAIN_BAND && first + row < ROWS; row += 16) {
             const float *x = c + (first + row) / 2;
             store_matrices_transposed(to + row * ATOM_ROW_BYTES,
-                                      {narrow_pair(x[0], x[1], p.bf16), narrow_pair(x[2], x[3], p.bf16),
-                                       narrow_pair(x[4], x[5], p.bf16), narrow_pair(x[6], x[7], p.bf16)});
+                                      {narrow_pair(x[0], x[1], bf16), narrow_pair(x[2], x[3], bf16),
+                                       narrow_pair(x[4], x[5], bf16), narrow_pair(x[6], x[7], bf16)});
         }
         group_sync(tile);
 #pragma unroll

@@ -1,5 +1,6 @@
-/* Runs the fed kernels with every height and width of block that they have, not only those that a plan would
- * pick, built in and with a linked epilogue. Prints a line for each try, which begins "same" or "unlike".
+/* Runs the warpgroup kernels with every height and width of block that they have, not only those that a plan
+ * would pick, built in and with a linked epilogue. Prints a line for each try, which begins "same" or
+ * "unlike".
  *
  * Dense results are compared with the reference order's. Then, on a ragged N, everything that a batch of
  * mixed outputs or of top-k alone leaves in memory is compared with what the tile kernel leaves. */
@@ -11,7 +12,7 @@
 #include "daemon/epilogue/epilogue.h"
 
 /* K ends in the middle of a stage and goes round the longest ring; N ends in the middle of most tiles. */
-enum { PITCH = 37 * ATOM_K, COLUMNS = 19 * COLUMN_ALIGNMENT, RAGGED_COLUMNS = COLUMNS - 21 };
+enum { ROW_BYTES = 37 * ATOM_ROW_BYTES, COLUMNS = 19 * COLUMN_ALIGNMENT, RAGGED_COLUMNS = COLUMNS - 21 };
 
 /* With 16 blocks of rows, too few SMs are left for the columns, so that blocks walk. The last is short. */
 enum { WALKING_BLOCKS = 16, ROWS_MAX = WALKING_BLOCKS * WARPGROUP_1_ROWS_MAX };
@@ -37,7 +38,7 @@ static bool upload(uint64_t to, const void *from, size_t bytes) {
 
 /* Each of `outputs` has a table. Dense rows start at every even address in turn. */
 static bool prepare(void) {
-    static const uint16_t kinds[] = {OUTPUT_NARROW, OUTPUT_TOP_K, OUTPUT_F32, OUTPUT_LOGSUMEXP, OUTPUT_MIN};
+    static const uint16_t kinds[] = {OUTPUT_F16, OUTPUT_TOP_K, OUTPUT_F32, OUTPUT_LOGSUMEXP, OUTPUT_MIN};
     static struct row_entry entries[2][ROWS_MAX];
     static uint32_t keys[ROWS_MAX];
     if (!gpu_allocate(&gpu, OUTPUT_BYTES, 0, &outputs[0], &error) ||
@@ -116,23 +117,18 @@ static bool try_layout(struct block_layout layout, uint32_t rows) {
     return true;
 }
 
-static bool try_family(enum family family) {
-    bool is_few = family == FAMILY_FEW_ROWS;
-    if (tuner.kernels->table[is_few ? KERNEL_FEW_ROWS_8 : KERNEL_WARPGROUP_1].handle == NULL)
-        return true;
-    for (uint32_t columns = 16; columns <= (is_few ? 64 : 128); columns += 16)
-        for (uint32_t rows = 8; rows <= (is_few ? 64 : WARPGROUP_1_ROWS_MAX); rows += 8)
-            if (!try_layout((struct block_layout){family, 1, columns}, rows) ||
-                !try_layout((struct block_layout){family, WALKING_BLOCKS, columns},
-                            WALKING_BLOCKS * rows - 43))
+static bool try_layouts(void) {
+    for (uint32_t columns = 16; columns <= 128; columns += 16)
+        for (uint32_t rows = 8; rows <= WARPGROUP_1_ROWS_MAX; rows += 8)
+            if (!try_layout((struct block_layout){1, columns}, rows) ||
+                !try_layout((struct block_layout){WALKING_BLOCKS, columns}, WALKING_BLOCKS * rows - 43))
                 return false;
     return true;
 }
 
 static bool try_kernels(const struct kernels *kernels, enum dtype dtype) {
-    struct padded_shape shape = {.columns = COLUMNS, .pitch = PITCH, .dtype = dtype};
-    bool ran = tuner_open(&tuner, &gpu, kernels, shape, ROWS_MAX, &error) && try_family(FAMILY_FEW_ROWS) &&
-               try_family(FAMILY_WARPGROUP);
+    struct padded_shape shape = {.columns = COLUMNS, .row_bytes = ROW_BYTES, .dtype = dtype};
+    bool ran = tuner_open(&tuner, &gpu, kernels, shape, ROWS_MAX, &error) && try_layouts();
     tuner_close(&tuner);
     return ran;
 }
@@ -154,9 +150,12 @@ int main(void) {
     static struct kernels linked;
     struct backend_info info = {0};
     bool ran = gpu_open(&gpu, &(struct backend_config){0}, &info, &error) &&
-               kernels_load(&built_in, &gpu, &info, &error) && link_kernels(&linked, &built_in, &info) &&
-               prepare() && try_kernels(&built_in, DTYPE_F16) && try_kernels(&built_in, DTYPE_BF16) &&
-               try_kernels(&linked, DTYPE_F16) && try_kernels(&linked, DTYPE_BF16);
+               kernels_load(&built_in, &gpu, &info, &error);
+    if (ran && built_in.table[KERNEL_WARPGROUP_1].handle == NULL)
+        return puts("no warpgroup kernels") < 0;
+    ran = ran && link_kernels(&linked, &built_in, &info) && prepare() && try_kernels(&built_in, DTYPE_F16) &&
+          try_kernels(&built_in, DTYPE_BF16) && try_kernels(&linked, DTYPE_F16) &&
+          try_kernels(&linked, DTYPE_BF16);
     if (!ran)
         (void)fprintf(stderr, "%s\n", error.message);
     return ran ? 0 : 1;

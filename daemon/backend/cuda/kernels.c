@@ -11,10 +11,9 @@ EMBED(product_ir);
 EMBED(support);
 
 static const char *const names[KERNEL_COUNT] = {
-    [KERNEL_TILE] = "tile",
+    [KERNEL_TILE_FEW] = "tile_16",
+    [KERNEL_TILE_MANY] = "tile_64",
     [KERNEL_RESIDENT] = "resident",
-    [KERNEL_FEW_ROWS_8] = "few_rows_8",
-    [KERNEL_FEW_ROWS_16] = "few_rows_16",
     [KERNEL_WARPGROUP_4] = "warpgroup_4",
     [KERNEL_WARPGROUP_2] = "warpgroup_2",
     [KERNEL_WARPGROUP_1] = "warpgroup_1",
@@ -26,7 +25,7 @@ static const char *const names[KERNEL_COUNT] = {
 };
 
 static bool is_optional(int id) {
-    return id > KERNEL_TILE && id < KERNEL_GATHER;
+    return id >= KERNEL_WARPGROUP_4 && id < KERNEL_GATHER;
 }
 
 /* Reading the attributes loads the code now, rather than at a launch that might have to wait for it. An SM

@@ -7,10 +7,9 @@
 #include "daemon/backend/cuda/gpu.h"
 
 enum kernel_id {
-    KERNEL_TILE,
+    KERNEL_TILE_FEW,
+    KERNEL_TILE_MANY,
     KERNEL_RESIDENT,
-    KERNEL_FEW_ROWS_8,
-    KERNEL_FEW_ROWS_16,
     KERNEL_WARPGROUP_4, /* the atoms in a stage */
     KERNEL_WARPGROUP_2,
     KERNEL_WARPGROUP_1,

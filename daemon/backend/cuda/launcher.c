@@ -65,9 +65,10 @@ static const struct method *choose_staged(const struct device_pass *pass, const 
     const struct backend_matrix *matrix = slice->matrix;
     const struct method *fastest = plan_fastest(matrix->plan, slice->rows);
     const struct cublas_shape *shape = fastest->cublas != NULL ? &fastest->cublas->shape : NULL;
-    if (shape != NULL && matrix->cubin == NULL && pass->common_output == OUTPUT_NARROW &&
-        shape->columns == pitch && 2ULL * shape->rows * shape->pitch <= SIZING_A_BYTES &&
-        2ULL * shape->rows * pitch <= SCORES_BYTES)
+    bool only_rounds =
+        matrix->cubin == NULL && !matrix->normalize && !pass->converts && pass->common_output != OUTPUT_F32;
+    if (shape != NULL && only_rounds && shape->columns == pitch &&
+        2ULL * shape->rows * shape->pitch <= SIZING_A_BYTES && 2ULL * shape->rows * pitch <= SCORES_BYTES)
         return fastest;
     return plan_own(matrix->plan, slice->rows);
 }
@@ -99,13 +100,14 @@ static cudaError_t multiply(const struct launcher *launcher, struct device_pass 
     uint32_t pitch = round_up(slice->columns, COLUMN_ALIGNMENT);
     struct product product = {.kernels = &matrix->kernels,
                               .a = pass->a,
-                              .a_rows = SIZING_A_BYTES / (2 * matrix->shape.pitch),
-                              .b = matrix->b + 2ULL * slice->first_column * matrix->shape.pitch,
-                              .pitch = matrix->shape.pitch,
+                              .a_rows = SIZING_A_BYTES / matrix->shape.row_bytes,
+                              .b = matrix->b + (uint64_t)slice->first_column * matrix->shape.row_bytes,
+                              .row_bytes = matrix->shape.row_bytes,
                               .finish = weights_finish(matrix, slice->first_column, slice->columns),
                               .workspace = launcher->memory + SCORES_BYTES + SUMMARIES_BYTES,
                               .follows_gather = follows_gather};
     product.finish.has_dense_rows = slice->dense_rows > 0;
+    product.finish.shifts = pass->converts ? pass->shifts : 0;
     if (is_staged(pass, slice)) {
         product.finish.rows =
             packed_results(launcher->memory, slice->rows, slice->first_column, pitch, pass->common_output);

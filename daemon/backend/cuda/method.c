@@ -15,8 +15,6 @@ static uint32_t sms_of(const struct gpu *gpu) {
 }
 
 static const struct kernel *kernel_for(const struct kernels *kernels, const struct tiling *tiling) {
-    if (tiling->warp_rows != 0)
-        return &kernels->table[tiling->warp_rows == 8 ? KERNEL_FEW_ROWS_8 : KERNEL_FEW_ROWS_16];
     if (tiling->stage_atoms == 4)
         return &kernels->table[KERNEL_WARPGROUP_4];
     return &kernels->table[tiling->stage_atoms == 2 ? KERNEL_WARPGROUP_2 : KERNEL_WARPGROUP_1];
@@ -24,39 +22,36 @@ static const struct kernel *kernel_for(const struct kernels *kernels, const stru
 
 /* Beyond the stages: room to align them, and for wgmma to read past a narrow tile. */
 static uint32_t spare_bytes(const struct tiling *tiling) {
-    bool reads_past = tiling->warp_rows == 0 && tiling->block_columns % 64 != 0;
-    return 1024 + (reads_past ? 48 * ATOM_ROW_BYTES : 0);
+    return 1024 + (tiling->block_columns % 64 != 0 ? 48 * ATOM_ROW_BYTES : 0);
 }
 
 static uint32_t stages_for(const struct kernel *kernel, const struct tiling *tiling, bool is_sharing) {
     uint32_t bytes = kernel->shared_bytes - spare_bytes(tiling);
     if (is_sharing && tiling->block_rows <= SHARING_ROWS && tiling->block_columns <= 64)
         bytes = MIN(bytes, SHARING_BYTES);
-    return MIN(bytes / tiling->stage_bytes, STAGES_MAX);
+    return MIN(bytes / tiling->stage_bytes, WARPGROUP_STAGES_MAX);
 }
 
 size_t method_candidates(const struct gpu *gpu, const struct kernels *kernels, uint32_t rows,
                          uint32_t columns, struct method methods[METHODS_MAX]) {
     size_t count = 0;
-    methods[count++] = (struct method){.layout.family = FAMILY_TILE};
-    for (enum family family = FAMILY_WARPGROUP; family > FAMILY_TILE; family--) {
-        struct block_layout layouts[TILING_LAYOUTS_MAX];
-        size_t most = count > 1 ? 1 : TILING_LAYOUTS_MAX; /* few-rows rarely beats wgmma */
-        size_t offered = tiling_layouts(family, rows, columns, sms_of(gpu), layouts);
-        for (size_t i = 0; i < MIN(offered, most); i++) {
-            struct tiling tiling = tiling_of(layouts[i], rows, columns, sms_of(gpu), kernels->is_linked);
-            const struct kernel *kernel = kernel_for(kernels, &tiling);
-            if (kernel->handle != NULL && stages_for(kernel, &tiling, false) >= STAGES_MIN)
-                methods[count++] = (struct method){.layout = layouts[i]};
-        }
+    methods[count++] = (struct method){0};
+    struct block_layout layouts[TILING_LAYOUTS_MAX];
+    size_t offered = tiling_layouts(rows, columns, sms_of(gpu), layouts);
+    for (size_t i = 0; i < offered; i++) {
+        struct tiling tiling = tiling_of(layouts[i], rows, columns, sms_of(gpu), kernels->is_linked);
+        const struct kernel *kernel = kernel_for(kernels, &tiling);
+        if (kernel->handle != NULL && stages_for(kernel, &tiling, false) >= STAGES_MIN)
+            methods[count++] = (struct method){.layout = layouts[i]};
     }
     return count;
 }
 
 static cudaError_t map_tensor(const struct gpu *gpu, struct tensor_map *map, uint64_t address, uint32_t rows,
-                              uint32_t pitch, uint32_t box_rows, uint32_t box_atoms) {
-    const cuuint64_t sizes[] = {ATOM_K, rows, pitch / ATOM_K};
-    const cuuint64_t strides_bytes[] = {2ULL * pitch, ATOM_ROW_BYTES};
+                              uint32_t row_bytes, uint32_t box_rows, uint32_t box_atoms) {
+    enum { ATOM_K = ATOM_ROW_BYTES / sizeof(uint16_t) };
+    const cuuint64_t sizes[] = {ATOM_K, rows, row_bytes / ATOM_ROW_BYTES};
+    const cuuint64_t strides_bytes[] = {row_bytes, ATOM_ROW_BYTES};
     const cuuint32_t box[] = {ATOM_K, box_rows, box_atoms};
     const cuuint32_t dense[] = {1, 1, 1};
     return (cudaError_t)gpu->driver.cuTensorMapEncodeTiled(
@@ -65,15 +60,15 @@ static cudaError_t map_tensor(const struct gpu *gpu, struct tensor_map *map, uin
         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-static cudaError_t launch_fed(const struct gpu *gpu, struct block_layout layout,
-                              const struct product *product, struct launch launch, cudaStream_t stream) {
+static cudaError_t launch_warpgroup(const struct gpu *gpu, struct block_layout layout,
+                                    const struct product *product, cudaStream_t stream) {
     const struct finish_params *finish = &product->finish;
     struct tiling tiling =
         tiling_of(layout, finish->rows.count, finish->columns, sms_of(gpu), product->kernels->is_linked);
     const struct kernel *kernel = kernel_for(product->kernels, &tiling);
-    struct fed_params params = {
+    struct warpgroup_params params = {
         .readers = tiling.readers,
-        .atoms = product->pitch / ATOM_K,
+        .atoms = product->row_bytes / ATOM_ROW_BYTES,
         .stages = stages_for(kernel, &tiling, finish->columns > sms_of(gpu) * tiling.block_columns),
         .stage_atoms = tiling.stage_atoms,
         .stage_bytes = tiling.stage_bytes,
@@ -82,17 +77,34 @@ static cudaError_t launch_fed(const struct gpu *gpu, struct block_layout layout,
         .columns = finish->columns,
         .column_step = tiling.column_blocks * tiling.block_columns,
         .finish = *finish};
-    launch.blocks_x = tiling.row_blocks;
-    launch.blocks_y = tiling.column_blocks;
-    launch.threads = 32 * (tiling.readers + 1);
-    launch.shared_bytes = params.stages * tiling.stage_bytes + spare_bytes(&tiling);
+    struct launch launch = {.blocks_x = tiling.row_blocks,
+                            .blocks_y = tiling.column_blocks,
+                            .threads = 32 * (tiling.readers + 1),
+                            .shared_bytes = params.stages * tiling.stage_bytes + spare_bytes(&tiling),
+                            .early = product->follows_gather};
 
-    cudaError_t result = map_tensor(gpu, &params.a, product->a, product->a_rows, product->pitch,
+    cudaError_t result = map_tensor(gpu, &params.a, product->a, product->a_rows, product->row_bytes,
                                     tiling.block_rows, tiling.stage_atoms);
     if (result == cudaSuccess)
-        result = map_tensor(gpu, &params.b, product->b, finish->columns, product->pitch, tiling.block_columns,
-                            tiling.stage_atoms);
+        result = map_tensor(gpu, &params.b, product->b, finish->columns, product->row_bytes,
+                            tiling.block_columns, tiling.stage_atoms);
     return result != cudaSuccess ? result : kernel_launch(kernel, launch, &params, stream);
+}
+
+/* Tall blocks read less, but are worth it only when the slices in flight have enough of them for every SM. */
+static cudaError_t launch_tile(const struct gpu *gpu, const struct product *product, cudaStream_t stream) {
+    struct tile_params params = {
+        .finish = product->finish, .a = product->a, .b = product->b, .row_bytes = product->row_bytes};
+    uint32_t rows = params.finish.rows.count;
+    uint32_t column_blocks = divide_up(params.finish.columns, TILE_COLUMNS);
+    bool is_tall = rows > TILE_ROWS_MANY / 2 &&
+                   BACKEND_IN_FLIGHT * divide_up(rows, TILE_ROWS_MANY) * column_blocks >= sms_of(gpu);
+    struct launch launch = {.blocks_x = divide_up(rows, is_tall ? TILE_ROWS_MANY : TILE_ROWS_FEW),
+                            .blocks_y = column_blocks,
+                            .threads = TILE_THREADS,
+                            .shared_bytes = TILE_STAGES_BYTES + 1024};
+    return kernel_launch(&product->kernels->table[is_tall ? KERNEL_TILE_MANY : KERNEL_TILE_FEW], launch,
+                         &params, stream);
 }
 
 cudaError_t method_launch(const struct gpu *gpu, const struct method *method, const struct product *product,
@@ -101,28 +113,19 @@ cudaError_t method_launch(const struct gpu *gpu, const struct method *method, co
     if (method->cublas != NULL)
         return cublas_run(method->cublas, method->algorithm, product->a, product->b,
                           finish->rows.first.c + 2ULL * finish->first_column, product->workspace, stream);
-
-    struct launch launch = {.early = product->follows_gather && gpu->properties.major >= 9};
-    if (method->layout.family != FAMILY_TILE)
-        return launch_fed(gpu, method->layout, product, launch, stream);
-    struct tile_params params = {
-        .finish = *finish, .a = product->a, .b = product->b, .pitch = product->pitch};
-    launch.blocks_x = divide_up(finish->columns, TILE_SIDE);
-    launch.blocks_y = divide_up(finish->rows.count, TILE_SIDE);
-    launch.threads = TILE_THREADS;
-    launch.shared_bytes = TILE_SHARED_BYTES;
-    return kernel_launch(&product->kernels->table[KERNEL_TILE], launch, &params, stream);
+    if (method->layout.block_columns != 0)
+        return launch_warpgroup(gpu, method->layout, product, stream);
+    return launch_tile(gpu, product, stream);
 }
 
 const char *method_name(const struct method *method, char name[METHOD_NAME_BYTES]) {
     if (method->cublas != NULL)
         (void)snprintf(name, METHOD_NAME_BYTES, "cuBLASLt #%d for %u rows", method->algorithm,
                        method->cublas->shape.rows);
-    else if (method->layout.family == FAMILY_TILE)
+    else if (method->layout.block_columns == 0)
         (void)snprintf(name, METHOD_NAME_BYTES, "tile");
     else
-        (void)snprintf(name, METHOD_NAME_BYTES, "%s on 1/%u of the rows and %u columns",
-                       method->layout.family == FAMILY_FEW_ROWS ? "few_rows" : "warpgroup",
+        (void)snprintf(name, METHOD_NAME_BYTES, "warpgroup on 1/%u of the rows and %u columns",
                        method->layout.row_blocks, method->layout.block_columns);
     return name;
 }

@@ -8,7 +8,7 @@
 #include "daemon/backend/cuda/tiling.h"
 #include "kernels/cuda/params.h"
 
-/* cuBLASLt if `cublas` is set, else one of our kernels. All zeros is the tile kernel. */
+/* cuBLASLt if `cublas` is set, else a warpgroup kernel if `layout` is, else a tile kernel. */
 struct method {
     struct block_layout layout;
     const struct cublas_call *cublas;
@@ -22,13 +22,13 @@ struct product {
     uint64_t a;
     uint32_t a_rows; /* that may be read: stale ones load faster than the zeros beyond a tensor's end */
     uint64_t b;      /* the first column's row */
-    uint32_t pitch;
+    uint32_t row_bytes;
     struct finish_params finish;
     uint64_t workspace; /* for cuBLASLt */
     bool follows_gather;
 };
 
-enum { METHODS_MAX = 1 + 2 * TILING_LAYOUTS_MAX, METHOD_NAME_BYTES = 64 };
+enum { METHODS_MAX = 1 + TILING_LAYOUTS_MAX, METHOD_NAME_BYTES = 64 };
 
 /* Lists those of our own that are worth timing for this many rows and columns, the tile kernel first. */
 size_t method_candidates(const struct gpu *gpu, const struct kernels *kernels, uint32_t rows,

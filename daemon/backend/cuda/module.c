@@ -50,7 +50,7 @@ static bool matrix_plan(struct backend *backend, struct backend_matrix *matrix, 
 
 static void matrix_destroy(struct backend *backend, struct backend_matrix *matrix) {
     struct cuda_backend *cuda = take_device(backend);
-    resident_await_exit(&cuda->pipeline.resident); /* it may be running this matrix's own code */
+    resident_forget(&cuda->pipeline.resident, matrix);
     weights_destroy(&cuda->planner, matrix);
     return_device(backend, true);
 }
@@ -97,6 +97,10 @@ static void rest(struct backend *backend) {
     resident_rest(&cuda_of(backend)->pipeline.resident);
 }
 
+static void warm_up(struct backend *backend) {
+    resident_warm_up(&cuda_of(backend)->pipeline.resident);
+}
+
 static uint64_t memory_bytes(const struct backend *backend) {
     return atomic_load(&cuda_of(backend)->gpu.memory_bytes);
 }
@@ -125,6 +129,7 @@ static const struct backend_ops operations = {
     .submit = submit,
     .poll = poll_slices,
     .rest = rest,
+    .warm_up = warm_up,
     .memory_bytes = memory_bytes,
     .close = close_backend,
 };
@@ -139,9 +144,11 @@ bool matmuld_backend_open(const struct backend_config *config, struct backend **
     gpu_tables_open(&cuda->tables, &cuda->backend, &cuda->pipeline);
     cuda->backend.ops = &operations;
     cuda->planner = (struct planner){.gpu = &cuda->gpu, .kernels = &cuda->kernels};
+    bool may_spin = config->resident && config->spin_us != 0;
     bool has_gpu = gpu_open(&cuda->gpu, config, &cuda->backend.info, error);
     if (has_gpu && kernels_load(&cuda->kernels, &cuda->gpu, &cuda->backend.info, error) &&
-        pipeline_open(&cuda->pipeline, &cuda->gpu, config->resident && config->spin_us != 0, error)) {
+        pipeline_open(&cuda->pipeline, &cuda->gpu, may_spin ? &cuda->kernels.table[KERNEL_RESIDENT] : NULL,
+                      error)) {
         *backend = &cuda->backend;
         return true;
     }

@@ -1,6 +1,5 @@
 #include "daemon/backend/cuda/pass.h"
 
-#include <string.h>
 #include <sys/param.h>
 
 #include "daemon/backend/cuda/buffers.h"
@@ -8,7 +7,8 @@
 enum {
     STATE_BYTES = SELECT_LISTS_BYTES + SIZING_SLICED_ROWS * SELECT_STATE_BYTES,
     TABLE_BYTES = BACKEND_PASS_ROWS * sizeof(struct row_entry),
-    MEMORY_BYTES = SIZING_A_BYTES + STATE_BYTES + TABLE_BYTES + BACKEND_PASS_ROWS * sizeof(uint32_t),
+    ROW_WORDS_BYTES = BACKEND_PASS_ROWS * sizeof(uint32_t),
+    MEMORY_BYTES = SIZING_A_BYTES + STATE_BYTES + TABLE_BYTES + 2 * ROW_WORDS_BYTES,
 };
 
 /* The most that is gathered rather than copied, on an idle link and on a busy one. */
@@ -26,7 +26,8 @@ bool pass_open(struct device_pass *pass, struct gpu *gpu, struct error *error) {
     pass->state = pass->a + SIZING_A_BYTES;
     pass->table = pass->state + STATE_BYTES;
     pass->thresholds = pass->table + TABLE_BYTES;
-    return gpu_allocate_host(sizeof *pass->notes, (void **)&pass->notes, error) &&
+    pass->shifts = pass->thresholds + ROW_WORDS_BYTES;
+    return gpu_allocate_host(TABLE_BYTES, (void **)&pass->host_table, error) &&
            gpu_check(cudaEventCreateWithFlags(&pass->arrived, cudaEventDisableTiming), "creating an event",
                      error) &&
            gpu_check(cudaEventCreateWithFlags(&pass->selected, cudaEventDisableTiming), "creating an event",
@@ -38,8 +39,8 @@ void pass_close(struct device_pass *pass) {
         (void)cudaEventDestroy(pass->arrived);
     if (pass->selected != NULL)
         (void)cudaEventDestroy(pass->selected);
-    if (pass->notes != NULL)
-        (void)cudaFreeHost(pass->notes);
+    if (pass->host_table != NULL)
+        (void)cudaFreeHost(pass->host_table);
     gpu_free(pass->gpu, pass->a, MEMORY_BYTES);
 }
 
@@ -48,40 +49,28 @@ static enum row_output output_of(const struct product_options *options) {
         return OUTPUT_TOP_K;
     if (options->reduce != REDUCE_NONE)
         return (enum row_output)(OUTPUT_SUM + (options->reduce - REDUCE_SUM));
-    return options->out_dtype == DTYPE_F32 ? OUTPUT_F32 : OUTPUT_NARROW;
+    return (enum row_output)value_type_of(options->out_dtype);
 }
 
-static struct row_map map_of(const struct segment *segment, const struct backend_matrix *matrix) {
+struct row_map segment_rows(const struct segment *segment, const struct backend_matrix *matrix) {
     const struct product_options *options = &segment->options;
     return (struct row_map){.first = {.a = buffer_address(segment->a),
                                       .c = buffer_address(segment->c),
                                       .indices = options->top_k != 0 ? buffer_address(segment->indices) : 0,
                                       .top_k = options->top_k,
                                       .output = output_of(options),
-                                      .a_is_f32 = options->a_dtype == DTYPE_F32},
+                                      .a_type = value_type_of(options->a_dtype)},
                             .a_step_bytes = dtype_bytes(options->a_dtype) * matrix->k,
                             .c_step_bytes =
                                 dtype_bytes(options->out_dtype) * product_columns(options, matrix->n),
                             .count = segment->rows};
 }
 
-void pass_describe(struct device_pass *pass, const struct slice *slice) {
-    pass->rows = map_of(slice->segments, slice->matrix);
-    pass->has_f32 = pass->rows.first.a_is_f32;
-    pass->common_output = slice->dense_rows == slice->rows ? pass->rows.first.output : OUTPUT_NONE;
-    if (slice->segment_count == 1)
-        return;
-
-    pass->rows.table = pass->table;
-    pass->rows.count = slice->rows;
-    struct row_entry *next = pass->notes->table;
+void slice_list_rows(const struct slice *slice, struct row_entry *table) {
     for (uint32_t i = 0; i < slice->segment_count; i++) {
-        struct row_map map = map_of(&slice->segments[i], slice->matrix);
-        pass->has_f32 |= map.first.a_is_f32;
-        if (map.first.output != pass->common_output)
-            pass->common_output = OUTPUT_NONE;
+        struct row_map map = segment_rows(&slice->segments[i], slice->matrix);
         for (uint32_t row = 0; row < map.count; row++) {
-            *next++ = map.first;
+            *table++ = map.first;
             map.first.a += map.a_step_bytes;
             map.first.c += map.c_step_bytes;
             map.first.indices += map.c_step_bytes;
@@ -89,20 +78,42 @@ void pass_describe(struct device_pass *pass, const struct slice *slice) {
     }
 }
 
+bool slice_converts(const struct slice *slice) {
+    for (uint32_t i = 0; i < slice->segment_count; i++)
+        if (slice->segments[i].options.a_dtype != slice->matrix->shape.dtype)
+            return true;
+    return false;
+}
+
+void pass_describe(struct device_pass *pass, const struct slice *slice) {
+    pass->rows = segment_rows(slice->segments, slice->matrix);
+    pass->converts = slice_converts(slice);
+    pass->common_output = slice->dense_rows == slice->rows ? pass->rows.first.output : OUTPUT_NONE;
+    if (slice->segment_count == 1)
+        return;
+
+    pass->rows.table = pass->table;
+    pass->rows.count = slice->rows;
+    slice_list_rows(slice, pass->host_table);
+    for (uint32_t i = 1; i < slice->segment_count; i++)
+        if (output_of(&slice->segments[i].options) != pass->common_output)
+            pass->common_output = OUTPUT_NONE;
+}
+
 /* The copy engine fills the link better, but starts later, and can neither round, pad nor clear thresholds.
  */
 bool pass_prefers_copies(const struct device_pass *pass, const struct slice *slice, bool alone) {
     const struct backend_matrix *matrix = slice->matrix;
-    return !pass->has_f32 && !matrix->normalize && matrix->k == matrix->shape.pitch &&
+    return !pass->converts && !matrix->normalize && matrix->k == shape_k(matrix->shape) &&
            slice->dense_rows == slice->rows && slice->segment_count <= PASS_COPIES_MAX &&
-           2ULL * slice->rows * matrix->k > (alone ? IDLE_GATHER_BYTES : BUSY_GATHER_BYTES);
+           slice->rows * matrix->shape.row_bytes > (alone ? IDLE_GATHER_BYTES : BUSY_GATHER_BYTES);
 }
 
 cudaError_t pass_copy(const struct device_pass *pass, const struct slice *slice, cudaStream_t stream) {
     uint64_t to = pass->a;
     cudaError_t result = cudaSuccess;
     for (uint32_t i = 0; i < slice->segment_count && result == cudaSuccess; i++) {
-        size_t bytes = 2ULL * slice->segments[i].rows * slice->matrix->k;
+        size_t bytes = (size_t)slice->segments[i].rows * slice->matrix->shape.row_bytes;
         result = cudaMemcpyAsync(gpu_pointer(to), gpu_pointer(buffer_address(slice->segments[i].a)), bytes,
                                  cudaMemcpyDefault, stream);
         to += bytes;
@@ -116,24 +127,14 @@ cudaError_t pass_gather(const struct device_pass *pass, const struct slice *slic
                                    .a = pass->a,
                                    .table_copy = pass->table,
                                    .thresholds = pass->thresholds,
-                                   .overflowed = (uintptr_t)pass->notes->overflowed,
-                                   .k = matrix->k,
-                                   .pitch = matrix->shape.pitch,
-                                   .bf16 = matrix->shape.dtype == DTYPE_BF16,
-                                   .normalize = matrix->normalize};
+                                   .shifts = pass->shifts,
+                                   .format = weights_row_format(matrix)};
     if (params.rows.table != 0)
-        params.rows.table = (uintptr_t)pass->notes->table;
-    uint32_t parts = MIN(divide_up(params.pitch, GATHER_BLOCK_K), divide_up(GATHER_BLOCKS, slice->rows));
+        params.rows.table = (uintptr_t)pass->host_table;
+    bool is_whole = needs_whole_row(params.format, pass->converts ? VALUES_F32 : params.format.type);
+    uint32_t parts =
+        MIN(divide_up(shape_k(matrix->shape), GATHER_BLOCK_K), divide_up(GATHER_BLOCKS, slice->rows));
     struct launch launch = {
-        .blocks_x = slice->rows, .blocks_y = matrix->normalize ? 1 : parts, .threads = GATHER_THREADS};
+        .blocks_x = slice->rows, .blocks_y = is_whole ? 1 : parts, .threads = GATHER_THREADS};
     return kernel_launch(&matrix->kernels.table[KERNEL_GATHER], launch, &params, stream);
-}
-
-void pass_conclude(struct device_pass *pass, const struct slice *slice) {
-    if (!pass->has_f32)
-        return;
-    const uint8_t *flags = pass->notes->overflowed;
-    for (uint32_t i = 0; i < slice->segment_count; flags += slice->segments[i++].rows)
-        (void)flags;
-    memset(pass->notes->overflowed, 0, slice->rows);
 }

@@ -8,9 +8,10 @@ enum {
     CHECK_AFTER_US = 2000, /* a flag says that a slice is complete, but only the driver says that it failed */
 };
 
-bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, bool may_spin, struct error *error) {
+bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, const struct kernel *resident,
+                   struct error *error) {
     pipeline->gpu = gpu;
-    bool opened = resident_open(&pipeline->resident, gpu, may_spin, error);
+    bool opened = resident_open(&pipeline->resident, gpu, resident, error);
     for (size_t i = 0; i < BACKEND_PASSES && opened; i++)
         opened = pass_open(&pipeline->passes[i], gpu, error);
     for (size_t i = 0; i < BACKEND_IN_FLIGHT && opened; i++)
@@ -38,7 +39,7 @@ uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matr
         if (newest->slice.segment_count >= COMPANY_ROWS)
             traffic = TRAFFIC_SWARM;
     }
-    uint32_t resident_rows = resident_expect(&pipeline->resident, matrix, waiting_rows);
+    uint32_t resident_rows = resident_pass_rows(&pipeline->resident, matrix, waiting_rows);
     if (resident_rows > 0 && pipeline->in_flight == 0)
         return resident_rows;
     return sizing_rows(matrix, waiting_rows, traffic);

@@ -23,8 +23,10 @@ struct pipeline {
     cudaError_t failure;
 };
 
-/* `pipeline` starts zeroed. Close it even if this fails. */
-MUST_CHECK bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, bool may_spin, struct error *error);
+/* `pipeline` starts zeroed, and `resident` is NULL if no kernel may stay on the device. Close it even if this
+ * fails. */
+MUST_CHECK bool pipeline_open(struct pipeline *pipeline, struct gpu *gpu, const struct kernel *resident,
+                              struct error *error);
 void pipeline_close(struct pipeline *pipeline);
 
 uint32_t pipeline_pass_rows(struct pipeline *pipeline, const struct backend_matrix *matrix,

@@ -50,9 +50,10 @@ struct planning {
 };
 
 struct padded_shape plan_shape(const struct gpu *gpu, uint32_t n, uint32_t k, enum dtype dtype) {
-    struct padded_shape shape = {
-        .columns = round_up(n, COLUMN_ALIGNMENT), .pitch = round_up(k, ATOM_K), .dtype = dtype};
-    uint32_t most = MIN(PLANNED_BYTES_MAX / (2 * shape.pitch), PLANNED_COLUMNS_MAX);
+    struct padded_shape shape = {.columns = round_up(n, COLUMN_ALIGNMENT),
+                                 .row_bytes = row_bytes_of(k, value_type_of(dtype)),
+                                 .dtype = dtype};
+    uint32_t most = MIN(PLANNED_BYTES_MAX / shape.row_bytes, PLANNED_COLUMNS_MAX);
     uint32_t wave = 128 * (uint32_t)gpu->properties.multiProcessorCount;
     if (shape.columns > most)
         shape.columns = most - most % (most >= wave ? wave : COLUMN_ALIGNMENT);
@@ -76,7 +77,7 @@ static bool time_candidate(struct planning *planning, float *time_us, struct err
         return tuner_time(tuner, run_candidate, planning, tuner_long_run(tuner, planning->rows), 3, time_us,
                           error);
     bool is_brief =
-        (uint64_t)MAX(planning->rows, 256) * tuner->shape.columns * tuner->shape.pitch <= 1ULL << 33;
+        (uint64_t)MAX(planning->rows, 256) * tuner->shape.columns * shape_k(tuner->shape) <= 1ULL << 33;
     return tuner_time(tuner, run_candidate, planning, is_brief ? 8 : 2, 2, time_us, error);
 }
 
@@ -99,11 +100,11 @@ static bool consider(struct planning *planning, const struct method *method, uin
 
     char name[METHOD_NAME_BYTES];
     if (same)
-        gpu_note(planning->tuner.gpu, "plan %ux%u, %u rows: %s takes %.2f us", shape->columns, shape->pitch,
-                 rows, method_name(method, name), time_us);
+        gpu_note(planning->tuner.gpu, "plan %ux%u, %u rows: %s takes %.2f us", shape->columns,
+                 shape_k(*shape), rows, method_name(method, name), time_us);
     else
-        gpu_note(planning->tuner.gpu, "plan %ux%u, %u rows: %s is not admitted", shape->columns, shape->pitch,
-                 rows, method_name(method, name));
+        gpu_note(planning->tuner.gpu, "plan %ux%u, %u rows: %s is not admitted", shape->columns,
+                 shape_k(*shape), rows, method_name(method, name));
     if (time_us < best->time_us)
         *best = (struct timed_method){*method, time_us};
     return true;
@@ -141,7 +142,7 @@ static bool try_cublas(struct planning *planning, cublasLtHandle_t cublas, struc
         return true;
     step->call = cublas_call_create(cublas, (struct cublas_shape){.rows = step->rows,
                                                                   .columns = shape->columns,
-                                                                  .pitch = shape->pitch,
+                                                                  .pitch = shape_k(*shape),
                                                                   .dtype = shape->dtype,
                                                                   .workspace_bytes = LT_WORKSPACE_BYTES});
     for (int i = 0; step->call != NULL && i < step->call->count; i++)
@@ -175,12 +176,11 @@ static void settle(struct plan *plan) {
 static bool time_candidates(struct planner *planner, struct planning *planning, struct error *error) {
     struct plan *plan = planning->plan;
     bool same = false;
-    if (!tuner_check(&planning->tuner, &(struct method){.layout.family = FAMILY_TILE}, plan->steps->rows,
-                     &same, error))
+    if (!tuner_check(&planning->tuner, &(struct method){0}, plan->steps->rows, &same, error))
         return false;
     if (!same)
         return error_set(error, STATUS_DEVICE_FAILED, "the GPU gave two different results for one product");
-    bool is_tiny = (uint64_t)plan->shape.columns * plan->shape.pitch < TINY_VALUES;
+    bool is_tiny = (uint64_t)plan->shape.columns * shape_k(plan->shape) < TINY_VALUES;
     for (size_t i = 0; i < plan->step_count; i += is_tiny ? TINY_STRIDE : 1)
         if (!try_own(planning, &plan->steps[i], error))
             return false;
@@ -200,6 +200,8 @@ static bool time_candidates(struct planner *planner, struct planning *planning, 
 }
 
 static bool fill_plan(struct planner *planner, struct plan *plan, struct error *error) {
+    if (plan->shape.dtype == DTYPE_F32)
+        return true; /* only the tile kernels have its order */
     uint64_t began_ns = clock_now_ns();
     struct planning planning = {
         .plan = plan, .deadline_ns = plan->is_unsliced ? UINT64_MAX : began_ns + PLAN_TIME_MS * 1000000ULL};
@@ -209,7 +211,7 @@ static bool fill_plan(struct planner *planner, struct plan *plan, struct error *
     made = made && time_candidates(planner, &planning, error);
     tuner_close(&planning.tuner);
     settle(plan);
-    gpu_note(planner->gpu, "plan %ux%u took %.0f ms", plan->shape.columns, plan->shape.pitch,
+    gpu_note(planner->gpu, "plan %ux%u took %.0f ms", plan->shape.columns, shape_k(plan->shape),
              (double)(clock_now_ns() - began_ns) / 1e6);
     if (!made && error->status == STATUS_OVERLOADED) {
         gpu_note(planner->gpu, "%s; the tile kernel serves what was not timed", error->message);
@@ -249,7 +251,7 @@ static bool adopt(struct planner *planner, struct plan *blank, struct plan **pla
 bool planner_get(struct planner *planner, struct padded_shape shape, struct plan **plan,
                  struct error *error) {
     for (struct plan *known = planner->plans; known != NULL; known = known->next) {
-        if (known->shape.columns == shape.columns && known->shape.pitch == shape.pitch &&
+        if (known->shape.columns == shape.columns && known->shape.row_bytes == shape.row_bytes &&
             known->shape.dtype == shape.dtype && !known->is_unsliced) {
             known->references++;
             *plan = known;

@@ -1,4 +1,4 @@
-/* For one shape shape, the fastest method with the reference order's bits at each of a fixed set of heights.
+/* For one shape, the fastest method with the reference order's bits at each of a fixed set of heights.
  * The loader thread makes and frees plans, and matrices share them; any thread may read one. */
 #ifndef DAEMON_BACKEND_CUDA_PLAN_H
 #define DAEMON_BACKEND_CUDA_PLAN_H

@@ -1,42 +1,42 @@
 #include "daemon/backend/cuda/resident.h"
 
+#include <string.h>
 #include <sys/param.h>
 
 #include "daemon/backend/cuda/buffers.h"
+#include "daemon/backend/cuda/pass.h"
 
 enum {
-    BOARD_BYTES = 16 << 10,
-    A_BYTES = 2 << 20,
-    RESULTS_BYTES = 2 << 20,
-    WATCHED_BYTES = RESULTS_BYTES + 2 * 2 * RESIDENT_K_MAX, /* the results, then the lone rows */
-    MEMORY_BYTES = BOARD_BYTES + A_BYTES + WATCHED_BYTES,
+    POST_BYTES = 1024,
+    SHIFTS_BYTES = RESIDENT_ROWS_MAX * sizeof(uint32_t),
+    WATCHED_BYTES = RESIDENT_A_BYTES + RESIDENT_RESULTS_BYTES + SHIFTS_BYTES,
+    MEMORY_BYTES = POST_BYTES + WATCHED_BYTES,
 
     PATIENCE_MS = 200,
     KEEPALIVE_MS = 50,
 
-    /* It starts on the second of a run of slices. Each time it is sent away before it has served a few, the
-     * run must be twice as long, so traffic that alternates soon stops paying for it. */
-    STREAK_MIN = 2,
+    /* It starts with the first slice that it can take. Each time it is sent away before it has served a few,
+     * it waits for a run of such slices twice as long, so traffic that alternates soon stops paying for it.
+     */
+    STREAK_MIN = 1,
     STREAK_MAX = 256,
-    WORTHWHILE_SERVED = 8,
+    WORTHWHILE_SERVED = 4,
 };
-_Static_assert(sizeof(struct resident_board) <= BOARD_BYTES, "the board fits its place");
-
-static uint64_t results_address(const struct resident *resident) {
-    return resident->memory + BOARD_BYTES + A_BYTES;
-}
+_Static_assert(POST_WORDS * sizeof(uint64_t) == 128, "a post is one read across the link");
 
 static cudaError_t clear_watched(const struct resident *resident) {
-    return cudaMemsetAsync(gpu_pointer(results_address(resident)), 0xff, WATCHED_BYTES, resident->stream);
+    return cudaMemsetAsync(gpu_pointer(resident->memory + POST_BYTES), 0xff, WATCHED_BYTES, resident->stream);
 }
 
-bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, struct error *error) {
+bool resident_open(struct resident *resident, struct gpu *gpu, const struct kernel *kernel,
+                   struct error *error) {
     const char *doing = "preparing the resident kernel";
-
-    *resident = (struct resident){.gpu = gpu, .streak_needed = STREAK_MIN};
-    resident->allowed =
-        allowed && gpu->properties.cooperativeLaunch &&
-        (uint32_t)gpu->properties.multiProcessorCount >= RESIDENT_RELAYS + RESIDENT_COLLECTORS;
+    *resident = (struct resident){
+        .gpu = gpu, .streak_needed = STREAK_MIN, .last_matrix_lock = PTHREAD_MUTEX_INITIALIZER};
+    /* Without MPS, other processes get the whole device in turns. With it they get the SMs that are free. */
+    uint32_t sms = (uint32_t)gpu->properties.multiProcessorCount / (gpu->properties.mpsEnabled ? 2 : 1);
+    if (kernel != NULL && gpu->properties.cooperativeLaunch)
+        resident->grid = resident_grid_for(sms, kernel->shared_bytes);
     return gpu_check(
                cudaStreamCreateWithPriority(&resident->stream, cudaStreamNonBlocking, gpu->top_priority),
                doing, error) &&
@@ -48,7 +48,7 @@ bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, str
 void resident_close(struct resident *resident) {
     resident_rest(resident);
     if (resident->stream != NULL) {
-        resident_await_exit(resident);
+        (void)cudaStreamSynchronize(resident->stream);
         (void)cudaStreamDestroy(resident->stream);
     }
     if (resident->mailbox != NULL)
@@ -56,124 +56,119 @@ void resident_close(struct resident *resident) {
     gpu_free(resident->gpu, resident->memory, MEMORY_BYTES);
 }
 
-static uint32_t block_columns(const struct resident *resident, const struct backend_matrix *matrix) {
-    return round_up(divide_up(matrix->n, (uint32_t)resident->gpu->properties.multiProcessorCount), 16);
+static cudaKernel_t kernel_of(const struct backend_matrix *matrix) {
+    return matrix->kernels.table[KERNEL_RESIDENT].handle;
 }
 
-static uint64_t shared_bytes(const struct resident *resident, const struct backend_matrix *matrix) {
-    return 1024 + RESIDENT_SLOTS * RESIDENT_SLOT_BYTES +
-           block_columns(resident, matrix) *
-               (2ULL * round_up(matrix->k, STAGE_K) + sizeof(float) * matrix->vector_count);
+/* All of a request but where its rows are. False if the kernel cannot take that many. */
+static bool describe(const struct resident *resident, const struct backend_matrix *matrix, uint64_t rows,
+                     struct resident_request *request) {
+    *request = (struct resident_request){.b = matrix->b,
+                                         .vectors = matrix->vectors,
+                                         .n = matrix->n,
+                                         .k = matrix->k,
+                                         .rows = (uint16_t)MIN(rows, UINT16_MAX),
+                                         .type = value_type_of(matrix->shape.dtype),
+                                         .normalize = matrix->normalize,
+                                         .vector_count = (uint8_t)matrix->vector_count};
+    return resident_arrange(resident->grid, request);
 }
 
-/* 0 if the matrix does not fit on the chip. */
-static uint32_t rows_max(const struct resident *resident, const struct backend_matrix *matrix) {
-    if (!resident->allowed || matrix->kernels.table[KERNEL_RESIDENT].handle == NULL || matrix->normalize ||
-        matrix->k % 8 != 0 || matrix->k > RESIDENT_K_MAX ||
-        shared_bytes(resident, matrix) > matrix->kernels.table[KERNEL_RESIDENT].shared_bytes)
-        return 0;
-    uint32_t rows =
-        MIN(A_BYTES / (2 * round_up(matrix->k, STAGE_K)), RESULTS_BYTES / (4 * round_up(matrix->n, 16)));
-    return MIN(rows - rows % 8, RESIDENT_ROWS_MAX); /* relayed rows lie in whole groups */
+uint32_t resident_pass_rows(struct resident *resident, const struct backend_matrix *matrix,
+                            uint64_t waiting_rows) {
+    struct resident_request request;
+    uint32_t streak = resident->streak_kernel == kernel_of(matrix) ? resident->streak : 0;
+    bool is_due = resident->running == kernel_of(matrix) || streak + 1 >= resident->streak_needed;
+    resident->has_backlog = !describe(resident, matrix, waiting_rows, &request);
+    return is_due && !resident->has_backlog ? request.rows : 0;
 }
 
-uint32_t resident_expect(struct resident *resident, const struct backend_matrix *matrix,
-                         uint64_t waiting_rows) {
-    uint32_t most = rows_max(resident, matrix);
-    bool is_due = resident->streak_id == matrix->id && resident->streak + 1 >= resident->streak_needed;
-    resident->has_backlog = waiting_rows > most;
-    return resident->has_backlog || !(is_due || resident->matrix_id == matrix->id) ? 0
-                                                                                   : (uint32_t)waiting_rows;
+/* Rows at odd addresses would cross the link a value at a time. A client with rows in device memory needs the
+ * GPU for its own kernels, and without MPS must not find it spinning. */
+static bool takes_segment(const struct resident *resident, const struct segment *segment, uint32_t k) {
+    const struct product_options *options = &segment->options;
+    bool is_aligned = buffer_address(segment->a) % 16 == 0 &&
+                      (segment->rows == 1 || k * dtype_bytes(options->a_dtype) % 16 == 0);
+    bool is_on_host = segment->a.buffer->host != NULL && segment->c.buffer->host != NULL;
+    return options->reduce == REDUCE_NONE && options->top_k <= RESIDENT_TOP_K_MAX && is_aligned &&
+           (is_on_host || resident->gpu->properties.mpsEnabled);
 }
 
-/* A client with rows in device memory needs the GPU for its own kernels, and must not find it spinning. */
-static bool takes_segment(const struct segment *segment) {
-    uint64_t a = buffer_address(segment->a);
-    uint64_t c = buffer_address(segment->c);
-    return product_is_dense(&segment->options) && segment->options.a_dtype != DTYPE_F32 && a % 16 == 0 &&
-           (a | c) >> POST_TAG_SHIFT == 0 && segment->a.buffer->host != NULL &&
-           segment->c.buffer->host != NULL;
-}
-
-static bool takes_slice(const struct resident *resident, const struct slice *slice) {
-    if (resident->has_backlog || slice->columns != slice->matrix->n ||
-        slice->rows > rows_max(resident, slice->matrix))
+static bool takes_slice(const struct resident *resident, const struct slice *slice,
+                        struct resident_request *request) {
+    if (resident->has_backlog || slice->columns != slice->matrix->n)
         return false;
     for (uint32_t i = 0; i < slice->segment_count; i++)
-        if (!takes_segment(&slice->segments[i]))
+        if (!takes_segment(resident, &slice->segments[i], slice->matrix->k))
             return false;
-    return true;
+    return describe(resident, slice->matrix, slice->rows, request);
 }
 
 /* The release orders the table, and the client's rows before it, ahead of the word that completes the post.
  */
-static void post(struct resident *resident, struct resident_row first, uint32_t rows_and_flags) {
-    uint64_t tag = ++resident->sequence << POST_TAG_SHIFT;
-    uint64_t words[POST_WORDS] = {[POST_A] = first.a,
-                                  [POST_C] = first.c,
-                                  [POST_CONTROL] = rows_and_flags | (uint64_t)resident->generation << 32,
-                                  [POST_SEQUENCE] = resident->sequence};
-    for (int i = 0; i < POST_WORDS; i++)
-        __atomic_store_n(&resident->mailbox->post[i], words[i] | tag, __ATOMIC_RELEASE);
+static void post(struct resident *resident, uint16_t rows) {
+    if (++resident->sequence == 0) { /* the numbers come round to those of old answers */
+        memset(resident->mailbox->done, 0, sizeof resident->mailbox->done);
+        resident->sequence = 1;
+    }
+    resident->request.rows = rows;
+    resident->request.generation = resident->generation;
+    uint32_t words[POST_WORDS];
+    memcpy(words, &resident->request, sizeof words);
+    for (size_t i = 0; i < POST_WORDS; i++)
+        __atomic_store_n(&resident->mailbox->post[i], (uint64_t)resident->sequence << 32 | words[i],
+                         __ATOMIC_RELEASE);
+    resident->awaited = MIN(rows, resident->grid.link_pairs);
     resident->posted_ns = 0;
+}
+
+static void post_slice(struct resident *resident, const struct slice *slice,
+                       struct resident_request request) {
+    struct row_entry first = segment_rows(slice->segments, slice->matrix).first;
+    request.a = first.a;
+    request.c = first.c;
+    request.indices = first.indices;
+    request.top_k = (uint8_t)first.top_k;
+    request.output = (uint8_t)first.output;
+    request.a_type = (uint8_t)first.a_type;
+    request.has_shifts = !request.normalize && request.type != VALUES_F32 && slice_converts(slice);
+    request.uses_table = slice->segment_count > 1;
+    if (request.uses_table)
+        slice_list_rows(slice, resident->mailbox->table);
+    resident->request = request;
+    post(resident, request.rows);
+    resident->served++;
 }
 
 static void leave(struct resident *resident) {
     resident->must_leave = resident->awaited != 0;
-    if (resident->matrix_id == 0 || resident->must_leave)
+    if (resident->running == NULL || resident->must_leave)
         return;
+    resident->generation++;
+    resident->running = NULL;
+    post(resident, 0);
     gpu_note(resident->gpu, "the resident kernel leaves after %u slices", resident->served);
-    resident->generation = (resident->generation + 1) & 0xffff;
-    resident->matrix_id = 0;
-    post(resident, (struct resident_row){0}, 0);
-}
-
-static struct resident_row first_row_of(const struct segment *segment) {
-    return (struct resident_row){.a = buffer_address(segment->a),
-                                 .c = buffer_address(segment->c) | (segment->options.out_dtype == DTYPE_F32)};
-}
-
-static void post_slice(struct resident *resident, const struct slice *slice) {
-    const struct backend_matrix *matrix = slice->matrix;
-    struct resident_row *next = resident->mailbox->table;
-    for (uint32_t i = 0; slice->segment_count > 1 && i < slice->segment_count; i++) {
-        const struct segment *segment = &slice->segments[i];
-        struct resident_row row = first_row_of(segment);
-        for (uint32_t j = 0; j < segment->rows; j++) {
-            *next++ = row;
-            row.a += 2ULL * matrix->k;
-            row.c += dtype_bytes(segment->options.out_dtype) * matrix->n;
-        }
-    }
-    post(resident, first_row_of(slice->segments),
-         slice->rows | resident->lone_half | (slice->segment_count > 1 ? POST_USES_TABLE : 0));
-    if (slice->rows == 1)
-        resident->lone_half ^= POST_LONE_HALF;
-    uint32_t runs = slice->rows * divide_up(matrix->n, RESIDENT_COLLECT_COLUMNS);
-    resident->awaited = MIN(divide_up(runs, RESIDENT_LINK_WARPS), RESIDENT_COLLECTORS);
-    resident->served++;
 }
 
 static bool start(struct resident *resident, const struct backend_matrix *matrix) {
-    struct resident_params params = {.finish = weights_finish(matrix, 0, matrix->n),
-                                     .mailbox = (uintptr_t)resident->mailbox,
-                                     .board = resident->memory,
-                                     .a = resident->memory + BOARD_BYTES,
-                                     .results = results_address(resident),
-                                     .lone = results_address(resident) + RESULTS_BYTES,
-                                     .b = matrix->b,
-                                     .first_sequence = resident->sequence + 1,
-                                     .patience_ns = PATIENCE_MS * 1000000ULL,
+    if (atomic_load(&resident->gpu->loader_busy) != 0)
+        return false;
+    struct resident_grid grid = resident->grid;
+    uint64_t watched = resident->memory + POST_BYTES;
+    struct resident_params params = {.mailbox = (uintptr_t)resident->mailbox,
+                                     .post = resident->memory,
+                                     .a = watched,
+                                     .results = watched + RESIDENT_A_BYTES,
+                                     .shifts = watched + RESIDENT_A_BYTES + RESIDENT_RESULTS_BYTES,
+                                     .patience_ns = PATIENCE_MS * 1000000U,
                                      .generation = resident->generation,
-                                     .k = matrix->k,
-                                     .pitch = matrix->shape.pitch,
-                                     .k_stages = divide_up(matrix->k, STAGE_K),
-                                     .columns = round_up(matrix->n, 16),
-                                     .block_columns = block_columns(resident, matrix)};
-    struct launch launch = {.blocks_x = MAX(divide_up(params.columns, params.block_columns),
-                                            RESIDENT_RELAYS + RESIDENT_COLLECTORS),
+                                     .sequence = resident->sequence,
+                                     .a_slots = grid.a_slots,
+                                     .b_slots = grid.b_slots,
+                                     .link_pairs = grid.link_pairs};
+    struct launch launch = {.blocks_x = grid.blocks,
                             .threads = RESIDENT_THREADS,
-                            .shared_bytes = (uint32_t)shared_bytes(resident, matrix),
+                            .shared_bytes = grid.a_slots * A_SLOT_BYTES + grid.b_slots * B_SLOT_BYTES,
                             .all_at_once = true};
     cudaError_t result =
         kernel_launch(&matrix->kernels.table[KERNEL_RESIDENT], launch, &params, resident->stream);
@@ -181,37 +176,38 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
         /* Under MPS, say, fewer SMs are ours than the device has. A lost device fails the next launch too. */
         (void)cudaGetLastError();
         gpu_note(resident->gpu, "the resident kernel cannot run here: %s", cudaGetErrorString(result));
-        resident->allowed = false;
+        resident->grid.blocks = 0;
         return false;
     }
-    resident->matrix_id = matrix->id;
+    resident->running = kernel_of(matrix);
     resident->served = 0;
     return true;
 }
 
+/* The probe is launched: it would take the place of a client's weights, and of its matrix in a warm-up. */
 bool resident_offer(struct resident *resident, const struct slice *slice, bool alone) {
     if (slice->probe) {
         leave(resident);
         return false;
     }
-    uint64_t id = slice->matrix->id;
-    bool suits = takes_slice(resident, slice);
-    if (suits && alone && resident->matrix_id == id) {
-        post_slice(resident, slice);
-        return true;
+    cudaKernel_t kernel = kernel_of(slice->matrix);
+    struct resident_request request;
+    bool suits = takes_slice(resident, slice, &request);
+    bool takes = suits && alone && resident->running == kernel;
+    if (!takes) {
+        if (resident->running != NULL && !resident->must_leave)
+            resident->streak_needed = resident->served >= WORTHWHILE_SERVED
+                                          ? STREAK_MIN
+                                          : MIN(2 * resident->streak_needed, STREAK_MAX);
+        leave(resident);
+        resident->streak = suits ? 1 + (resident->streak_kernel == kernel ? resident->streak : 0) : 0;
+        resident->streak_kernel = kernel;
+        takes = alone && resident->streak >= resident->streak_needed && start(resident, slice->matrix);
     }
-
-    if (resident->matrix_id != 0 && !resident->must_leave)
-        resident->streak_needed =
-            resident->served >= WORTHWHILE_SERVED ? STREAK_MIN : MIN(2 * resident->streak_needed, STREAK_MAX);
-    leave(resident);
-    resident->streak = suits ? 1 + (resident->streak_id == id ? resident->streak : 0) : 0;
-    resident->streak_id = id;
-    if (!alone || resident->streak < resident->streak_needed || atomic_load(&resident->gpu->loader_busy) ||
-        !start(resident, slice->matrix))
-        return false;
-    post_slice(resident, slice);
-    return true;
+    if (takes)
+        post_slice(resident, slice, request);
+    atomic_store_explicit(&resident->last_matrix, takes ? slice->matrix : NULL, memory_order_relaxed);
+    return takes;
 }
 
 bool resident_answered(struct resident *resident) {
@@ -237,14 +233,14 @@ cudaError_t resident_check(struct resident *resident) {
 }
 
 void resident_tend(struct resident *resident, uint64_t now_ns) {
-    if (resident->matrix_id == 0)
+    if (resident->running == NULL)
         return;
     if (atomic_load_explicit(&resident->gpu->loader_busy, memory_order_relaxed))
         leave(resident);
     else if (resident->posted_ns == 0)
         resident->posted_ns = now_ns;
     else if (resident->awaited == 0 && now_ns - resident->posted_ns > KEEPALIVE_MS * 1000000ULL)
-        post(resident, (struct resident_row){0}, 0);
+        post(resident, 0);
 }
 
 void resident_rest(struct resident *resident) {
@@ -253,6 +249,18 @@ void resident_rest(struct resident *resident) {
     resident->streak_needed = STREAK_MIN;
 }
 
-void resident_await_exit(const struct resident *resident) {
+void resident_warm_up(struct resident *resident) {
+    if (resident->running != NULL || pthread_mutex_trylock(&resident->last_matrix_lock) != 0)
+        return;
+    const struct backend_matrix *matrix = atomic_load(&resident->last_matrix);
+    if (matrix != NULL && start(resident, matrix))
+        post(resident, 0);
+    pthread_mutex_unlock(&resident->last_matrix_lock);
+}
+
+void resident_forget(struct resident *resident, const struct backend_matrix *matrix) {
+    pthread_mutex_lock(&resident->last_matrix_lock);
+    atomic_compare_exchange_strong(&resident->last_matrix, &matrix, NULL);
+    pthread_mutex_unlock(&resident->last_matrix_lock);
     (void)cudaStreamSynchronize(resident->stream);
 }

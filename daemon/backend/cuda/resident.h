@@ -1,38 +1,47 @@
-/* The host's side of the resident kernel: when it starts and leaves, and the posts to it.
- * Opened and closed with the backend; otherwise for the engine thread, except resident_await_exit. */
+/* The host's side of the resident kernel: when it starts and leaves, and the requests posted to it.
+ * Opened and closed with the backend; otherwise for the engine thread, except resident_forget. */
 #ifndef DAEMON_BACKEND_CUDA_RESIDENT_H
 #define DAEMON_BACKEND_CUDA_RESIDENT_H
 
+#include <pthread.h>
+
+#include "daemon/backend/cuda/resident_layout.h"
 #include "daemon/backend/cuda/weights.h"
 
 struct resident {
     struct gpu *gpu;
-    bool allowed;
+    struct resident_grid grid; /* no blocks if it may not run */
     cudaStream_t stream;
     struct resident_mailbox *mailbox;
     uint64_t memory;
 
-    uint64_t matrix_id; /* of the running kernel; 0 for none */
-    uint32_t generation;
-    uint64_t sequence;
-    uint32_t lone_half; /* the flag of the next single row */
-    uint32_t awaited;   /* collectors that owe an answer to the last post */
+    cudaKernel_t running;            /* NULL for none. Matrices without an epilogue share one. */
+    struct resident_request request; /* the last that was posted */
+    uint32_t generation, sequence;
+    uint32_t awaited;   /* pairs that owe an answer to it */
     bool must_leave;    /* once they have answered */
     uint64_t posted_ns; /* 0 until the turn after a post */
     uint32_t served;    /* by the running kernel */
 
-    uint64_t streak_id; /* the matrix of the last `streak` slices, all of which it could have taken */
+    cudaKernel_t streak_kernel; /* which could have taken each of the last `streak` slices */
     uint32_t streak, streak_needed;
     bool has_backlog; /* so many rows wait that launches, which overlap, are faster */
+
+    /* The matrix of `request`, if that was the last slice of a client. No request may be holding it, so it is
+     * followed only under the lock. */
+    _Atomic(const struct backend_matrix *) last_matrix;
+    pthread_mutex_t last_matrix_lock;
 };
 
-MUST_CHECK bool resident_open(struct resident *resident, struct gpu *gpu, bool allowed, struct error *error);
+/* With NULL for the built-in `kernel`, it never runs. */
+MUST_CHECK bool resident_open(struct resident *resident, struct gpu *gpu, const struct kernel *kernel,
+                              struct error *error);
 void resident_close(struct resident *resident);
 
 /* Tells it what is waiting. Returns how many rows it would take next, if they are like the last ones; else 0.
  */
-uint32_t resident_expect(struct resident *resident, const struct backend_matrix *matrix,
-                         uint64_t waiting_rows);
+uint32_t resident_pass_rows(struct resident *resident, const struct backend_matrix *matrix,
+                            uint64_t waiting_rows);
 
 /* Every slice is offered. True if the kernel has taken it; false if it must be launched, and then the kernel
  * makes way. `alone` says that no other slice is in flight. */
@@ -47,9 +56,13 @@ cudaError_t resident_check(struct resident *resident);
 
 /* Every turn: keeps an idle kernel from giving up, and sends it away if the loader needs the device. */
 void resident_tend(struct resident *resident, uint64_t now_ns);
-void resident_rest(struct resident *resident);
 
-/* Loader thread, with `loader_busy` set. */
-void resident_await_exit(const struct resident *resident);
+/* As in backend.h. */
+void resident_rest(struct resident *resident);
+void resident_warm_up(struct resident *resident);
+
+/* With `loader_busy` set, before a matrix is destroyed: waits until the kernel has neither its weights nor
+ * its code in use. */
+void resident_forget(struct resident *resident, const struct backend_matrix *matrix);
 
 #endif

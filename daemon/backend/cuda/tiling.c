@@ -6,13 +6,7 @@
 #include "kernels/cuda/params.h"
 #include "proto/arithmetic.h"
 
-enum { WARP_COLUMNS = 16, BLOCK_COLUMNS_MAX = 64 * WARPGROUPS_MAX };
-
-static uint32_t block_rows_max(struct block_layout layout) {
-    if (layout.family == FAMILY_WARPGROUP)
-        return WARPGROUP_1_ROWS_MAX;
-    return 16 * (FEW_ROWS_WARPS_MAX / (layout.block_columns / WARP_COLUMNS));
-}
+enum { BLOCK_COLUMNS_STEP = 16, BLOCK_COLUMNS_MAX = 64 * WARPGROUPS_MAX };
 
 /* A stage must hold enough atoms to cover its own bookkeeping, and few enough that several stages fit. */
 static uint32_t warpgroup_atoms(uint32_t rows, uint32_t columns) {
@@ -23,27 +17,17 @@ static uint32_t warpgroup_atoms(uint32_t rows, uint32_t columns) {
 
 struct tiling tiling_of(struct block_layout layout, uint32_t rows, uint32_t columns, uint32_t sms,
                         bool is_linked) {
-    uint32_t share =
-        (uint32_t)divide_up(rows, MAX(layout.row_blocks, divide_up(rows, block_rows_max(layout))));
+    uint32_t share = (uint32_t)divide_up(rows, MAX(layout.row_blocks, divide_up(rows, WARPGROUP_1_ROWS_MAX)));
     struct tiling tiling = {.block_rows = (uint32_t)round_up(share, 8),
                             .block_columns = layout.block_columns,
                             .column_blocks = (uint32_t)divide_up(columns, layout.block_columns)};
-    if (layout.family == FAMILY_FEW_ROWS) {
-        tiling.warp_rows = tiling.block_rows <= block_rows_max(layout) / 2 ? 8 : 16;
-        tiling.block_rows = (uint32_t)round_up(share, tiling.warp_rows);
-        tiling.readers = tiling.block_rows / tiling.warp_rows * (layout.block_columns / WARP_COLUMNS);
-        tiling.stage_atoms = STAGE_ATOMS;
-    } else {
-        while (is_linked && !powerof2(tiling.block_rows))
-            tiling.block_rows += 8;
-        tiling.readers = 4 * (uint32_t)divide_up(layout.block_columns, 64);
-        tiling.stage_atoms = warpgroup_atoms(tiling.block_rows, layout.block_columns);
-    }
+    while (is_linked && !powerof2(tiling.block_rows))
+        tiling.block_rows += 8;
+    tiling.readers = 4 * (uint32_t)divide_up(layout.block_columns, 64);
+    tiling.stage_atoms = warpgroup_atoms(tiling.block_rows, layout.block_columns);
     tiling.stage_bytes = tiling.stage_atoms * (tiling.block_rows + layout.block_columns) * ATOM_ROW_BYTES;
     tiling.row_blocks = (uint32_t)divide_up(rows, tiling.block_rows);
-    if (layout.family == FAMILY_WARPGROUP)
-        tiling.column_blocks = MIN(tiling.column_blocks, sms / tiling.row_blocks);
-    tiling.column_blocks = MAX(tiling.column_blocks, 1);
+    tiling.column_blocks = MAX(MIN(tiling.column_blocks, sms / tiling.row_blocks), 1);
     return tiling;
 }
 
@@ -53,14 +37,9 @@ struct tiling tiling_of(struct block_layout layout, uint32_t rows, uint32_t colu
 static uint64_t estimate(struct block_layout layout, uint32_t rows, uint32_t columns, uint32_t sms) {
     struct tiling tiling = tiling_of(layout, rows, columns, sms, false);
     uint64_t loading = (tiling.block_rows + tiling.block_columns) * 32 * 10 / 90;
-    uint64_t multiplying =
-        layout.family == FAMILY_FEW_ROWS
-            ? 160 + 10 * tiling.warp_rows
-            : tiling.readers / 4 * MAX(160 + 5 * tiling.block_rows / 2, 5 * tiling.block_rows);
+    uint64_t multiplying = tiling.readers / 4 * MAX(160 + 5 * tiling.block_rows / 2, 5 * tiling.block_rows);
     uint64_t tiles = divide_up(divide_up(columns, layout.block_columns), tiling.column_blocks);
     uint64_t waves = divide_up((uint64_t)tiling.row_blocks * tiling.column_blocks, sms);
-    if (layout.family == FAMILY_FEW_ROWS && waves > 1)
-        return UINT64_MAX;
     return waves * tiles * (MAX(loading, multiplying) + MIN(loading, multiplying) / 4);
 }
 
@@ -77,13 +56,12 @@ static int quickest_first(const void *first, const void *second) {
     return (int)b->layout.block_columns - (int)a->layout.block_columns;
 }
 
-size_t tiling_layouts(enum family family, uint32_t rows, uint32_t columns, uint32_t sms,
+size_t tiling_layouts(uint32_t rows, uint32_t columns, uint32_t sms,
                       struct block_layout layouts[TILING_LAYOUTS_MAX]) {
-    struct estimated_layout best[BLOCK_COLUMNS_MAX / WARP_COLUMNS];
-    size_t widths = family == FAMILY_FEW_ROWS ? FEW_ROWS_WARPS_MAX : BLOCK_COLUMNS_MAX / WARP_COLUMNS;
+    struct estimated_layout best[BLOCK_COLUMNS_MAX / BLOCK_COLUMNS_STEP];
+    size_t widths = BLOCK_COLUMNS_MAX / BLOCK_COLUMNS_STEP;
     for (uint32_t i = 0; i < widths; i++) {
-        struct block_layout layout = {
-            .family = family, .row_blocks = 1, .block_columns = (i + 1) * WARP_COLUMNS};
+        struct block_layout layout = {.row_blocks = 1, .block_columns = (i + 1) * BLOCK_COLUMNS_STEP};
         best[i] = (struct estimated_layout){layout, UINT64_MAX};
         for (; layout.row_blocks <= MIN(divide_up(rows, 8), sms); layout.row_blocks++) {
             uint64_t time = estimate(layout, rows, columns, sms);
@@ -93,9 +71,7 @@ size_t tiling_layouts(enum family family, uint32_t rows, uint32_t columns, uint3
     }
     qsort(best, widths, sizeof *best, quickest_first);
     size_t count = 0;
-    for (; count < TILING_LAYOUTS_MAX && best[count].time != UINT64_MAX &&
-           best[count].time <= best->time + best->time / 5;
-         count++)
+    for (; count < TILING_LAYOUTS_MAX && best[count].time <= best->time + best->time / 5; count++)
         layouts[count] = best[count].layout;
     return count;
 }

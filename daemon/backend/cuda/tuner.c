@@ -11,9 +11,13 @@ static struct launch sweep(uint64_t count) {
                            .threads = SWEEP_THREADS};
 }
 
+static enum row_output narrow_output(const struct tuner *tuner) {
+    return (enum row_output)value_type_of(tuner->shape.dtype);
+}
+
 static cudaError_t fill(const struct tuner *tuner, uint64_t to, uint32_t rows, uint64_t seed) {
     struct fill_params params = {.to = to,
-                                 .count = (uint64_t)rows * tuner->shape.pitch,
+                                 .count = (uint64_t)rows * shape_k(tuner->shape),
                                  .seed = seed,
                                  .bf16 = tuner->shape.dtype == DTYPE_BF16};
     return kernel_launch(&tuner->kernels->table[KERNEL_FILL], sweep(params.count), &params,
@@ -23,7 +27,7 @@ static cudaError_t fill(const struct tuner *tuner, uint64_t to, uint32_t rows, u
 static cudaError_t compute_reference(const struct tuner *tuner) {
     struct product product = tuner_product(tuner, tuner->rows);
     struct tile_params params = {
-        .finish = product.finish, .a = product.a, .b = product.b, .pitch = product.pitch};
+        .finish = product.finish, .a = product.a, .b = product.b, .row_bytes = product.row_bytes};
     params.finish.rows = packed_results(tuner->reference, tuner->rows, 0, tuner->shape.columns, OUTPUT_F32);
     struct launch launch = {
         .blocks_x = tuner->shape.columns / 64, .blocks_y = tuner->rows / 8, .threads = 128};
@@ -34,8 +38,8 @@ static cudaError_t compute_reference(const struct tuner *tuner) {
 bool tuner_open(struct tuner *tuner, struct gpu *gpu, const struct kernels *kernels,
                 struct padded_shape shape, uint32_t rows, struct error *error) {
     *tuner = (struct tuner){.gpu = gpu, .kernels = kernels, .shape = shape, .rows = rows};
-    size_t a_bytes = 2ULL * rows * shape.pitch;
-    size_t b_bytes = 2ULL * shape.columns * shape.pitch;
+    size_t a_bytes = (size_t)rows * shape.row_bytes;
+    size_t b_bytes = (size_t)shape.columns * shape.row_bytes;
     size_t c_bytes = 4ULL * rows * shape.columns;
     tuner->memory_bytes = a_bytes + b_bytes + 2 * c_bytes + LT_WORKSPACE_BYTES + sizeof(uint32_t);
     if (!gpu_allocate(gpu, tuner->memory_bytes, 0, &tuner->memory, error))
@@ -64,17 +68,17 @@ void tuner_close(struct tuner *tuner) {
 }
 
 struct product tuner_product(const struct tuner *tuner, uint32_t rows) {
-    return (struct product){
-        .kernels = tuner->kernels,
-        .a = tuner->a,
-        .a_rows = tuner->rows,
-        .b = tuner->b,
-        .pitch = tuner->shape.pitch,
-        .finish = {.rows = packed_results(tuner->results, rows, 0, tuner->shape.columns, OUTPUT_NARROW),
-                   .columns = tuner->shape.columns,
-                   .has_dense_rows = true,
-                   .bf16 = tuner->shape.dtype == DTYPE_BF16},
-        .workspace = tuner->workspace};
+    return (struct product){.kernels = tuner->kernels,
+                            .a = tuner->a,
+                            .a_rows = tuner->rows,
+                            .b = tuner->b,
+                            .row_bytes = tuner->shape.row_bytes,
+                            .finish = {.rows = packed_results(tuner->results, rows, 0, tuner->shape.columns,
+                                                              narrow_output(tuner)),
+                                       .columns = tuner->shape.columns,
+                                       .has_dense_rows = true,
+                                       .type = value_type_of(tuner->shape.dtype)},
+                            .workspace = tuner->workspace};
 }
 
 /* Runs the method `rounds` times on fresh rows, into results that were all NaN, and counts the wrong ones. */
@@ -88,7 +92,7 @@ static cudaError_t count_unlike(const struct tuner *tuner, const struct method *
                                     .count = (uint64_t)rounds * rows * tuner->shape.columns,
                                     .unlike = tuner->unlike,
                                     .is_f32 = output == OUTPUT_F32,
-                                    .bf16 = product.finish.bf16};
+                                    .bf16 = output == OUTPUT_BF16};
     size_t round_bytes = rows * product.finish.rows.c_step_bytes;
 
     cudaError_t result = cudaMemsetAsync(gpu_pointer(tuner->results), 0xff, rounds * round_bytes, stream);
@@ -96,7 +100,7 @@ static cudaError_t count_unlike(const struct tuner *tuner, const struct method *
         result = cudaMemsetAsync(gpu_pointer(tuner->unlike), 0, sizeof *unlike, stream);
     for (uint32_t round = 0; round < rounds && result == cudaSuccess; round++) {
         result = method_launch(tuner->gpu, method, &product, stream);
-        product.a += 2ULL * rows * product.pitch;
+        product.a += (uint64_t)rows * product.row_bytes;
         product.finish.rows.first.c += round_bytes;
     }
     if (result == cudaSuccess)
@@ -123,7 +127,7 @@ bool tuner_check(struct tuner *tuner, const struct method *method, uint32_t rows
         return true;
     cudaError_t result = is_cublas ? cudaSuccess : count_unlike(tuner, method, rows, 1, OUTPUT_F32, &unlike);
     if (result == cudaSuccess && unlike == 0)
-        result = count_unlike(tuner, method, rows, rounds, OUTPUT_NARROW, &unlike);
+        result = count_unlike(tuner, method, rows, rounds, narrow_output(tuner), &unlike);
     *same = result == cudaSuccess && unlike == 0;
     return gpu_check(result, "trying a kernel", error);
 }
@@ -183,6 +187,6 @@ bool tuner_time(struct tuner *tuner, tuner_work *work, void *context, int calls,
 }
 
 int tuner_long_run(const struct tuner *tuner, uint32_t rows) {
-    uint64_t multiplies = (uint64_t)MAX(rows, 256) * tuner->shape.columns * tuner->shape.pitch;
+    uint64_t multiplies = (uint64_t)MAX(rows, 256) * tuner->shape.columns * shape_k(tuner->shape);
     return (int)MIN(MAX((1ULL << 38) / multiplies, 4), 48);
 }

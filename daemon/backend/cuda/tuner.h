@@ -1,14 +1,19 @@
-/* A test bed for one shape: random inputs, their product in the reference order, and a stopwatch.
- * Loader thread. Every launch is short and of low priority, so batches pass between them. */
+/* A test bed for one shape of a 16-bit type: random inputs, their product in the reference order, and a
+ * stopwatch. Loader thread. Every launch is short and of low priority, so batches pass between them. */
 #ifndef DAEMON_BACKEND_CUDA_TUNER_H
 #define DAEMON_BACKEND_CUDA_TUNER_H
 
 #include "daemon/backend/cuda/method.h"
+#include "daemon/backend/value_type.h"
 
 struct padded_shape {
-    uint32_t columns, pitch; /* both padded */
+    uint32_t columns, row_bytes; /* both padded */
     enum dtype dtype;
 };
+
+static inline uint32_t shape_k(struct padded_shape shape) {
+    return shape.row_bytes / (uint32_t)dtype_bytes(shape.dtype);
+}
 
 struct tuner {
     struct gpu *gpu;

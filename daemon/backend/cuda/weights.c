@@ -9,7 +9,7 @@
 enum { UPLOAD_STEP_BYTES = 512 << 10 };
 
 static size_t b_bytes(const struct backend_matrix *matrix) {
-    return 2ULL * round_up(matrix->n, COLUMN_ALIGNMENT) * matrix->shape.pitch;
+    return round_up(matrix->n, COLUMN_ALIGNMENT) * matrix->shape.row_bytes;
 }
 
 static size_t vectors_bytes(const struct backend_matrix *matrix) {
@@ -81,9 +81,9 @@ bool weights_create(struct planner *planner, const struct backend_matrix_spec *s
 
 bool weights_upload(struct gpu *gpu, struct backend_matrix *matrix, uint32_t first_row, uint32_t rows,
                     const void *weights, struct error *error) {
-    size_t pitch_bytes = 2ULL * matrix->shape.pitch;
-    return upload_rows(gpu, matrix->b + first_row * pitch_bytes, pitch_bytes, weights, 2ULL * matrix->k, rows,
-                       error);
+    size_t pitch_bytes = matrix->shape.row_bytes;
+    return upload_rows(gpu, matrix->b + first_row * pitch_bytes, pitch_bytes, weights,
+                       dtype_bytes(matrix->shape.dtype) * matrix->k, rows, error);
 }
 
 void weights_destroy(struct planner *planner, struct backend_matrix *matrix) {

@@ -29,7 +29,15 @@ static inline struct finish_params weights_finish(const struct backend_matrix *m
                                   .vector_count = matrix->vector_count,
                                   .first_column = first_column,
                                   .columns = columns,
-                                  .bf16 = matrix->shape.dtype == DTYPE_BF16};
+                                  .type = value_type_of(matrix->shape.dtype),
+                                  .normalize = matrix->normalize};
+}
+
+static inline struct row_format weights_row_format(const struct backend_matrix *matrix) {
+    return (struct row_format){.k = matrix->k,
+                               .row_bytes = matrix->shape.row_bytes,
+                               .type = value_type_of(matrix->shape.dtype),
+                               .normalize = matrix->normalize};
 }
 
 #endif

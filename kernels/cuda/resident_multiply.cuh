@@ -1,0 +1,199 @@
+/* The resident kernel's arithmetic. A warp takes 8 rows × 16 columns through all of K, applies the epilogue,
+ * and leaves the results in device memory. */
+#pragma once
+
+#include "kernels/cuda/finish.cuh"
+#include "kernels/cuda/resident_feed.cuh"
+
+constexpr uint32_t A_ATOM_BYTES = WARP_ROWS * ATOM_ROW_BYTES, B_ATOM_BYTES = WARP_COLUMNS * ATOM_ROW_BYTES;
+static_assert(STAGE_ATOMS == F32_CHAIN_ATOMS, "a stage of f32 is one chain");
+
+/* A warp's way through both rings. A slot is empty after MULTIPLY_WARPS arrivals, however many warps read it,
+ * so each of them arrives with as many lanes as make up that number. */
+struct Reader {
+    Ring a, b;
+    uint32_t a_step, b_step;
+    bool releases_a, releases_b; /* in this lane */
+
+    __device__ void advance() {
+        a.advance(a_step);
+        b.advance(b_step);
+    }
+    __device__ bool is_filled() const {
+        return barrier_test(a.full(), a.parity) & barrier_test(b.full(), b.parity);
+    }
+    __device__ void await(const resident_params &p) const {
+        slot_await(p, b.full(), b.parity);
+        slot_await(p, a.full(), a.parity);
+    }
+    __device__ void release() const {
+        barrier_arrive_if(releases_a, a.empty());
+        barrier_arrive_if(releases_b, b.empty());
+    }
+};
+
+/* Each step waits for the one before, so the time is the chain's length unless something else holds the warp
+ * up. The loads therefore run one atom ahead, also across stages, and the rings are tended between the steps.
+ */
+template <bool BF16>
+DEVICE void multiply_narrow(const resident_params &p, Reader &reader, uint32_t stages, float (&c)[1][4]) {
+    static_assert(STAGE_ATOMS == 4, "the loop below is one stage");
+    Atom<1> even, odd;
+    reader.await(p);
+    atom_load(even, reader.a.data(), reader.b.data());
+#pragma unroll 1
+    for (uint32_t left = stages; left > 0; left--) {
+        Reader stage = reader;
+        uint32_t a = stage.a.data(), b = stage.b.data();
+        atom_load(odd, a + A_ATOM_BYTES, b + B_ATOM_BYTES);
+        atom_multiply<BF16>(c, even);
+        reader.advance();
+        atom_load(even, a + 2 * A_ATOM_BYTES, b + 2 * B_ATOM_BYTES);
+        atom_multiply<BF16>(c, odd);
+        atom_load(odd, a + 3 * A_ATOM_BYTES, b + 3 * B_ATOM_BYTES);
+        bool is_filled = reader.is_filled();
+        atom_multiply<BF16>(c, even);
+        stage.release();
+        if (left > 1) {
+            if (!__all_sync(WHOLE_WARP, is_filled))
+                reader.await(p);
+            atom_load(even, reader.a.data(), reader.b.data());
+        }
+        atom_multiply<BF16>(c, odd);
+    }
+}
+
+DEVICE void multiply_f32(const resident_params &p, Reader &reader, uint32_t stages, float (&c)[4]) {
+#pragma unroll 1
+    for (; stages > 0; stages--, reader.advance()) {
+        float chains[4] = {};
+        reader.await(p);
+#pragma unroll 1
+        for (uint32_t atom = 0; atom < STAGE_ATOMS; atom++) {
+            uint32_t a = reader.a.data() + atom * A_ATOM_BYTES, b = reader.b.data() + atom * B_ATOM_BYTES;
+#pragma unroll
+            for (uint32_t piece = 0; piece < ATOM_PIECES; piece++)
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    chains[i] = multiply_piece(chains[i], piece_at(a, accumulator_row(i), piece),
+                                               piece_at(b, accumulator_column(i), piece));
+        }
+        __syncwarp();
+        reader.release();
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            c[i] += chains[i];
+    }
+}
+
+/* One row leaves a lane for each column, so the two halves of the warp take two chains side by side. */
+DEVICE void multiply_f32_row(const resident_params &p, Reader &reader, uint32_t stages, float (&c)[4]) {
+    uint32_t column = lane_id() % WARP_COLUMNS;
+    float sum = 0;
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < stages; stage += 2) {
+        bool is_pair = stage + 1 < stages;
+        Reader first = reader;
+        reader.await(p);
+        if (is_pair) {
+            reader.advance();
+            reader.await(p);
+        }
+        uint32_t a = lane_id() < WARP_COLUMNS ? first.a.data() : reader.a.data();
+        uint32_t b = lane_id() < WARP_COLUMNS ? first.b.data() : reader.b.data();
+        float chain = 0;
+#pragma unroll
+        for (uint32_t i = 0; i < STAGE_ATOMS * ATOM_PIECES; i++)
+            chain = multiply_piece(chain, piece_at(a + i / ATOM_PIECES * A_ATOM_BYTES, 0, i % ATOM_PIECES),
+                                   piece_at(b + i / ATOM_PIECES * B_ATOM_BYTES, column, i % ATOM_PIECES));
+        float second = __shfl_down_sync(WHOLE_WARP, chain, WARP_COLUMNS);
+        sum += chain;
+        first.release();
+        if (is_pair) {
+            sum += second;
+            reader.release();
+        }
+        reader.advance();
+    }
+    c[0] = __shfl_sync(WHOLE_WARP, sum, accumulator_column(0));
+    c[2] = __shfl_sync(WHOLE_WARP, sum, accumulator_column(2));
+}
+
+/* The epilogue runs here, on every SM, rather than on the few that collect. Columns of padding get a value
+ * too, because collectors wait for four at a time. */
+DEVICE void results_hand_over(const resident_params &p, const resident_request &r, uint32_t first_row,
+                              uint32_t first_column, const float (&c)[4], const int (&shifts)[2]) {
+    first_row += accumulator_row(0);
+    first_column += accumulator_column(0);
+    asm volatile(""
+                 : "+r"(first_row), "+r"(first_column)); /* or their sums hold registers through the chain */
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        uint32_t row = first_row + i % 2, n = first_column + i / 2 * 8;
+        if (row >= r.rows || n >= (r.n + 3) / 4 * 4 || abandoned)
+            continue;
+        float x = product_of(c[i], shifts[i % 2], r.normalize);
+        if (n < r.n)
+            x = matmuld_epilogue(x, static_cast<int>(n), at<const float>(r.vectors) + n * r.vector_count);
+        __stcg(at<float>(p.results + row * result_row_bytes(r.n)) + n, canonical(x));
+    }
+}
+
+DEVICE int shift_await(const resident_params &p, const resident_request &r, uint32_t row) {
+    uint32_t twice = 0;
+    spin_until(p, [&] {
+        if (row < r.rows)
+            twice = *at<volatile uint32_t>(p.shifts + 4 * row);
+        return twice != RESIDENT_EMPTY;
+    });
+    return static_cast<int>(twice) / 2;
+}
+
+DEVICE void multiply(const resident_params &p, const resident_request &r, uint32_t warp) {
+    Share share = share_of(r);
+    Ring rows = a_ring(p), b = b_ring(p);
+#pragma unroll 1
+    for (uint32_t stale = stale_slots(r); stale > 0; stale--, b.advance()) {
+        slot_await(p, b.full(), b.parity);
+        barrier_arrive_if(lane_id() == 0, b.empty());
+    }
+    uint32_t column_warp = warp % share.column_warps, row_warp = warp / share.column_warps;
+    if (row_warp >= share.row_warps || share.tiles == 0)
+        return;
+    rows.advance(row_warp);
+    b.advance(column_warp);
+    bool stays = weights_stay(p, share);
+    Reader reader = {.a = rows,
+                     .b = b,
+                     .a_step = share.row_warps,
+                     .b_step = share.column_warps,
+                     .releases_a = lane_id() * share.column_warps < MULTIPLY_WARPS,
+                     .releases_b = lane_id() * share.row_warps < MULTIPLY_WARPS && !stays};
+#pragma unroll 1
+    for (uint32_t band = 0; band < share.bands; band++) {
+        uint32_t row = (band * share.row_warps + row_warp) * WARP_ROWS;
+        int shifts[2] = {};
+        if (r.has_shifts) {
+            int shift = shift_await(p, r, row + lane_id() % WARP_ROWS);
+            shifts[0] = __shfl_sync(WHOLE_WARP, shift, accumulator_row(0));
+            shifts[1] = __shfl_sync(WHOLE_WARP, shift, accumulator_row(1));
+        }
+        if (stays)
+            reader.b = b;
+#pragma unroll 1
+        for (uint32_t tile = 0; tile < share.tiles; tile++) {
+            float c[1][4] = {};
+            if (r.type == VALUES_F16)
+                multiply_narrow<false>(p, reader, share.stages, c);
+            else if (r.type == VALUES_BF16)
+                multiply_narrow<true>(p, reader, share.stages, c);
+            else if (r.rows == 1)
+                multiply_f32_row(p, reader, share.stages, c[0]);
+            else
+                multiply_f32(p, reader, share.stages, c[0]);
+            results_hand_over(p, r, row,
+                              share.first_column + tile * share.column_step + column_warp * WARP_COLUMNS,
+                              c[0], shifts);
+        }
+    }
+}
