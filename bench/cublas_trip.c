@@ -11,9 +11,9 @@
 enum {
     WORKSPACE_BYTES = 64 << 20,
     ALGORITHMS_MAX = 32,
-    REPLAYS = 5,
-    TRIAL_TRIPS = 101,
-    TRIAL_ROWS_MAX = 1024, /* above this, the link's noise would hide the kernels' differences */
+    TRIES_MIN = 3,
+    TRIES_MAX = 101,
+    TRIES_NS = 3000000,
     DISTINCT_ROWS = 1021,
     SEED_A = 1,
     SEED_B = 2
@@ -27,47 +27,53 @@ enum {
             return error_set(error, STATUS_DEVICE_FAILED, "%s returned %d", #call, code_);                   \
     } while (0)
 
-static size_t a_bytes(const struct trip *trip) {
-    return (size_t)trip->m * trip->k * sizeof(uint16_t);
+static const char flag_ptx[] = ".version 7.0\n.target sm_80\n.address_size 64\n"
+                               ".entry raise_flag(.param .u64 flag) {\n"
+                               "  .reg .u64 at;\n"
+                               "  ld.param.u64 at, [flag];\n"
+                               "  st.volatile.global.u32 [at], 1;\n"
+                               "}\n";
+
+static size_t a_bytes(const struct trip *trip, size_t m) {
+    return m * trip->k * dtype_bytes(trip->dtype);
 }
 
-static size_t c_bytes(const struct trip *trip) {
-    return (size_t)trip->m * trip->n * sizeof(uint16_t);
+static size_t c_bytes(const struct trip *trip, size_t m) {
+    return m * trip->n * dtype_bytes(trip->dtype);
+}
+
+static cudaDataType_t cuda_type(const struct trip *trip) {
+    return trip->dtype == DTYPE_F32 ? CUDA_R_32F : CUDA_R_16F;
 }
 
 /* Rows repeat after DISTINCT_ROWS, which the hardware cannot exploit and which makes the start quick. */
-static bool fill_rows(uint16_t *rows, size_t count, uint32_t k, uint64_t seed, struct error *error) {
-    float *values = malloc(k * sizeof *values);
+static bool upload_rows(struct trip *trip, void *to, size_t count, uint64_t seed, struct error *error) {
+    float *values = malloc(trip->k * sizeof *values);
     if (values == NULL)
-        return error_set(error, STATUS_OVERLOADED, "no memory for a row of %u values", k);
+        return error_set(error, STATUS_OVERLOADED, "no memory for a row of %u values", trip->k);
     for (size_t row = 0; row < count; row++) {
+        char *place = trip->host_a + a_bytes(trip, row);
         if (row >= DISTINCT_ROWS) {
-            memcpy(rows + row * k, rows + row % DISTINCT_ROWS * k, k * sizeof *rows);
+            memcpy(place, trip->host_a + a_bytes(trip, row % DISTINCT_ROWS), a_bytes(trip, 1));
             continue;
         }
-        random_matrix_row(seed, row, k, values);
-        dtype_narrow(DTYPE_F16, values, rows + row * k, k);
+        random_matrix_row(seed, row, trip->k, values);
+        dtype_narrow(trip->dtype, values, place, trip->k);
     }
     free(values);
+    TRY(cudaMemcpy(to, trip->host_a, a_bytes(trip, count), cudaMemcpyHostToDevice));
     return true;
 }
 
-static bool open_buffers(struct trip *trip, struct error *error) {
-    size_t b_bytes = (size_t)trip->n * trip->k * sizeof(uint16_t);
-    TRY(cudaMallocHost((void **)&trip->host_a, a_bytes(trip) > b_bytes ? a_bytes(trip) : b_bytes));
-    TRY(cudaMallocHost((void **)&trip->host_c, c_bytes(trip)));
-    TRY(cudaMalloc(&trip->a, a_bytes(trip)));
-    TRY(cudaMalloc(&trip->b, b_bytes));
-    TRY(cudaMalloc(&trip->c, c_bytes(trip)));
+static bool open_buffers(struct trip *trip, uint32_t m, struct error *error) {
+    TRY(cudaMallocHost((void **)&trip->host_a, a_bytes(trip, m > trip->n ? m : trip->n)));
+    TRY(cudaMallocHost((void **)&trip->host_c, c_bytes(trip, m)));
+    TRY(cudaMallocHost((void **)&trip->flag, sizeof *trip->flag));
+    TRY(cudaMalloc(&trip->a, a_bytes(trip, m)));
+    TRY(cudaMalloc(&trip->b, a_bytes(trip, trip->n)));
+    TRY(cudaMalloc(&trip->c, c_bytes(trip, m)));
     TRY(cudaMalloc(&trip->workspace, WORKSPACE_BYTES));
-    if (!fill_rows(trip->host_a, trip->n, trip->k, SEED_B, error))
-        return false;
-    TRY(cudaMemcpy(trip->b, trip->host_a, b_bytes, cudaMemcpyHostToDevice));
-    if (!fill_rows(trip->host_a, trip->m, trip->k, SEED_A, error))
-        return false;
-    TRY(cudaMemcpy(trip->a, trip->host_a, a_bytes(trip), cudaMemcpyHostToDevice));
-    TRY(cudaDeviceSynchronize());
-    return true;
+    return upload_rows(trip, trip->b, trip->n, SEED_B, error) && upload_rows(trip, trip->a, m, SEED_A, error);
 }
 
 /* cuBLASLt is column-major, so it computes the transpose of C: B (K x N there) transposed, times A (K x M).
@@ -79,91 +85,94 @@ static bool open_library(struct trip *trip, struct error *error) {
     TRY(cublasLtMatmulDescCreate(&trip->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     TRY(cublasLtMatmulDescSetAttribute(trip->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
                                        sizeof transposed));
-    TRY(cublasLtMatrixLayoutCreate(&trip->b_layout, CUDA_R_16F, trip->k, trip->n, trip->k));
+    TRY(cublasLtMatrixLayoutCreate(&trip->b_layout, cuda_type(trip), trip->k, trip->n, trip->k));
     TRY(cublasLtMatmulPreferenceCreate(&trip->preference));
     TRY(cublasLtMatmulPreferenceSetAttribute(trip->preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                                              &workspace_bytes, sizeof workspace_bytes));
     return true;
 }
 
-bool trip_open(struct trip *trip, uint32_t n, uint32_t k, uint32_t max_m, struct error *error) {
-    *trip = (struct trip){.n = n, .k = k, .m = max_m};
+bool trip_open(struct trip *trip, uint32_t n, uint32_t k, enum dtype dtype, uint32_t max_m,
+               struct error *error) {
+    *trip = (struct trip){.n = n, .k = k, .dtype = dtype};
+    cudaLibrary_t library = NULL;
     TRY(cudaSetDeviceFlags(cudaDeviceScheduleSpin));
     TRY(cudaStreamCreateWithFlags(&trip->stream, cudaStreamNonBlocking));
     TRY(cudaStreamCreateWithFlags(&trip->second_stream, cudaStreamNonBlocking));
-    TRY(cudaEventCreate(&trip->began));
-    TRY(cudaEventCreate(&trip->ended));
-    return open_buffers(trip, error) && open_library(trip, error);
+    TRY(cudaLibraryLoadData(&library, flag_ptx, NULL, NULL, 0, NULL, NULL, 0));
+    TRY(cudaLibraryGetKernel(&trip->raise_flag, library, "raise_flag"));
+    return open_buffers(trip, max_m, error) && open_library(trip, error);
 }
 
-static cublasStatus_t multiply(struct trip *trip, const cublasLtMatmulAlgo_t *algorithm) {
+static bool enqueue(struct trip *trip, unsigned way, struct error *error) {
     const float one = 1;
     const float zero = 0;
-    return cublasLtMatmul(trip->handle, trip->operation, &one, trip->b, trip->b_layout, trip->a,
-                          trip->a_layout, &zero, trip->c, trip->c_layout, trip->c, trip->c_layout, algorithm,
-                          trip->workspace, WORKSPACE_BYTES, trip->stream);
+    void *c = way & WAY_MAPPED ? trip->host_c : trip->c;
+    TRY(cudaMemcpyAsync(trip->a, trip->host_a, a_bytes(trip, trip->m), cudaMemcpyHostToDevice, trip->stream));
+    TRY(cublasLtMatmul(trip->handle, trip->operation, &one, trip->b, trip->b_layout, trip->a, trip->a_layout,
+                       &zero, c, trip->c_layout, c, trip->c_layout, &trip->ways[way].algorithm,
+                       trip->workspace, WORKSPACE_BYTES, trip->stream));
+    if (!(way & WAY_MAPPED))
+        TRY(cudaMemcpyAsync(trip->host_c, c, c_bytes(trip, trip->m), cudaMemcpyDeviceToHost, trip->stream));
+    if (way & WAY_GRAPH)
+        TRY(cudaLaunchKernel(trip->raise_flag, (dim3){1, 1, 1}, (dim3){1, 1, 1}, (void *[]){&trip->flag}, 0,
+                             trip->stream));
+    return true;
 }
 
-bool trip_run(struct trip *trip, struct error *error) {
-    TRY(cudaMemcpyAsync(trip->a, trip->host_a, a_bytes(trip), cudaMemcpyHostToDevice, trip->stream));
-    TRY(multiply(trip, &trip->algorithm));
-    TRY(cudaMemcpyAsync(trip->host_c, trip->c, c_bytes(trip), cudaMemcpyDeviceToHost, trip->stream));
+bool trip_run(struct trip *trip, unsigned way, struct error *error) {
+    if (way & WAY_GRAPH) {
+        *trip->flag = 0;
+        TRY(cudaGraphLaunch(trip->ways[way].graph, trip->stream));
+        for (uint32_t spins = 1; __atomic_load_n(trip->flag, __ATOMIC_ACQUIRE) == 0; spins++)
+            if (spins % (1U << 28) == 0)
+                TRY(cudaStreamSynchronize(trip->stream)); /* a failed graph never raises the flag */
+        return true;
+    }
+    if (!enqueue(trip, way, error))
+        return false;
     TRY(cudaStreamSynchronize(trip->stream));
     return true;
 }
 
-bool trip_copy_both_ways(struct trip *trip, struct error *error) {
-    TRY(cudaMemcpyAsync(trip->a, trip->host_a, a_bytes(trip), cudaMemcpyHostToDevice, trip->stream));
-    TRY(cudaMemcpyAsync(trip->host_c, trip->c, c_bytes(trip), cudaMemcpyDeviceToHost, trip->second_stream));
+bool trip_copy_both_ways(struct trip *trip, uint32_t m, struct error *error) {
+    TRY(cudaMemcpyAsync(trip->a, trip->host_a, a_bytes(trip, m), cudaMemcpyHostToDevice, trip->stream));
+    TRY(cudaMemcpyAsync(trip->host_c, trip->c, c_bytes(trip, m), cudaMemcpyDeviceToHost,
+                        trip->second_stream));
     TRY(cudaStreamSynchronize(trip->second_stream));
     TRY(cudaStreamSynchronize(trip->stream));
     return true;
 }
 
-static bool time_replays(struct trip *trip, cudaGraphExec_t graph, double *least_us, struct error *error) {
-    *least_us = INFINITY;
-    for (int i = 0; i < REPLAYS; i++) {
-        float ms = 0;
-        TRY(cudaEventRecord(trip->began, trip->stream));
-        TRY(cudaGraphLaunch(graph, trip->stream));
-        TRY(cudaEventRecord(trip->ended, trip->stream));
-        TRY(cudaEventSynchronize(trip->ended));
-        TRY(cudaEventElapsedTime(&ms, trip->began, trip->ended));
-        *least_us = fmin(*least_us, ms * 1e3);
-    }
-    return true;
-}
-
-/* The calls are replayed from a graph, so that the cost of launching does not hide a short kernel's time. */
-static bool time_algorithm(struct trip *trip, const cublasLtMatmulAlgo_t *algorithm, double *us,
-                           struct error *error) {
-    int calls = trip->m > 2048 ? 2 : 24;
-    cudaGraph_t captured = NULL;
-    cudaGraphExec_t graph = NULL;
-    TRY(cudaStreamBeginCapture(trip->stream, cudaStreamCaptureModeGlobal));
-    for (int i = 0; i < calls; i++)
-        TRY(multiply(trip, algorithm));
-    TRY(cudaStreamEndCapture(trip->stream, &captured));
-    TRY(cudaGraphInstantiate(&graph, captured, 0));
-    if (!time_replays(trip, graph, us, error))
+static bool use_algorithm(struct trip *trip, unsigned way, cublasLtMatmulAlgo_t algorithm,
+                          struct error *error) {
+    struct trip_way *own = &trip->ways[way];
+    own->algorithm = algorithm;
+    /* This first call also loads the kernels, which is best not done during a capture. */
+    if (!enqueue(trip, way, error))
         return false;
-    *us /= calls;
-    TRY(cudaGraphExecDestroy(graph));
+    TRY(cudaStreamSynchronize(trip->stream));
+    if (!(way & WAY_GRAPH))
+        return true;
+    cudaGraph_t captured = NULL;
+    if (own->graph != NULL)
+        TRY(cudaGraphExecDestroy(own->graph));
+    TRY(cudaStreamBeginCapture(trip->stream, cudaStreamCaptureModeGlobal));
+    if (!enqueue(trip, way, error))
+        return false;
+    TRY(cudaStreamEndCapture(trip->stream, &captured));
+    TRY(cudaGraphInstantiate(&own->graph, captured, 0));
     TRY(cudaGraphDestroy(captured));
     return true;
 }
 
-/* A short trip also pays for its algorithm's launches, so the fastest kernel need not give the fastest trip.
- */
-static bool time_trips(struct trip *trip, const cublasLtMatmulAlgo_t *algorithm, double *us,
-                       struct error *error) {
+static bool time_trips(struct trip *trip, unsigned way, double *us, struct error *error) {
     static struct histogram latencies;
     memset(&latencies, 0, sizeof latencies);
-    struct trip trial = *trip;
-    trial.algorithm = *algorithm;
-    for (int i = 0; i < TRIAL_TRIPS; i++) {
+    uint64_t end_ns = clock_now_ns() + TRIES_NS;
+    while (latencies.count < TRIES_MIN || (latencies.count < TRIES_MAX && clock_now_ns() < end_ns)) {
         uint64_t began_ns = clock_now_ns();
-        if (!trip_run(&trial, error))
+        if (!trip_run(trip, way, error))
             return false;
         histogram_add(&latencies, clock_now_ns() - began_ns);
     }
@@ -171,30 +180,27 @@ static bool time_trips(struct trip *trip, const cublasLtMatmulAlgo_t *algorithm,
     return true;
 }
 
-static bool choose_algorithm(struct trip *trip, struct error *error) {
+/* A short trip also pays for its algorithm's launches, so whole trips are timed rather than kernels. */
+static bool choose_algorithm(struct trip *trip, unsigned way, struct error *error) {
     cublasLtMatmulHeuristicResult_t offers[ALGORITHMS_MAX];
     int count = 0;
     TRY(cublasLtMatmulAlgoGetHeuristic(trip->handle, trip->operation, trip->b_layout, trip->a_layout,
                                        trip->c_layout, trip->c_layout, trip->preference, ALGORITHMS_MAX,
                                        offers, &count));
     double least_us = INFINITY;
+    int best = 0;
     for (int i = 0; i < count; i++) {
-        /* This first call also loads the kernel, which is best not done during a capture. */
-        if (offers[i].state != CUBLAS_STATUS_SUCCESS ||
-            multiply(trip, &offers[i].algo) != CUBLAS_STATUS_SUCCESS)
-            continue;
-        TRY(cudaStreamSynchronize(trip->stream));
         double us = 0;
-        if (!(trip->m <= TRIAL_ROWS_MAX ? time_trips : time_algorithm)(trip, &offers[i].algo, &us, error))
+        if (!use_algorithm(trip, way, offers[i].algo, error) || !time_trips(trip, way, &us, error))
             return false;
         if (us < least_us) {
             least_us = us;
-            trip->algorithm = offers[i].algo;
+            best = i;
         }
     }
-    if (isinf(least_us))
-        return error_set(error, STATUS_DEVICE_FAILED, "cuBLASLt offers no algorithm for M=%u", trip->m);
-    return time_algorithm(trip, &trip->algorithm, &trip->kernel_us, error);
+    return count > 0
+               ? use_algorithm(trip, way, offers[best].algo, error)
+               : error_set(error, STATUS_DEVICE_FAILED, "cuBLASLt offers no algorithm for M=%u", trip->m);
 }
 
 /* The last value of the result, in float64. NaN if there is no memory to compute it. */
@@ -205,24 +211,26 @@ static double last_value(const struct trip *trip) {
     random_matrix_row(SEED_B, (trip->n - 1) % DISTINCT_ROWS, trip->k, b);
     double sum = 0;
     for (uint32_t i = 0; i < trip->k; i++) {
-        uint16_t pair[2] = {trip->host_a[(size_t)(trip->m - 1) * trip->k + i]};
-        float values[2];
-        dtype_narrow(DTYPE_F16, &b[i], &pair[1], 1);
-        dtype_widen(DTYPE_F16, pair, values, 2);
-        sum += (double)values[0] * values[1];
+        float rounded = 0; /* room for either type */
+        float a = 0;
+        dtype_narrow(trip->dtype, &b[i], &rounded, 1);
+        dtype_widen(trip->dtype, &rounded, &b[i], 1);
+        dtype_widen(trip->dtype, trip->host_a + a_bytes(trip, trip->m - 1) + i * dtype_bytes(trip->dtype), &a,
+                    1);
+        sum += (double)a * b[i];
     }
     free(b);
     return sum;
 }
 
-static bool check_result(struct trip *trip, struct error *error) {
-    uint16_t *last = &trip->host_c[(size_t)trip->m * trip->n - 1];
-    *last = UINT16_MAX;
-    TRY(cudaMemsetAsync(trip->c, 0xff, c_bytes(trip), trip->stream));
-    if (!trip_run(trip, error))
+static bool check_result(struct trip *trip, unsigned way, struct error *error) {
+    char *last = trip->host_c + c_bytes(trip, trip->m) - dtype_bytes(trip->dtype);
+    memset(last, 0xff, dtype_bytes(trip->dtype));
+    TRY(cudaMemsetAsync(trip->c, 0xff, c_bytes(trip, trip->m), trip->stream));
+    if (!trip_run(trip, way, error))
         return false;
     float got = 0;
-    dtype_widen(DTYPE_F16, last, &got, 1);
+    dtype_widen(trip->dtype, last, &got, 1);
     double wanted = last_value(trip);
     if (fabs(got - wanted) <= 0.01 * (sqrt(trip->k) + fabs(wanted)))
         return true;
@@ -236,7 +244,10 @@ bool trip_plan(struct trip *trip, uint32_t m, struct error *error) {
         TRY(cublasLtMatrixLayoutDestroy(trip->c_layout));
     }
     trip->m = m;
-    TRY(cublasLtMatrixLayoutCreate(&trip->a_layout, CUDA_R_16F, trip->k, m, trip->k));
-    TRY(cublasLtMatrixLayoutCreate(&trip->c_layout, CUDA_R_16F, trip->n, m, trip->n));
-    return choose_algorithm(trip, error) && check_result(trip, error);
+    TRY(cublasLtMatrixLayoutCreate(&trip->a_layout, cuda_type(trip), trip->k, m, trip->k));
+    TRY(cublasLtMatrixLayoutCreate(&trip->c_layout, cuda_type(trip), trip->n, m, trip->n));
+    for (unsigned way = 0; way < WAYS; way++)
+        if (!choose_algorithm(trip, way, error) || !check_result(trip, way, error))
+            return false;
+    return true;
 }

@@ -1,6 +1,7 @@
 #The CUDA module, lib / matmuld / cuda.so.Sets MATMULD_HAVE_CUDA, and MATMULD_BUILT_TARGETS for the GPU check.
 set(MATMULD_CUDA_TARGETS "sm_80;sm_90a;sm_100;sm_120;compute_80" CACHE STRING
     "What the kernels are built for: sm_NN for machine code, compute_NN for PTX")
+option(MATMULD_SMALL_GPU "To time an L4's code path on a larger card: plan for 58 SMs and 99 KiB of shared memory" OFF)
 set(MATMULD_BUILT_TARGETS "")
 set(MATMULD_HAVE_CUDA OFF)
 if(NOT MATMULD_CUDA)
@@ -59,7 +60,8 @@ file(GLOB cuda_sources CONFIGURE_DEPENDS daemon/backend/cuda/*.c)
 list(FILTER cuda_sources EXCLUDE REGEX "/module\\.c$")
 add_library(cuda_parts STATIC ${cuda_sources} daemon/backend/targets.c)
 target_compile_definitions(cuda_parts PRIVATE MATMULD_BUILT_TARGETS="${MATMULD_BUILT_TARGETS}"
-                                              FATBIN_FOLDER="${fatbin_folder}")
+                                              FATBIN_FOLDER="${fatbin_folder}"
+                                              $<$<BOOL:${MATMULD_SMALL_GPU}>:MATMULD_SMALL_GPU>)
 target_link_libraries(cuda_parts PUBLIC proto CUDA::cublasLt CUDA::cudart_static stdc++)
 
 add_library(cuda MODULE daemon/backend/cuda/module.c)

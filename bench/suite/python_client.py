@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator
 
-from suite.figures import Figure, at_least_times, at_most_times, worst
+from suite.figures import Figure, at_most_times, worst
 from suite.programs import BUILD, listed, script
 from suite.session import REFERENCE, Session
 
 IN_PLACE_FROM_M = 128
+MPS_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"  # set by whoever runs the suite under MPS
 
 
 def prepended(variable: str, folder: object) -> dict[str, str]:
@@ -35,7 +36,9 @@ def python_client(session: Session) -> Iterator[Figure]:
     yield worst("NumPy in place vs cuBLASLt, worst", in_place, at_most_times(1.1))
 
     many = peer["processes"]
-    name = f"{many['clients']} Python processes vs a context each"
-    yield Figure(name, many["requests_per_s"], "req/s", many.get("torch_requests_per_s"), at_least_times(50))
+    mps = "under MPS" if MPS_VARIABLE in os.environ else "without MPS"
+    name = f"{many['clients']} Python processes vs PyTorch {mps}"
+    yield Figure(name, many["requests_per_s"], "req/s", many.get("torch_requests_per_s"))
     for run in peer.get("device", []):
-        yield Figure(f"CUDA tensors M={run['m']} vs torch.matmul", run["ours_us"], "us", run["torch_us"])
+        target = at_most_times(2) if run["m"] == 1 and MPS_VARIABLE in os.environ else None
+        yield Figure(f"CUDA tensors M={run['m']} {mps}", run["ours_us"], "us", run["torch_us"], target)

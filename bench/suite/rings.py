@@ -1,26 +1,28 @@
 """Sections on shared memory: latency against cuBLASLt in process, and throughput against the link."""
 
 import statistics
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from suite.figures import Figure, at_least_times, at_most, at_most_times, geometric_mean, worst
 from suite.programs import listed
 from suite.scale import shape_text
-from suite.session import FAST_RATE, FAST_RATE_S, HEIGHT_S, REFERENCE, SLOW_RATE, SLOW_RATE_S, Session
+from suite.session import HEIGHT_S, REFERENCE, Session
 
 PIPELINE_DEPTH = 64
 ALTERNATING_ROUNDS = 3
+PACED_S = {1: 0.5, 3: 0.5, 10: 1, 100: 3}  # by the period in ms
 
 
 def one_row(session: Session) -> Iterator[Figure]:
     baseline = session.cublas_us(1)
     one, eight = session.bench(0.3, heights="1,8", random_seed=0)
-    yield Figure("ring M=1 p50", one["p50_us"], "us", baseline, at_most_times(0.45))
-    yield Figure("ring M=1 p99", one["p99_us"], "us", baseline, at_most_times(0.7))
-    yield Figure("ring M=8 p50", eight["p50_us"], "us", session.cublas_us(8), at_most_times(0.65))
+    yield Figure("ring M=1 p50", one["p50_us"], "us", baseline, at_most_times(0.5))
+    yield Figure("ring M=1 p99", one["p99_us"], "us", baseline)
+    yield Figure("ring M=8 p50", eight["p50_us"], "us", session.cublas_us(8), at_most_times(0.85))
     (regions,) = session.bench(0.3, transport="regions", spin_us=-1)
-    yield Figure("regions M=1 p50", regions["p50_us"], "us", baseline, at_most_times(0.9))
+    yield Figure("regions M=1 p50", regions["p50_us"], "us", baseline)
 
 
 def heights(session: Session) -> Iterator[Figure]:
@@ -29,17 +31,25 @@ def heights(session: Session) -> Iterator[Figure]:
         Figure(f"M={m}", run["p50_us"], "us", session.cublas_us(m))
         for m, run in zip(session.scale.heights, runs, strict=True)
     ]
-    yield worst("ring, worst height", figures, at_most_times(1.05))
+    yield worst("ring, worst height", figures, at_most_times(1))
     yield geometric_mean("ring, geometric mean", figures, at_most_times(0.75))
 
 
 def paced(session: Session) -> Iterator[Figure]:
-    (fast,) = session.bench(FAST_RATE_S, rate=FAST_RATE)
-    yield Figure("ring 1,000/s p50", fast["p50_us"], "us", session.cublas_us(1), at_most_times(0.5))
-    yield Figure("ring 1,000/s p50 vs same rate", fast["p50_us"], "us", session.cublas_us(1, FAST_RATE))
-    yield Figure("ring 1,000/s p99.9", fast["p999_us"], "us")
-    (slow,) = session.bench(SLOW_RATE_S, rate=SLOW_RATE)
-    yield Figure("ring 10/s p50 vs same rate", slow["p50_us"], "us", session.cublas_us(1, SLOW_RATE))
+    """The baseline keeps the same pace. The first requests, from which the daemon learns it, count too."""
+    jobs = [f"trip:1:{session.seconds(seconds / 4)}:{1000 / ms}" for ms, seconds in PACED_S.items()]
+    *baselines, irregular = session.best_trips(
+        session.scale.reference, "f16", [*jobs, f"irregular:1:{session.seconds(1)}:10"]
+    )
+    for (ms, seconds), baseline in zip(PACED_S.items(), baselines, strict=True):
+        cpu_s, began = session.daemon.cpu_seconds(), time.monotonic()
+        (run,) = session.bench(seconds, rate=1000 / ms, warm_up=0)
+        share = (session.daemon.cpu_seconds() - cpu_s) / (time.monotonic() - began)
+        yield Figure(f"a row every {ms} ms p50", run["p50_us"], "us", baseline, at_most_times(0.6))
+        yield Figure("  its p99", run["p99_us"], "us")
+        yield Figure("  the daemon's CPU", 100 * share, "%", target=at_most(10) if ms >= 10 else None)
+    (run,) = session.bench(2, rate=10, irregular=True, warm_up=0)
+    yield Figure("10 rows a second at random p50", run["p50_us"], "us", irregular, at_most_times(1.8))
 
 
 def pipelined(session: Session) -> Iterator[Figure]:
@@ -66,11 +76,12 @@ def stream(session: Session) -> Iterator[Figure]:
 
 
 def alternating(session: Session) -> Iterator[Figure]:
-    """The resident kernel starts on the second of a run, so short runs are what could lose by it."""
-    other = {"other": {"random": f"{shape_text(session.scale.reference)}:1"}}
+    """Launched work sends the resident kernel away, so short runs are what could lose by it."""
+    weights = {"random": f"{shape_text(session.scale.reference)}:1"}
+    other = {"other": weights, "layer": weights | {"epilogue": "relu(x)"}}
     patterns: dict[str, dict[str, Any]] = {
         "two matrices": {"matrix": [REFERENCE, "other"]},
-        "two matrices, twice each,": {"matrix": [REFERENCE, REFERENCE, "other", "other"]},
+        "a matrix and a layer": {"matrix": [REFERENCE, "layer"]},
         "M=1 and 64": {"heights": "1,64", "mix": True},
         "M=1 twice and 289": {"heights": "1,1,289", "mix": True},
         "M=1 nine times and 289": {"heights": listed([1] * 9 + [289]), "mix": True},

@@ -15,6 +15,9 @@ class Scale:
     time_factor: float  # multiplies every duration
     reference: Shape
     heights: tuple[int, ...]  # ascending; the last one is the stream's
+    shapes: tuple[Shape, ...]
+    words: Shape
+    f32_large: Shape
     clients: int
     epilogue_heights: tuple[int, ...]
     vocabulary: Shape
@@ -33,6 +36,9 @@ GPU = Scale(
         *(1, 2, 4, 5, 6, 8, 15, 16, 17, 25, 32, 34, 63, 64, 93, 128, 172, 289, 492, 952, 969),
         *(8828, 11006, 11938, 12251, 12853, 14915, 15813, 16294),
     ),
+    shapes=((4096, 4096), (1024, 8192), (4096, 14336), (5316, 9232), (50257, 768)),
+    words=(30522, 384),
+    f32_large=(5316, 9232),
     clients=12,
     epilogue_heights=(1, 64, 8828),
     vocabulary=(50257, 768),
@@ -48,6 +54,9 @@ CPU = Scale(
     time_factor=0.1,
     reference=(128, 256),
     heights=(1, 8, 64, 289, 2000),
+    shapes=((64, 512), (503, 64)),
+    words=(305, 48),
+    f32_large=(53, 92),
     clients=2,
     epilogue_heights=(1, 64),
     vocabulary=(503, 64),

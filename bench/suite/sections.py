@@ -12,6 +12,7 @@ from suite import (
     http_trip,
     kernels,
     layers,
+    one_row,
     overload,
     puts,
     python_client,
@@ -34,9 +35,14 @@ class Section:
 
 SECTIONS = [
     Section("start", "core", serving.start, 30, "time to ready, and GPU memory"),
-    Section("one-row", "core", rings.one_row, 30, "M=1 and 8 on a ring and on regions, against cuBLASLt"),
-    Section("heights", "core", rings.heights, 30, "the workload's heights on a ring, against cuBLASLt"),
-    Section("paced", "core", rings.paced, 25, "1,000 and 10 requests a second"),
+    Section("one-row", "core", rings.one_row, 60, "M=1 and 8 on a ring and on regions, against cuBLASLt"),
+    Section("heights", "core", rings.heights, 60, "the workload's heights on a ring, against cuBLASLt"),
+    Section("shapes", "core", one_row.shapes, 60, "one row on five other shapes, against cuBLASLt"),
+    Section(
+        "kinds", "core", one_row.kinds, 30, "f32 and normalised rows, two matrices in turn, and a top 10"
+    ),
+    Section("f32", "core", one_row.f32, 60, "f32 matrices, against cuBLASLt in f32"),
+    Section("paced", "core", rings.paced, 45, "a row every 1 to 100 ms, and at random times"),
     Section("payload", "core", serving.payload, 20, "rows through the socket, against cuBLASLt"),
     Section(
         "pipelined", "core", rings.pipelined, 20, "many processes pipelining single rows, against the link"

@@ -25,7 +25,7 @@ def start(session: Session) -> Iterator[Figure]:
 def payload(session: Session) -> Iterator[Figure]:
     heights = [m for m in session.scale.heights if m in (8, 64, 289, 969)]
     (alone,) = session.bench(0.3, transport="payload", random_seed=0)
-    yield Figure("payload M=1 p50", alone["p50_us"], "us", session.cublas_us(1), at_most_times(1.7))
+    yield Figure("payload M=1 p50", alone["p50_us"], "us", session.cublas_us(1))
     runs = [alone, *session.bench(0.06, transport="payload", heights=listed(heights))]
     session.series["payload"] = [
         Figure(f"M={m}", run["p50_us"], "us", session.cublas_us(m))

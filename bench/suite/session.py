@@ -12,16 +12,12 @@ from typing import Any
 from suite.daemon import Daemon, Matrices
 from suite.figures import Figure
 from suite.programs import BenchError, built, output_of, run_json, started
-from suite.scale import Scale, shape_text
+from suite.scale import Scale, Shape, shape_text
 
 Run = dict[str, Any]
 
 REFERENCE = "reference"
-SLOW_RATE = 10
-FAST_RATE = 1000
 HEIGHT_S = 0.06
-SLOW_RATE_S = 1.5
-FAST_RATE_S = 1.0
 SETTLE_S = 0.02  # ten times the default spin_us: the daemon's threads sleep, and its kernel has left the GPU
 
 
@@ -111,25 +107,23 @@ class Session:
             raise BenchError("the background traffic never began")
         run.update(runs[0])
 
-    @cached_property
-    def _cublas(self) -> dict[tuple[str, int, float], float]:
+    def best_trips(self, shape: Shape, dtype: str, jobs: list[str]) -> list[float | None]:
+        """The median time of each of cublas_peer's jobs; None without a GPU."""
         if not self.on_gpu:
-            return {}
-        jobs = [f"trip:1:{self.seconds(0.3)}"]
-        jobs += [f"trip:{m}:{self.seconds(HEIGHT_S)}" for m in self.scale.heights[1:]]
-        jobs += [
-            f"link:{self.scale.heights[-1]}:{self.seconds(0.1)}",
-            f"trip:1:{self.seconds(FAST_RATE_S / 4)}:{FAST_RATE}",
-            f"trip:1:{self.seconds(SLOW_RATE_S)}:{SLOW_RATE}",
-        ]
-        results = self.run([built("cublas_peer"), shape_text(self.scale.reference), *jobs])
-        return {(result["job"], result["m"], result["rate"]): result["p50_us"] for result in results}
+            return [None] * len(jobs)
+        return [run["p50_us"] for run in self.run([built("cublas_peer"), shape_text(shape), dtype, *jobs])]
 
-    def cublas_us(self, m: int, rate: float = 0) -> float | None:
-        """The median in-process cuBLASLt trip, in a closed loop or at FAST_RATE or SLOW_RATE."""
-        return self._cublas.get(("trip", m, rate))
+    @cached_property
+    def _cublas(self) -> dict[int | str, float | None]:
+        heights = self.scale.heights
+        jobs: dict[int | str, str] = {m: f"trip:{m}:{self.seconds(HEIGHT_S / 4)}" for m in heights}
+        jobs |= {1: f"trip:1:{self.seconds(0.1)}", "link": f"link:{heights[-1]}:{self.seconds(0.1)}"}
+        return dict(zip(jobs, self.best_trips(self.scale.reference, "f16", list(jobs.values())), strict=True))
+
+    def cublas_us(self, m: int) -> float | None:
+        """The best in-process trip on the reference matrix, in a closed loop."""
+        return self._cublas.get(m)
 
     def link_rows_per_s(self) -> float | None:
-        m = self.scale.heights[-1]
-        us = self._cublas.get(("link", m, 0))
-        return us and m * 1e6 / us
+        us = self._cublas["link"]
+        return us and self.scale.heights[-1] * 1e6 / us

@@ -14,6 +14,7 @@ struct engine_source {
     /* The engine is about to sleep: flush completions, and arrange for engine_wake or `fd` to end that.
      * False if work has come; the engine then stays awake, and does not call `woke`. */
     bool (*sleep)(struct engine_source *);
+    /* A caller may be due: poll those that were active last, so that they need not wake the engine. */
     void (*woke)(struct engine_source *);
     int fd; /* readable when the engine must wake; an epoll descriptor serves for many */
 };

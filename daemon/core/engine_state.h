@@ -8,6 +8,7 @@
 #include "daemon/core/batcher.h"
 #include "daemon/core/engine.h"
 #include "daemon/core/inbox.h"
+#include "daemon/core/pace.h"
 #include "daemon/core/probe.h"
 
 enum { CACHE_LINE_BYTES = 64 };
@@ -42,6 +43,9 @@ struct engine {
     struct batcher *batcher;
     struct registry_view view;
     uint64_t now_ns, spin_ends_ns;
+    struct pace pace;
+    uint64_t request_ns,
+        request_spin_ns;   /* the last request's arrival, and the spin that its pace asks for */
     uint64_t waited_ns;    /* for the oldest slice in flight */
     uint64_t probe_due_ns; /* UINT64_MAX while one runs */
     struct probe probe;

@@ -1,6 +1,7 @@
 /* The engine thread's loop. A turn collects completions, takes in requests and submits slices, in that order,
  * so that a result goes out and a lone request starts within the turn that first sees it. */
 #include <inttypes.h>
+#include <sys/param.h>
 
 #include "daemon/core/engine_state.h"
 #include "proto/arithmetic.h"
@@ -10,6 +11,8 @@ enum {
     NS_PER_MS = 1000 * 1000,
     /* A longer turn did work inside the backend's poll, and more is likely to follow. */
     IDLE_TURN_NS = 5000,
+    /* A shorter sleep until a caller is due would cost more than it saves. */
+    SLEEP_MIN_NS = 100000,
     /* The most that one turn counts towards a hang, so that a paused process does not blame the device. */
     COUNTED_TURN_NS = 250 * NS_PER_MS,
 };
@@ -27,9 +30,11 @@ static void read_clock(struct engine *engine) {
     show(&engine->signs.turn_ns, engine->now_ns);
 }
 
+/* Work that took long may be followed by more, whatever its caller's pace. */
 static void keep_spinning(struct engine *engine) {
-    if (engine->config.spin_us > 0)
-        engine->spin_ends_ns = engine->now_ns + (uint64_t)engine->config.spin_us * 1000;
+    uint64_t worked_ns = least(engine->now_ns - engine->request_ns, engine->pace.spin_ns);
+    engine->spin_ends_ns =
+        MAX(engine->spin_ends_ns, engine->now_ns + MAX(engine->request_spin_ns, worked_ns));
 }
 
 /* The cause is in `engine->error`. Readiness drops before any client hears of it. */
@@ -89,8 +94,11 @@ static bool collect(struct engine *engine) {
 }
 
 static void add_request(struct engine *engine, struct request *request) {
-    if (!request->internal)
+    if (!request->internal && engine->config.spin_us > 0) {
+        engine->request_ns = engine->now_ns;
+        engine->request_spin_ns = pace_note_request(&engine->pace, request->flow, engine->now_ns);
         keep_spinning(engine);
+    }
     batcher_add(engine->batcher, request, engine->now_ns);
 }
 
@@ -165,25 +173,34 @@ static bool take_turn(struct engine *engine) {
     return submit_slices(engine) || busy;
 }
 
-static void sleep_until_needed(struct engine *engine) {
+static void sleep_until_needed(struct engine *engine, uint64_t wake_ns) {
     struct engine_source *source = engine->config.source;
     if (!engine->failed)
         engine->config.backend->ops->rest(engine->config.backend);
     if (source != NULL && !source->sleep(source))
         return;
-    uint64_t due_ns = batcher_due_ns(engine->batcher);
-    if (engine->probe_due_ns < due_ns)
-        due_ns = engine->probe_due_ns;
+    uint64_t due_ns = least(least(batcher_due_ns(engine->batcher), engine->probe_due_ns), wake_ns);
     show(&engine->signs.turn_ns, 0);
     inbox_wait(&engine->mail.inbox, source != NULL ? source->fd : -1,
                due_ns > engine->now_ns ? due_ns - engine->now_ns : 0);
     read_clock(engine);
+    pace_note_wakeup(&engine->pace, wake_ns, engine->now_ns);
     if (source != NULL)
         source->woke(source);
 }
 
+static void await_caller(struct engine *engine) {
+    struct backend *backend = engine->config.backend;
+    uint64_t wake_ns = pace_wake_ns(&engine->pace, engine->now_ns);
+    if (wake_ns > engine->now_ns + SLEEP_MIN_NS)
+        sleep_until_needed(engine, wake_ns);
+    else if (!engine->failed && backend->ops->warm_up != NULL)
+        backend->ops->warm_up(backend);
+}
+
 void *engine_thread_run(void *argument) {
     struct engine *engine = argument;
+    engine->pace.spin_ns = (uint64_t)MAX(engine->config.spin_us, 0) * 1000;
     read_clock(engine);
     for (;;) {
         bool busy = take_turn(engine);
@@ -191,7 +208,7 @@ void *engine_thread_run(void *argument) {
         if (engine->stopping && !in_flight)
             break;
         if (!in_flight && engine->config.spin_us >= 0 && engine->now_ns >= engine->spin_ends_ns)
-            sleep_until_needed(engine);
+            await_caller(engine);
         else if (!busy)
             clock_spin_once();
     }

@@ -128,7 +128,7 @@ template <int PENDING> DEVICE void copies_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-/* A warpgroup kernel may be launched while the gather before it still runs. These two mark the hand-over. */
+/* A kernel may be launched while the one before it still runs. These two mark the hand-over. */
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
@@ -136,5 +136,7 @@ DEVICE void let_next_kernel_start() {
 }
 
 DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }

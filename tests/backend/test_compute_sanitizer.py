@@ -1,6 +1,7 @@
 """A daemon's whole life under NVIDIA's compute-sanitizer, on shapes that end in the middle of every tile."""
 
 import os
+import re
 import signal
 import socket
 import struct
@@ -8,11 +9,14 @@ import struct
 import pytest
 
 from harness import assert_right, need, random_rows, reference
+from harness.wire import dtype_name
 
 pytestmark = [pytest.mark.cuda_only, pytest.mark.plain_build]
 
 # Each shape's heights: gathered and copied, direct and staged, in one slice and in several.
 HEIGHTS = {(1, 1): (1, 70), (33, 17): (1, 9, 1100), (1024, 512): (1, 17, 40, 1100), (70001, 24): (1, 70)}
+F32_SHAPE = (70, 1300)
+HEIGHTS[F32_SHAPE] = (1, 9, 300)
 
 
 def pid_of_peer(wire):
@@ -22,7 +26,7 @@ def pid_of_peer(wire):
 
 def multiply_in_every_way(wire, name, b):
     for m in HEIGHTS[b.shape]:
-        a = random_rows(m, b.shape[1], seed=1)
+        a = random_rows(m, b.shape[1], dtype_name(b), seed=1)
         expected = reference(a, b)
         scores = wire.gemm(a.astype("f4"), matrix=name, out_dtype="f32")
         assert_right(scores, expected)
@@ -31,12 +35,13 @@ def multiply_in_every_way(wire, name, b):
             assert (wire.gemm(a, matrix=name, **fields)[:, 0] == scores.max(axis=1)).all()
 
 
-@pytest.mark.parametrize("spin_us", [0, 2000], ids=["launched", "resident"])
+@pytest.mark.parametrize("spin_us", [0, 100_000], ids=["launched", "resident"])
 def test_memcheck_finds_nothing(start_daemon, spin_us):
     # The backend learns by failing calls which kernels a GPU has, so those are no finding.
     prefix = [need("compute-sanitizer"), "--report-api-errors", "no", "--error-exitcode", "1"]
-    weights = {f"w{n}": random_rows(n, k) for n, k in HEIGHTS}
-    daemon = start_daemon(weights, prefix=prefix, options={"spin_us": spin_us, "health.hang_ms": 60_000})
+    weights = {f"w{n}": random_rows(n, k, "f32" if (n, k) == F32_SHAPE else "f16") for n, k in HEIGHTS}
+    options = {"spin_us": spin_us, "health.hang_ms": 60_000, "log.level": "debug"}
+    daemon = start_daemon(weights, prefix=prefix, options=options)
     with daemon.connect() as wire:
         pid = pid_of_peer(wire)
         try:
@@ -47,3 +52,5 @@ def test_memcheck_finds_nothing(start_daemon, spin_us):
             status = daemon.wait()
             assert "ERROR SUMMARY: 0 errors" in daemon.log, daemon.log
     assert status == 0, daemon.log
+    served = sum(map(int, re.findall(r"resident kernel leaves after (\d+) slices", daemon.log)))
+    assert served - daemon.log.count("ran out of patience") >= len(HEIGHTS) if spin_us else served == 0

@@ -13,6 +13,7 @@ def test_every_block_shape_has_the_reference_bits(backend):
     run = subprocess.run([BUILD / "tests/every_layout"], capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stderr
     verdicts = run.stdout.splitlines()
-    if not verdicts:
-        pytest.skip("needs a GPU with the tensor memory accelerator, sm_90 or later")
+    if verdicts == ["no warpgroup kernels"]:
+        pytest.skip("needs an H100 or another sm_90a GPU")
+    assert len(verdicts) > 5000
     assert [verdict for verdict in verdicts if not verdict.startswith("same: ")] == []

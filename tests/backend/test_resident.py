@@ -13,11 +13,17 @@ from harness.tenant import MIB, Tenant
 
 pytestmark = pytest.mark.cuda_only
 
-# N, K, dtype, and the most rows that the kernel takes at once.
+# N, K, dtype, and rows that the kernel takes at once on any card. Their weights stay in shared memory or stream
+# through it, in one tile for each block or in many.
 SHAPES = {
-    "reference": (2048, 4096, "f16", 256),
+    "reference": (2048, 4096, "f16", 64),
     "ragged": (1001, 520, "bf16", 256),
-    "layer": (12001, 264, "f16", 40),
+    "layer": (12001, 264, "f16", 32),
+    "long": (300, 9232, "f16", 64),
+    "tall": (70001, 392, "f16", 7),
+    "unit": (4100, 776, "f16", 64),
+    "f32": (2100, 1412, "f32", 32),
+    "f32-tall": (20001, 132, "f32", 8),
 }
 SCALE, BIAS = random_rows(2, SHAPES["layer"][0], "f32")
 HEIGHTS = (1, 2, 7, 8, 9, 16, 17, 24, 31, 32, 33, 40, 41, 64, 100, 255, 256)
@@ -37,6 +43,7 @@ def daemons(start_shared_daemon, weights):
     """One with the resident kernel and one without, which link their epilogues at the same time."""
     layer = {"vectors": {"scale": SCALE, "bias": BIAS}, "epilogue": "x * scale + bias"}
     matrices = weights | {"layer": {"weights": weights["layer"], **layer}}
+    matrices["unit"] = {"weights": weights["unit"], "normalize": True}
     options = {"spin_us": int(SPIN_S * 1e6), "log.level": "debug", "health.probe_ms": 3_600_000}
     daemons = [
         start_shared_daemon(matrices, options=options | more, wait=False)
@@ -44,14 +51,13 @@ def daemons(start_shared_daemon, weights):
     ]
     for daemon in daemons:
         daemon.wait_ready()
-    if not re.search(r"\bG?H[128]00\b", daemon.call("info")["device"]):
-        pytest.skip("these shapes need the resident kernel of an H100 or H200")
     return daemons
 
 
 @pytest.fixture(scope="module")
 def daemon(daemons):
-    return daemons[0]
+    yield daemons[0]
+    assert "resident kernel leaves" not in daemons[1].log
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +69,9 @@ def stock(daemons, weights):
         a = random_rows(STOCK_ROWS, k, dtype, seed=1)
         results = {out: launching.gemm(a, matrix=name, out_dtype=out) for out in (dtype, "f32")}
         product = reference(a[:8], weights[name])
-        assert_right(results["f32"][:8], product * SCALE + BIAS if name == "layer" else product)
+        if name != "unit":
+            assert_right(results["f32"][:8], product * SCALE + BIAS if name == "layer" else product)
         stock[name] = a, results
-    with launching.connect() as wire:
-        for _ in range(20):
-            wire.gemm(a[:1], matrix=name)
-    launching.stop()
-    assert "resident kernel leaves" not in launching.log
     return stock
 
 
@@ -126,17 +128,22 @@ class Caller(Tenant):
 
 
 @contextlib.contextmanager
-def resident_caller(daemon, stock, matrix):
-    """Requires that the resident kernel takes three in four of the caller's batches."""
+def resident_share(daemon, batches):
+    """Requires that the resident kernel takes three in four of the `batches()` sent within the block."""
     logged = len(daemon.log)
 
     def served():
         return sum(map(int, re.findall(r"resident kernel leaves after (\d+) slices", daemon.log[logged:])))
 
-    with Caller(daemon, stock, matrix) as caller:
+    yield
+    daemon.gemm(random_rows(1, SHAPES["reference"][1]), matrix="reference", reduce="max")  # sends it away
+    wait_until(lambda: served() >= 0.75 * batches(), "the resident kernel's share", timeout_s=3)
+
+
+@contextlib.contextmanager
+def resident_caller(daemon, stock, matrix):
+    with Caller(daemon, stock, matrix) as caller, resident_share(daemon, lambda: caller.batches):
         yield caller
-        caller.wire.gemm(caller.rows[:1], matrix=matrix, top_k=1)  # which sends the kernel away
-    wait_until(lambda: served() >= 0.75 * caller.batches, "the resident kernel's share", timeout_s=10)
 
 
 @pytest.mark.parametrize("matrix", SHAPES)
@@ -151,10 +158,41 @@ def test_lone_requests_of_every_height(daemon, stock, matrix):
 def test_batches_of_several_requests(daemon, stock, matrix):
     before = daemon.call("stats")["batches"]
     with resident_caller(daemon, stock, matrix) as caller:
-        for count in [2, 3, 8, 32] * 8:
+        for count in [min(count, caller.most_rows) for count in (2, 3, 8, 32)] * 8:
             caller.run([caller.random.integers(1, caller.most_rows // count + 1, count).tolist(), [1]])
-        caller.run([[caller.most_rows // 8] * 8])
+        caller.run([[caller.most_rows // 4] * 4])
     assert daemon.call("stats")["batches"] - before < 2 * caller.batches
+
+
+def multiply(wire, a, **fields):
+    wire.send_gemm(a, **fields)
+    return wire.receive().check()
+
+
+@pytest.mark.parametrize("matrix", SHAPES)
+def test_f32_rows_of_any_size_and_a_top_k(daemons, matrix):
+    rows = random_rows(5, SHAPES[matrix][1], "f32") * np.float32([[1], [1e-7], [3e5], [1e-30], [0]])
+    rows[0, -1] = np.nan
+    fields = [{"out_dtype": "f32"}, {"top_k": 1}, {"top_k": 10}, {"top_k": 32}]
+    requests = [(a, each) for a in (rows, *rows[:, None]) for each in fields]
+    with daemons[0].connect() as ours, daemons[1].connect() as launching:
+        wanted = [multiply(launching, a, matrix=matrix, **each) for a, each in requests]
+        with resident_share(daemons[0], lambda: len(requests)):
+            for (a, each), reply in zip(requests, wanted, strict=True):
+                got = multiply(ours, a, matrix=matrix, **each)
+                assert_same_bits(got.array, reply.array)
+                assert "top_k" not in each or (got.indices == reply.indices).all()
+
+
+def test_matrices_take_turns_in_one_kernel(daemon, stock):
+    with contextlib.ExitStack() as stack:
+        callers = [stack.enter_context(Caller(daemon, stock, name)) for name in SHAPES if name != "layer"]
+        random = np.random.default_rng(1)
+        logged = len(daemon.log)
+        with resident_share(daemon, lambda: 200):
+            for caller in random.choice(callers, 200):
+                caller.run([[int(random.choice([1, 1, 2, caller.most_rows]))]])
+    assert daemon.log[logged:].count("resident kernel leaves") < 10
 
 
 @pytest.mark.parametrize("pause_s", [0.25, SPIN_S + 0.1], ids=["within spin_us", "past spin_us"])
@@ -165,8 +203,8 @@ def test_a_pause_in_a_run(daemon, stock, pause_s):
         caller.run([[3, 9], [1]] * 10)
 
 
-def test_launched_work_and_another_matrix_come_between(daemon, stock):
-    with resident_caller(daemon, stock, "reference") as caller, Caller(daemon, stock, "ragged") as other:
+def test_launched_work_and_an_epilogue_come_between(daemon, stock):
+    with resident_caller(daemon, stock, "reference") as caller, Caller(daemon, stock, "layer") as other:
         for _ in range(3):
             caller.run([[1], [5]] * 10)
             other.run([[1]] * 12)

@@ -96,7 +96,7 @@ static bool check_in_float64(struct cli *cli, const struct oracle *oracle, struc
     double rounding = dtype == DTYPE_BF16 ? 0x1p-8 : dtype == DTYPE_F16 ? 0x1p-11 : 0x1p-23;
     /* Tight enough on an f32 matrix to catch a product that was narrowed to 16 bits. */
     double summing = (oracle->matrix.dtype == MMD_F32 ? 2e-5 : 1e-3) * sqrt((double)oracle->matrix.k);
-    dtype_widen((enum dtype)oracle->matrix.dtype, oracle->rows + sample * oracle->row_bytes, scratch->a,
+    dtype_widen((enum dtype)oracle->request.dtype, oracle->rows + sample * oracle->row_bytes, scratch->a,
                 oracle->matrix.k);
     for (uint64_t i = 0; i < FLOAT64_COLUMNS; i++) {
         uint64_t at =
@@ -120,7 +120,10 @@ static bool multiply_samples(struct cli *cli, struct oracle *oracle, const struc
     for (unsigned sample = 0; sample < ORACLE_ROWS; sample++) {
         char *row = oracle->rows + sample * oracle->row_bytes;
         random_matrix_row(fresh_seed, sample, (uint32_t)oracle->matrix.k, scratch->a);
-        dtype_narrow((enum dtype)oracle->matrix.dtype, scratch->a, row, oracle->matrix.k);
+        /* Values of the matrix's type, so that the daemon rounds none. */
+        dtype_narrow((enum dtype)oracle->matrix.dtype, scratch->a, scratch->rounded, oracle->matrix.k);
+        dtype_widen((enum dtype)oracle->matrix.dtype, scratch->rounded, scratch->a, oracle->matrix.k);
+        dtype_narrow((enum dtype)oracle->request.dtype, scratch->a, row, oracle->matrix.k);
         mmd_result result;
         if (!multiply_row(cli, oracle, row, scratch->c, &result) ||
             !oracle_agrees(oracle, &result, scratch->c, 0, sample))
@@ -147,14 +150,15 @@ bool oracle_open(struct cli *cli, struct oracle *oracle, const struct settings *
     if (!cli_check(cli, mmd_describe(cli->client, name, &oracle->matrix)))
         return false;
     size_t k = oracle->matrix.k;
-    oracle->request = (mmd_request){.size = sizeof oracle->request,
-                                    .matrix = oracle->matrix.name,
-                                    .k = k,
-                                    .dtype = oracle->matrix.dtype,
-                                    .out_dtype = settings->out_dtype,
-                                    .top_k = (uint32_t)settings->top_k,
-                                    .reduce = settings->reduce};
-    oracle->row_bytes = k * dtype_bytes((enum dtype)oracle->matrix.dtype);
+    oracle->request =
+        (mmd_request){.size = sizeof oracle->request,
+                      .matrix = oracle->matrix.name,
+                      .k = k,
+                      .dtype = settings->dtype != MMD_DTYPE_DEFAULT ? settings->dtype : oracle->matrix.dtype,
+                      .out_dtype = settings->out_dtype,
+                      .top_k = (uint32_t)settings->top_k,
+                      .reduce = settings->reduce};
+    oracle->row_bytes = k * dtype_bytes((enum dtype)oracle->request.dtype);
     oracle->result_bytes = result_row_bytes(&oracle->request, &oracle->matrix);
     oracle->rows = calloc(ORACLE_ROWS, oracle->row_bytes);
     struct scratch scratch = {.c = malloc(oracle->result_bytes),

@@ -10,8 +10,8 @@ enum { CLIENTS_MAX = 1024, SPIN_NOT_GIVEN = -2, NO_RANDOM_SEED = -1 };
 struct settings {
     struct text_list matrices; /* a NULL name is the daemon's default */
     struct number_list heights;
-    bool mix;
-    uint32_t transport, reduce, out_dtype;
+    bool mix, irregular;
+    uint32_t transport, reduce, dtype, out_dtype;
     int64_t top_k, clients, depth, spin_us, random_seed;
     int64_t requests; /* for each client; 0 to run by the clock */
     double seconds, warm_up_s;

@@ -23,7 +23,7 @@ static uint64_t due_ns(const struct traffic *traffic, const struct phase *phase)
     if (phase->rate == 0)
         return 0;
     uint64_t moment = phase->sent * (uint64_t)traffic->slots.settings->clients + traffic->client + 1;
-    return phase->start_ns + (uint64_t)((double)moment * 1e9 / phase->rate);
+    return phase->start_ns + pace_moment_ns(moment, phase->rate, traffic->slots.settings->irregular);
 }
 
 static bool send_next(struct cli *cli, struct traffic *traffic, struct phase *phase, uint64_t sent_ns) {

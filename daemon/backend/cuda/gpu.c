@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "daemon/backend/targets.h"
 
@@ -72,8 +73,14 @@ static bool find_device(struct gpu *gpu, struct error *error) {
         return error_set(error, STATUS_UNAVAILABLE,
                          "there is no GPU %d, only 0 to %d; choose one with --device, or pass --backend cpu",
                          gpu->ordinal, count - 1);
-    return gpu_check(cudaGetDeviceProperties(&gpu->properties, gpu->ordinal), "reading the GPU's properties",
-                     error);
+    if (!gpu_check(cudaGetDeviceProperties(&gpu->properties, gpu->ordinal), "reading the GPU's properties",
+                   error))
+        return false;
+#ifdef MATMULD_SMALL_GPU
+    gpu->properties.multiProcessorCount = MIN(gpu->properties.multiProcessorCount, 58);
+    gpu->properties.sharedMemPerBlockOptin = 99 << 10;
+#endif
+    return true;
 }
 
 static bool check_targets(const struct gpu *gpu, struct error *error) {
@@ -95,6 +102,15 @@ static bool find_driver_function(const char *name, void **function, struct error
                      "the NVIDIA driver lacks %s; upgrade it, or pass --backend cpu", name);
 }
 
+static bool create_pool(struct gpu *gpu, struct error *error) {
+    uint64_t kept_bytes = POOL_KEPT_BYTES;
+    struct cudaMemPoolProps pool = {.allocType = cudaMemAllocationTypePinned,
+                                    .location = {.type = cudaMemLocationTypeDevice, .id = gpu->ordinal}};
+    return gpu_check(cudaMemPoolCreate(&gpu->pool, &pool), "creating a memory pool", error) &&
+           gpu_check(cudaMemPoolSetAttribute(gpu->pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes),
+                     "setting up the memory pool", error);
+}
+
 static bool create_context(struct gpu *gpu, struct error *error) {
     cudaError_t result = cudaSetDevice(gpu->ordinal);
     if (result != cudaSuccess)
@@ -108,16 +124,11 @@ static bool create_context(struct gpu *gpu, struct error *error) {
 #undef X
 
     int lowest = 0;
-    uint64_t kept_bytes = POOL_KEPT_BYTES;
-    struct cudaMemPoolProps pool = {.allocType = cudaMemAllocationTypePinned,
-                                    .location = {.type = cudaMemLocationTypeDevice, .id = gpu->ordinal}};
     return gpu_check(cudaDeviceGetStreamPriorityRange(&lowest, &gpu->top_priority),
                      "reading stream priorities", error) &&
            gpu_check(cudaStreamCreateWithPriority(&gpu->loader_stream, cudaStreamNonBlocking, lowest),
                      "creating a stream", error) &&
-           gpu_check(cudaMemPoolCreate(&gpu->pool, &pool), "creating a memory pool", error) &&
-           gpu_check(cudaMemPoolSetAttribute(gpu->pool, cudaMemPoolAttrReleaseThreshold, &kept_bytes),
-                     "setting up the memory pool", error);
+           (!gpu->properties.memoryPoolsSupported || create_pool(gpu, error));
 }
 
 static void describe(const struct gpu *gpu, struct backend_info *info) {
@@ -156,8 +167,12 @@ bool gpu_allocate(struct gpu *gpu, size_t bytes, int fill, uint64_t *address, st
     void *memory = NULL;
     char doing[64];
     (void)snprintf(doing, sizeof doing, "allocating %zu MiB on the GPU", (bytes + (1 << 20) - 1) >> 20);
-    if (!gpu_check(cudaMallocFromPoolAsync(&memory, bytes, gpu->pool, gpu->loader_stream), doing, error)) {
-        (void)cudaMemPoolTrimTo(gpu->pool, 0);
+    cudaError_t result = gpu->pool != NULL
+                             ? cudaMallocFromPoolAsync(&memory, bytes, gpu->pool, gpu->loader_stream)
+                             : cudaMalloc(&memory, bytes);
+    if (!gpu_check(result, doing, error)) {
+        if (gpu->pool != NULL)
+            (void)cudaMemPoolTrimTo(gpu->pool, 0);
         return false;
     }
     *address = (uintptr_t)memory;
@@ -169,7 +184,8 @@ bool gpu_allocate(struct gpu *gpu, size_t bytes, int fill, uint64_t *address, st
 void gpu_free(struct gpu *gpu, uint64_t address, size_t bytes) {
     if (address == 0)
         return;
-    (void)cudaFreeAsync(gpu_pointer(address), gpu->loader_stream);
+    (void)(gpu->pool != NULL ? cudaFreeAsync(gpu_pointer(address), gpu->loader_stream)
+                             : cudaFree(gpu_pointer(address)));
     (void)cudaStreamSynchronize(gpu->loader_stream); /* which is when the pool gives memory back */
     atomic_fetch_sub(&gpu->memory_bytes, bytes);
 }

@@ -35,7 +35,7 @@ struct gpu {
 #undef X
     } driver;
     cudaStream_t loader_stream; /* below the engine's streams in priority */
-    cudaMemPool_t pool;
+    cudaMemPool_t pool;         /* NULL where the device has none, as on some vGPUs */
     void (*note)(const char *line);
 
     atomic_uint_least64_t memory_bytes;

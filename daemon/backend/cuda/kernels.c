@@ -35,6 +35,7 @@ static bool prepare(struct kernel *kernel, int id, const struct gpu *gpu, struct
     struct cudaFuncAttributes attributes;
     if (!gpu_check(cudaFuncGetAttributes(&attributes, kernel->handle), names[id], error))
         return false;
+    kernel->can_wait = attributes.ptxVersion >= 90;
     kernel->shared_bytes = (uint32_t)(gpu->properties.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
     return gpu_check(cudaKernelSetAttributeForDevice(kernel->handle,
                                                      cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -100,7 +101,7 @@ cudaError_t kernel_launch(const struct kernel *kernel, struct launch launch, voi
     if (launch.priority != 0)
         attributes[count++] =
             (cudaLaunchAttribute){.id = cudaLaunchAttributePriority, .val.priority = launch.priority};
-    if (launch.early)
+    if (launch.early && kernel->can_wait)
         attributes[count++] = (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                                     .val.programmaticStreamSerializationAllowed = 1};
     if (launch.all_at_once)

@@ -24,6 +24,7 @@ enum kernel_id {
 struct kernel {
     cudaKernel_t handle;   /* NULL where this device has no such kernel */
     uint32_t shared_bytes; /* the most dynamic shared memory that a block can have */
+    bool can_wait;         /* for the kernel before it; code for sm_80 cannot, on whatever card it runs */
 };
 
 struct kernels {
@@ -43,7 +44,7 @@ struct launch {
     uint32_t blocks_x, blocks_y; /* blocks_y may be left 0 for 1 */
     uint32_t threads, shared_bytes;
     int priority;     /* 0 for the stream's */
-    bool early;       /* may start while the gather before it still runs */
+    bool early;       /* may start while the kernel before it still runs, if it can wait for that */
     bool all_at_once; /* fails unless every block can be resident */
 };
 

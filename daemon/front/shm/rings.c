@@ -56,7 +56,7 @@ static void deactivate(struct rings *rings, struct ring_queue *queue) {
 }
 
 /* False if an entry came first. Wakeups are cleared here, off the way of the request that they announce. */
-static bool park(struct rings *rings, struct ring_queue *queue) {
+static bool ask_for_wakeup(struct ring_queue *queue) {
     if (queue->rung)
         ring_clear_wakeups(queue->wake_fd);
     queue->rung = false;
@@ -64,12 +64,10 @@ static bool park(struct rings *rings, struct ring_queue *queue) {
     _Atomic uint32_t *asleep = &queue->view.header->daemon_asleep;
     atomic_store_explicit(asleep, 1, memory_order_relaxed);
     ring_fence(); /* the flag, before the last look */
-    if (ring_queue_has_entry(queue)) {
-        atomic_store_explicit(asleep, 0, memory_order_relaxed);
-        return false;
-    }
-    deactivate(rings, queue);
-    return true;
+    if (!ring_queue_has_entry(queue))
+        return true;
+    atomic_store_explicit(asleep, 0, memory_order_relaxed);
+    return false;
 }
 
 static void activate_rung(struct rings *rings, uint64_t now_ns) {
@@ -127,7 +125,8 @@ static bool take_turns(struct rings *rings, uint64_t now_ns) {
             list_remove(&rings->active, &queue->in_active);
             list_append(&rings->active, &queue->in_active);
         } else if (rings->active_count > ALWAYS_ACTIVE && now_ns - queue->taken_ns > PARK_AFTER_NS) {
-            park(rings, queue);
+            if (ask_for_wakeup(queue))
+                deactivate(rings, queue);
             work++;
         }
     }
@@ -155,18 +154,26 @@ static bool source_poll(struct engine_source *source, const struct catalog *cata
     return active;
 }
 
+static void source_woke(struct engine_source *source) {
+    struct rings *rings = CONTAINER_OF(source, struct rings, source);
+    atomic_store(&rings->rung, true);
+    for (struct list_node *node = rings->active.first; node != NULL; node = node->next) {
+        struct ring_queue *queue = CONTAINER_OF(node, struct ring_queue, in_active);
+        atomic_store_explicit(&queue->view.header->daemon_asleep, 0, memory_order_relaxed);
+    }
+}
+
+/* Active rings stay so, and are polled again when the engine wakes for a caller that is due. */
 static bool source_sleep(struct engine_source *source) {
     struct rings *rings = CONTAINER_OF(source, struct rings, source);
     answer(rings);
-    while (rings->active.first != NULL) {
-        if (!park(rings, CONTAINER_OF(rings->active.first, struct ring_queue, in_active)))
+    for (struct list_node *node = rings->active.first; node != NULL; node = node->next) {
+        if (!ask_for_wakeup(CONTAINER_OF(node, struct ring_queue, in_active))) {
+            source_woke(source);
             return false;
+        }
     }
     return true;
-}
-
-static void source_woke(struct engine_source *source) {
-    atomic_store(&CONTAINER_OF(source, struct rings, source)->rung, true);
 }
 
 static void on_wakeup(uv_poll_t *watcher, int status, int events) {
