@@ -8,4 +8,9 @@ target_link_libraries(search_check_tight PRIVATE search_driver)
 if(MATMULD_HAVE_CUDA)
   add_executable(every_layout every_layout.c)
   target_link_libraries(every_layout PRIVATE cuda_parts daemon)
+
+  add_executable(cuda_host cuda_host.c)
+  target_link_libraries(cuda_host PRIVATE cuda_parts PkgConfig::cmocka)
+  target_link_options(cuda_host PRIVATE
+                      LINKER:--wrap=kernel_launch,--wrap=launcher_run,--wrap=cudaStreamQuery,--wrap=cudaMemsetAsync)
 endif()

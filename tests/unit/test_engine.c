@@ -29,7 +29,7 @@ static struct fixture {
     struct engine_source source;
     _Atomic(struct doubling *) offered; /* to the source */
     _Atomic enum fault fault;
-    atomic_uint probes, rests, failures, swallowed;
+    atomic_uint probes, rests, warm_ups, failures, swallowed;
     struct error failure;
 } f;
 static struct error error;
@@ -63,6 +63,11 @@ static int faulty_poll(struct backend *backend, uint64_t now_ns, struct error *f
 static void counted_rest(struct backend *backend) {
     f.rests++;
     f.real.rest(backend);
+}
+
+static void counted_warm_up(struct backend *backend) {
+    (void)backend;
+    f.warm_ups++;
 }
 
 static void on_failed(void *context, const struct error *failure) {
@@ -238,6 +243,26 @@ static void spinning_ends(void **state) {
     WAIT_UNTIL(f.rests > 1 && engine_vitals(f.engine, UINT64_MAX).stalled_ns == 0);
 }
 
+static void the_engine_wakes_for_a_steady_caller_and_then_sleeps_for_good(void **state) {
+    (void)state;
+    f.config.spin_us = 1000;
+    f.faulty.warm_up = counted_warm_up;
+    start();
+    uint64_t last_ns = clock_now_ns() + PATIENCE_S * 1000000000ULL;
+    while (f.warm_ups == 0 && clock_now_ns() < last_ns) {
+        struct doubling doubling;
+        usleep(10000 - clock_now_ns() / 1000 % 10000);
+        engine_submit(f.engine, prepare(&doubling, 1));
+        expect(&doubling, STATUS_OK);
+    }
+    assert_int_not_equal(f.warm_ups, 0);
+    usleep(30000);
+    WAIT_UNTIL(engine_vitals(f.engine, UINT64_MAX).stalled_ns == 0);
+    unsigned warm_ups = f.warm_ups;
+    usleep(30000);
+    assert_int_equal(f.warm_ups, warm_ups);
+}
+
 static void a_sleeping_engine_keeps_timeouts_and_a_stop_answers_the_rest(void **state) {
     (void)state;
     f.config.max_delay_us = FOREVER_US;
@@ -344,6 +369,7 @@ int main(void) {
         TEST(probes_and_trials_neither_count_nor_start_spinning),
         TEST(a_request_starts_spinning_and_probes_go_on),
         TEST(spinning_ends),
+        TEST(the_engine_wakes_for_a_steady_caller_and_then_sleeps_for_good),
         TEST(a_sleeping_engine_keeps_timeouts_and_a_stop_answers_the_rest),
         TEST(a_device_error_fails_all_that_waits_and_all_that_follows),
         TEST(a_hang_fails_the_device),
