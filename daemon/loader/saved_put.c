@@ -128,12 +128,11 @@ bool put_writer_append(struct put_writer *writer, const void *bytes, size_t size
         return false;
     (void)XXH3_64bits_update(writer->checksum, bytes, size);
     writer->bytes += size;
-    /* The disk starts on these bytes while the next go to the device. Errors show in the commit. */
+    /* This starts the disk on the new bytes while the next go to the device, and frees the cached pages that
+     * it has finished, so that a large put evicts nothing else. Errors show in the commit. */
     if (writer->bytes - writer->flushed_bytes >= FLUSH_BYTES) {
-        uint64_t end = writer->bytes / FLUSH_BYTES * FLUSH_BYTES;
-        (void)sync_file_range(writer->fd, (off_t)writer->flushed_bytes, (off_t)(end - writer->flushed_bytes),
-                              SYNC_FILE_RANGE_WRITE);
-        writer->flushed_bytes = end;
+        writer->flushed_bytes = writer->bytes / FLUSH_BYTES * FLUSH_BYTES;
+        (void)posix_fadvise(writer->fd, 0, (off_t)writer->flushed_bytes, POSIX_FADV_DONTNEED);
     }
     return true;
 }
