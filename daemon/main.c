@@ -1,5 +1,6 @@
 /* Starts and stops the daemon, in order. The only place that exits. */
 #include <fcntl.h>
+#include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -7,12 +8,13 @@
 #include <unistd.h>
 
 #include "daemon/backend/targets.h"
-#include "daemon/front/http/http.h"
+#include "daemon/front/http/server.h"
 #include "daemon/front/lifecycle/opener.h"
 #include "daemon/front/lifecycle/reloader.h"
 #include "daemon/front/lifecycle/supervisor.h"
+#include "daemon/front/peer.h"
 #include "daemon/front/routes.h"
-#include "daemon/front/shm/rings.h"
+#include "daemon/front/shm/shm_object.h"
 #include "daemon/front/socket/server.h"
 #include "daemon/store/state_dir.h"
 #include "daemon/support/systemd.h"
@@ -22,7 +24,10 @@ enum {
     FAREWELL_MS = 1000, /* between losing the device and exiting, for clients and probes to be told */
     RELEASE_S = 20,     /* for handing everything back to the driver */
     DESCRIPTORS_MAX = 1 << 20,
+    DESCRIPTORS_LEAST = 256,
+    OWN_DESCRIPTORS = 128, /* for the driver, files, and connections that are beyond the limits */
     JSON_WORKERS = 4,
+    STOP_CHECK_MS = 2,
 };
 
 struct daemon {
@@ -30,14 +35,18 @@ struct daemon {
     const struct config *config;
     uv_loop_t loop;
     struct service service;
-    struct http *http;
+    struct rings rings;
+    struct server server;
+    struct http_server http;
+    size_t http_descriptors;
     struct opener opener;
     struct supervisor supervisor;
     struct reloader reloader;
     struct load first_load;
     uv_signal_t signals[3];
-    uv_timer_t deadline;
-    bool listening, opening, loaded, stop_asked, server_drained, server_stopped, deadline_passed;
+    uv_timer_t stop_check; /* ends the loop's turns during a stop, so that its conditions are looked at */
+    uint64_t deadline_ms;
+    bool listening, opening, loaded, stop_asked, deadline_passed;
 };
 
 /* Callbacks only set flags and end the loop's turn, so that the order of things can be read in one place. */
@@ -51,17 +60,10 @@ static void on_loaded(struct load *load) {
     set_flag(daemon, &daemon->loaded);
 }
 
-static void on_server_drained(void *daemon) {
-    set_flag(daemon, &((struct daemon *)daemon)->server_drained);
-}
-
-static void on_server_stopped(void *daemon) {
-    set_flag(daemon, &((struct daemon *)daemon)->server_stopped);
-}
-
-static void on_deadline(uv_timer_t *timer) {
-    struct daemon *daemon = CONTAINER_OF(timer, struct daemon, deadline);
-    set_flag(daemon, &daemon->deadline_passed);
+static void on_stop_check(uv_timer_t *timer) {
+    struct daemon *daemon = CONTAINER_OF(timer, struct daemon, stop_check);
+    if (uv_now(timer->loop) >= daemon->deadline_ms)
+        set_flag(daemon, &daemon->deadline_passed);
 }
 
 static void on_published(void *service) {
@@ -100,16 +102,19 @@ static void on_device_hung(struct supervisor *supervisor, const struct error *er
 
 static void set_deadline(struct daemon *daemon, uint64_t after_ms) {
     daemon->deadline_passed = false;
-    uv_timer_start(&daemon->deadline, on_deadline, after_ms, 0);
+    daemon->deadline_ms = uv_now(&daemon->loop) + after_ms;
+    uv_timer_start(&daemon->stop_check, on_stop_check, 0, STOP_CHECK_MS);
 }
 
+/* Whoever has no answer yet gets the reason why the daemon admits no more. */
 static void stop_listening(struct daemon *daemon) {
-    if (!daemon->listening)
+    struct error error;
+    if (!daemon->listening || service_admits(&daemon->service, &error))
         return;
     daemon->listening = false;
-    server_stop(daemon->service.server, on_server_stopped, daemon);
-    if (daemon->http != NULL)
-        http_stop(daemon->http);
+    exchange_fail_all(&daemon->service, &error, true);
+    server_stop(&daemon->server, &error);
+    http_server_stop(&daemon->http);
 }
 
 /* Any other thread may be stuck in the driver, so none is joined and no exit handler runs. */
@@ -119,9 +124,8 @@ static _Noreturn void exit_without_device(struct daemon *daemon) {
     if (daemon->listening && !service_admits(service, &error)) {
         if (service->engine != NULL)
             engine_fail(service->engine, &error);
-        server_fail(service->server, &error);
-        if (daemon->http != NULL)
-            http_fail(daemon->http, &error);
+        rings_refuse(&daemon->rings, STATUS_DEVICE_FAILED);
+        exchange_fail_all(service, &error, true);
         set_deadline(daemon, daemon->loaded ? FAREWELL_MS : 0);
         while (!daemon->deadline_passed)
             uv_run(&daemon->loop, UV_RUN_ONCE);
@@ -136,6 +140,27 @@ static void take_turn(struct daemon *daemon) {
         exit_without_device(daemon);
 }
 
+/* Divides the limits that depend on descriptors between HTTP and the socket. */
+static bool set_quota(struct daemon *daemon, struct error *error) {
+    const struct options *options = daemon->service.options;
+    struct rlimit limit = {0};
+    (void)getrlimit(RLIMIT_NOFILE, &limit);
+    if (limit.rlim_cur < DESCRIPTORS_LEAST)
+        return error_set(error, STATUS_BAD_REQUEST,
+                         "the daemon needs %d file descriptors, and may open %" PRIu64
+                         "; raise `ulimit -n`, or LimitNOFILE in its unit",
+                         DESCRIPTORS_LEAST, (uint64_t)limit.rlim_cur);
+    uint64_t descriptors = limit.rlim_cur - OWN_DESCRIPTORS;
+    daemon->http_descriptors =
+        options->http.listen[0] != '\0' ? least(descriptors / 3, HTTP_DESCRIPTORS_MAX) : 0;
+    uint64_t *limits = daemon->service.admission.quota.limit;
+    limits[RESOURCE_DESCRIPTORS] = descriptors - daemon->http_descriptors;
+    limits[RESOURCE_CONNECTIONS] = options->limits.connections;
+    limits[RESOURCE_REGION_BYTES] = options->limits.region_bytes;
+    limits[RESOURCE_REGIONS] = REGION_COUNT_MAX;
+    return true;
+}
+
 static bool start_loop(struct daemon *daemon, struct error *error) {
     int failure = uv_loop_init(&daemon->loop);
     if (failure != 0)
@@ -145,15 +170,15 @@ static bool start_loop(struct daemon *daemon, struct error *error) {
     *service = (struct service){.loop = &daemon->loop,
                                 .options = options,
                                 .registry = registry_create(),
-                                .errands = {.loop = &daemon->loop, .running_max = JSON_WORKERS},
+                                .rings = &daemon->rings,
+                                .json_work = {.loop = &daemon->loop, .running_max = JSON_WORKERS},
                                 .started_ns = clock_now_ns(),
                                 .started_at = time(NULL)};
     if (service->registry == NULL)
         return error_set(error, STATUS_OVERLOADED, "no memory for the registry");
     service->view.registry = service->registry;
-    budget_init(&service->budget, options->limits.memory_bytes, options->limits.region_bytes);
-    discard_queue_open(&service->discards, service);
-    haul_queue_init(&service->hauls, service->loop, options->copy_threads);
+    admission_open(&service->admission, service->loop, options->limits.memory_bytes);
+    loop_queue_open(&service->loop_queue, service->loop, options->spin_us);
     service_set_status(service, HEALTH_STARTING, "opening the %s backend", options->backend);
 
     static const int numbers[COUNT_OF(daemon->signals)] = {SIGTERM, SIGINT, SIGHUP};
@@ -162,27 +187,33 @@ static bool start_loop(struct daemon *daemon, struct error *error) {
         daemon->signals[i].data = daemon;
         uv_signal_start(&daemon->signals[i], on_signal, numbers[i]);
     }
-    uv_timer_init(&daemon->loop, &daemon->deadline);
+    uv_timer_init(&daemon->loop, &daemon->stop_check);
     daemon->reloader.service = service;
     daemon->opener = (struct opener){.service = service, .failed = on_device_failed};
     daemon->supervisor =
         (struct supervisor){.service = service, .backend = &daemon->opener.timed, .hung = on_device_hung};
     supervisor_start(&daemon->supervisor);
-    return mailbox_open(&daemon->loop, options->spin_us, &service->mailbox, error) &&
-           rings_open(service, &service->rings, error);
+    shm_open_watch(service);
+    return set_quota(daemon, error) && rings_open(&daemon->rings, service, error);
 }
 
 static bool start_listening(struct daemon *daemon, struct error *error) {
     struct service *service = &daemon->service;
-    bool with_http = service->options->http.listen[0] != '\0';
+    const struct options *options = service->options;
+    bool with_http = options->http.listen[0] != '\0';
+    if (!peer_find_group("admin_group", options->admin_group, &service->admin_group, error))
+        return false;
     if (daemon->flags->action == ACTION_CHECK)
-        return server_check(service->options, error) && (!with_http || http_check(service->options, error)) &&
-               state_dir_open(service->options, -1, true, &service->state_dir, error);
+        return socket_file_check(options, error) &&
+               (!with_http || endpoint_configure(&daemon->http.shared.endpoint, options, error)) &&
+               state_dir_open(options, -1, true, &service->state_dir, error);
     int inherited_fd = -1;
     daemon->listening = systemd_take_listener(&inherited_fd, error) &&
-                        server_start(service, inherited_fd, &service->server, error);
-    return daemon->listening && (!with_http || http_start(service, routes_dispatch, &daemon->http, error)) &&
-           state_dir_open(service->options, inherited_fd, false, &service->state_dir, error);
+                        server_start(&daemon->server, service, inherited_fd, error);
+    return daemon->listening &&
+           (!with_http ||
+            http_server_start(&daemon->http, service, daemon->http_descriptors, routes_dispatch, error)) &&
+           state_dir_open(options, inherited_fd, false, &service->state_dir, error);
 }
 
 /* This and the next fail with STATUS_OK if a stop is asked for first. */
@@ -207,8 +238,8 @@ static bool start_device(struct daemon *daemon, struct error *error) {
                                    .reloaded = on_reloaded,
                                    .context = service};
     return loader_start(&config, &service->loader, error) &&
-           pool_open(service->loop, service->backend, service->loader, &service->budget, &service->pool,
-                     error);
+           pool_open(service->loop, service->backend, service->loader, &service->admission.budget,
+                     &service->admission.pool, error);
 }
 
 static bool load_matrices(struct daemon *daemon, struct error *error) {
@@ -238,9 +269,8 @@ static void serve(struct daemon *daemon) {
 }
 
 static bool is_drained(const struct daemon *daemon) {
-    return (!daemon->opening || daemon->opener.finished) &&
-           (!daemon->listening ||
-            (daemon->server_drained && (daemon->http == NULL || http_is_drained(daemon->http))));
+    return (!daemon->opening || daemon->opener.finished) && daemon->service.unanswered == 0 &&
+           (daemon->service.engine == NULL || daemon->rings.drained);
 }
 
 static void drain(struct daemon *daemon) {
@@ -250,7 +280,11 @@ static void drain(struct daemon *daemon) {
     if (service->engine != NULL)
         engine_hurry(service->engine);
     if (daemon->listening)
-        server_drain(service->server, on_server_drained, daemon);
+        server_drain(&daemon->server);
+    rings_refuse(&daemon->rings, STATUS_UNAVAILABLE);
+    struct error error;
+    if (!service_admits(service, &error))
+        exchange_fail_all(service, &error, false);
     set_deadline(daemon, service->options->limits.drain_ms);
     while (!is_drained(daemon) && !daemon->deadline_passed)
         take_turn(daemon);
@@ -270,8 +304,7 @@ static void on_alarm(int number) {
 
 static bool is_idle(const struct daemon *daemon) {
     const struct service *service = &daemon->service;
-    return (service->server == NULL || daemon->server_stopped) &&
-           (daemon->http == NULL || http_is_idle(daemon->http)) &&
+    return daemon->server.table.unfreed_count == 0 && http_server_is_idle(&daemon->http) &&
            (service->loader == NULL || loader_is_idle(service->loader));
 }
 
@@ -279,8 +312,8 @@ static void release_device(struct daemon *daemon) {
     struct service *service = &daemon->service;
     while (!is_idle(daemon))
         take_turn(daemon);
-    if (service->pool != NULL)
-        pool_close(service->pool);
+    if (service->admission.pool != NULL)
+        pool_close(service->admission.pool);
     while (!is_idle(daemon))
         take_turn(daemon);
     supervisor_stop(&daemon->supervisor);
@@ -288,6 +321,8 @@ static void release_device(struct daemon *daemon) {
         engine_stop(service->engine);
     service->engine = NULL;
     rings_close(service->rings);
+    shm_close_watch();
+    http_server_release(&daemon->http);
     registry_view_close(&service->view);
     registry_destroy(service->registry);
     if (service->loader != NULL)
@@ -303,12 +338,11 @@ static void close_loop(struct daemon *daemon) {
         uv_close((uv_handle_t *)&daemon->signals[i], NULL);
         (void)signal(number, SIG_IGN); /* closing restored the default, which would spoil the exit status */
     }
-    uv_close((uv_handle_t *)&daemon->deadline, NULL);
-    discard_queue_close(&daemon->service.discards);
-    mailbox_close(daemon->service.mailbox);
+    uv_close((uv_handle_t *)&daemon->stop_check, NULL);
+    admission_close(&daemon->service.admission);
+    loop_queue_close(&daemon->service.loop_queue);
     while (uv_run(&daemon->loop, UV_RUN_DEFAULT) != 0) {
     }
-    http_free(daemon->http);
     if (uv_loop_close(&daemon->loop) != 0)
         log_line(LEVEL_ERROR, "the event loop did not close");
 }
@@ -367,9 +401,9 @@ static int run_daemon(const struct flags *flags, const struct config *config) {
 
 static void prepare_process(void) {
     (void)signal(SIGPIPE, SIG_IGN);
-    (void)signal(SIGXFSZ, SIG_IGN);
-    /* Six for copying, two to skip and four for long JSON, so that none waits for a thread. */
-    (void)setenv("UV_THREADPOOL_SIZE", "12", 0);
+    (void)signal(SIGXFSZ, SIG_IGN); /* so that a write past `ulimit -f` only fails */
+    /* Six for copying, four for long JSON and one to spare, so that none waits for a thread. */
+    (void)setenv("UV_THREADPOOL_SIZE", "11", 0);
     /* With standard error closed, the log would go to whichever client got its number. */
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         if (fcntl(fd, F_GETFD) < 0)

@@ -19,7 +19,9 @@ def http_trip(session: Session) -> Iterator[Figure]:
     }
     session.stop()
     port = free_port()
-    daemon = session.new_daemon(session.reference, http={"listen": f"127.0.0.1:{port}", "infer": True})
+    daemon = session.new_daemon(
+        session.reference, http={"listen": f"127.0.0.1:{port}", "infer": True, "open_to_local_users": True}
+    )
     try:
         daemon.wait_ready()
         for name, request in requests.items():

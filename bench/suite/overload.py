@@ -171,5 +171,7 @@ def overload(session: Session) -> Iterator[Figure]:
 
 def overload_http(session: Session) -> Iterator[Figure]:
     port = free_port()
-    with small_daemon(session, http={"listen": f"127.0.0.1:{port}", "infer": True}) as daemon:
+    with small_daemon(
+        session, http={"listen": f"127.0.0.1:{port}", "infer": True, "open_to_local_users": True}
+    ) as daemon:
         yield from Flood(session, daemon, "HTTP", port, http_request(*random_rows(session))).figures()

@@ -18,6 +18,12 @@ static inline void list_append(struct list *list, struct list_node *node) {
     list->last = node;
 }
 
+static inline void list_prepend(struct list *list, struct list_node *node) {
+    *node = (struct list_node){.next = list->first};
+    *(list->first != NULL ? &list->first->previous : &list->last) = node;
+    list->first = node;
+}
+
 static inline void list_remove(struct list *list, struct list_node *node) {
     *(node->previous != NULL ? &node->previous->next : &list->first) = node->next;
     *(node->next != NULL ? &node->next->previous : &list->last) = node->previous;

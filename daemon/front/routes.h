@@ -1,9 +1,9 @@
-/* Which page answers an HTTP request, and who may ask for it. Loop thread only. */
+/* Which operation answers an HTTP request, and who may ask for it. On the request's thread. */
 #ifndef DAEMON_FRONT_ROUTES_H
 #define DAEMON_FRONT_ROUTES_H
 
-#include "daemon/front/http/visit.h"
+#include "daemon/front/http/request.h"
 
-dispatch_fn routes_dispatch;
+http_dispatch_fn routes_dispatch;
 
 #endif

@@ -1,5 +1,6 @@
 #include "daemon/front/service.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -52,4 +53,18 @@ bool service_admits(const struct service *service, struct error *error) {
                          service->reason);
     return error_set(error, STATUS_UNAVAILABLE, "the daemon is %s (%s); try again shortly",
                      health_name(service->status), service->reason);
+}
+
+/* A request that is half sent at a stop will be refused, so it is not waited for as long. */
+uint64_t service_sender_patience_ms(const struct service *service) {
+    enum { STOPPING_MS = 500 };
+    uint64_t stall_ms = service->options->limits.stall_ms;
+    return service->status > HEALTH_READY ? least(stall_ms, STOPPING_MS) : stall_ms;
+}
+
+void service_explain_stall(const struct service *service, struct error *error) {
+    if (service->status <= HEALTH_READY || service_admits(service, error))
+        error_set(error, STATUS_TIMEOUT,
+                  "the request made no progress for limits.stall_ms (%" PRIu64 "); send each without pausing",
+                  service->options->limits.stall_ms);
 }

@@ -21,6 +21,15 @@ static size_t field_bytes(const struct option_row *row) {
     return row->type == OPTION_BOOLEAN ? sizeof(bool) : sizeof(int64_t);
 }
 
+/* An option of an earlier release that nothing needs now. A config that sets it still opens. */
+static bool is_removed(const char *key) {
+    if (strcmp(key, "limits.skip_percent") != 0)
+        return false;
+    log_line(LEVEL_WARNING, "%s is ignored, as requests now wait for memory (limits.wait_ms); delete it",
+             key);
+    return true;
+}
+
 static const struct option_row *find_row(const char *key, struct error *error) {
     for (size_t i = 0; i < option_count; i++) {
         if (strcmp(key, option_table[i].key) == 0)
@@ -96,12 +105,16 @@ static bool refuse(const struct option_row *row, const char *quote, const char *
 }
 
 bool options_set_text(struct options *options, const char *key, const char *text, struct error *error) {
+    if (is_removed(key))
+        return true;
     const struct option_row *row = find_row(key, error);
     return row && (store(options, row, text) || refuse(row, "\"", text, error));
 }
 
 bool options_set_json(struct options *options, const char *key, const json_t *value, const char *folder,
                       struct error *error) {
+    if (is_removed(key))
+        return true;
     const struct option_row *row = find_row(key, error);
     if (!row)
         return false;

@@ -41,11 +41,11 @@ struct options {
     } batch;
     struct option_limits {
         uint64_t line_bytes, tensor_bytes, memory_bytes, region_bytes, regions;
-        uint64_t pipeline_requests, pipeline_bytes, connections, stall_ms, drain_ms, skip_percent;
+        uint64_t pipeline_requests, pipeline_bytes, connections, stall_ms, wait_ms, drain_ms;
     } limits;
     struct {
         char listen[OPTION_TEXT_BYTES]; /* HOST:PORT, as given */
-        bool infer;
+        bool infer, open_to_local_users;
         char token_file[PATH_MAX];
     } http;
     struct {

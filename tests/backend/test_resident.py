@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from harness import DTYPES, assert_right, assert_same_bits, random_rows, reference, wait_until
-from harness.tenant import MIB, Tenant
+from harness.shm_client import MIB, ShmClient
 
 pytestmark = pytest.mark.cuda_only
 
@@ -75,7 +75,7 @@ def stock(daemons, weights):
     return stock
 
 
-class Caller(Tenant):
+class Caller(ShmClient):
     """Each request has other rows, at other addresses, than the last."""
 
     def __init__(self, daemon, stock, matrix):

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from harness import BUILD, assert_same_bits, random_rows
+from harness.bystander import holdings, wait_for_holdings
 from harness.kserve import error_of, infer, result_of
-from harness.witness import holdings, wait_for_holdings
 
 STOCK = random_rows(97, 64)  # rows fill a chunk exactly, so that reads end where chunks do
 

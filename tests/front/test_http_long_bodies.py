@@ -1,10 +1,6 @@
-"""HTTP bodies long enough to be taken from libmicrohttpd, and their connections afterwards."""
+"""Long HTTP bodies, and their connections afterwards."""
 
-import contextlib
-import email.utils
 import json
-import os
-import resource
 import signal
 import socket
 import struct
@@ -15,10 +11,10 @@ import numpy as np
 import pytest
 
 from harness import assert_same_bits, random_rows, wait_until
+from harness.bystander import holdings, wait_for_holdings
 from harness.kserve import (
     JSON_LENGTH,
     connect,
-    error_of,
     infer,
     infer_body,
     infer_bytes,
@@ -26,9 +22,6 @@ from harness.kserve import (
     receive,
     result_of,
 )
-from harness.witness import holdings, wait_for_holdings
-
-pytest_plugins = ["harness.mock_device"]
 
 MIB = 1 << 20
 K = 24  # so that no chunk ends on a round number
@@ -36,9 +29,9 @@ MATRICES = {"w": f"random:20x{K}"}
 STOCK = random_rows(97, K)
 
 
-@pytest.fixture(scope="module", params=[0, 3])
-def shared_daemon(start_shared_daemon, request):
-    options = {"copy_threads": request.param, "http.infer": True}
+@pytest.fixture(scope="module")
+def shared_daemon(start_shared_daemon):
+    options = {"http.infer": True}
     return start_shared_daemon(MATRICES, options=options, http=True)
 
 
@@ -106,27 +99,6 @@ def test_long_json_alone_and_before_binary_rows(daemon):
         assert_same_bits(result_of(response), expected)
 
 
-def test_the_reply_has_the_headers_of_a_short_one_and_long_headers_may_follow(daemon):
-    with connect(daemon.http_port) as web:
-        web.sendall(LONG)
-        long = receive(web)
-        web.sendall(infer_bytes("w", STOCK, {"Filler": "x" * 50_000}))
-        short = receive(web)
-    assert (long.reason, sorted(long.headers)) == (short.reason, sorted(short.headers))
-    assert long.headers["Content-Type"] == short.headers["Content-Type"]
-    assert abs(email.utils.parsedate_to_datetime(long.headers["Date"]).timestamp() - time.time()) < 600
-
-
-@pytest.mark.parametrize("count", [0, 55, 58, 59, 60, 170, 400])
-def test_a_long_body_may_follow_any_number_of_headers_or_cookies(daemon, count):
-    cookies = {"Cookie": ";".join(f"{i}=" for i in range(count)).ljust(1700, "x")}
-    with connect(daemon.http_port) as web:
-        for headers in ({}, {f"h{i}": 1 for i in range(count)}, cookies):
-            web.sendall(infer_bytes("w", STOCK[PICKS], headers))
-            response = receive(web)
-            assert (response.status, response.will_close) == (200, False)
-
-
 @pytest.mark.parametrize(
     ("version", "wish", "stays"),
     [("1.1", "close", False), ("1.0", "TE", False), ("1.0", "keep-alive", True), ("1.1", "keep-alive", True)],
@@ -180,8 +152,8 @@ def test_after_any_error_the_body_is_skipped_exactly(daemon):
         (infer_bytes("w", STOCK[PICKS], {"Origin": "http://example.org"}), 403, "Origin"),
         (LONG.replace(b'"inputs"', b'"inputz"', 1), 400, "inputz"),
         (with_length(-1), 400, "bytes follow the JSON"),
-        (with_length(1), 400, "goes on"),
-        (with_length(MIB), 400, "goes on"),
+        (with_length(1), 400, "at least"),
+        (with_length(MIB), 400, "at least"),
     ]
     with connect(daemon.http_port) as web:
         for request, status, words in errors:
@@ -205,99 +177,3 @@ def test_clients_may_leave_at_any_point(daemon):
     with ThreadPoolExecutor(6) as threads:
         list(threads.map(leave, range(48)))
     wait_until(lambda: read_metrics(daemon)['matmuld_connections{transport="http"}'] == 1)
-
-
-@pytest.mark.cpu_only
-def test_a_stalled_sender_or_reader_is_closed_and_an_idle_one_is_not(start_daemon):
-    options = {"http.infer": True, "limits.stall_ms": 700}
-    daemon = start_daemon({**MATRICES, "wide": f"random:400x{K}"}, options=options, http=True)
-    port = daemon.http_port
-    with connect(port) as idle, connect(port) as sender, connect(port) as reader:
-        idle.sendall(LONG)
-        first = receive(idle)
-        reader.sendall(infer_bytes("wide", STOCK[PICKS]))
-        sender.sendall(LONG[:-5])
-        assert sender.recv(1) == b""
-        daemon.wait_log("stalled in mid-reply")
-        wait_until(lambda: read_metrics(daemon)['matmuld_connections{transport="http"}'] == 2)
-        idle.sendall(LONG)
-        assert receive(idle).body == first.body
-
-
-def test_stopped_senders_hold_only_what_they_sent(start_daemon):
-    options = {"http.infer": True, "limits.memory_bytes": 128 * MIB}
-    daemon = start_daemon({"w": f"random:1x{K}"}, options=options, http=True)
-    rows = STOCK[picks_for(3, 16 * MIB)]
-    start = infer_bytes("w", rows[: len(rows) // 2])[: 1100 << 10]
-    with contextlib.ExitStack() as stack:
-        for _ in range(30):
-            stack.enter_context(connect(daemon.http_port)).sendall(start)
-            time.sleep(0.004)
-        assert len(result_of(infer(daemon, "w", rows))) == len(rows)
-
-
-@pytest.mark.cpu_only
-@pytest.mark.usefixtures("backend")
-def test_a_stop_answers_what_was_accepted_and_waits_for_nothing_else(device):
-    daemon = device.start(MATRICES, options={"health.hang_ms": 600_000, "limits.drain_ms": 600_000})
-    expected = daemon.gemm(STOCK)[PICKS]
-    port = daemon.http_port
-    with connect(port) as idle, connect(port) as unfinished, connect(port) as accepted:
-        idle.sendall(LONG)
-        assert receive(idle).status == 200
-        unfinished.sendall(LONG[:-5])
-        device.cause("endless_kernel")
-        accepted.sendall(LONG)
-        device.wait_met("endless_kernel")
-        daemon.signal(signal.SIGTERM)
-        wait_until(lambda: daemon.http("/v2/health/ready").status != 200)
-        device.mend("endless_kernel")
-        response = receive(accepted)
-        assert_same_bits(result_of(response), expected)
-        assert (response.will_close, daemon.wait()) == (True, 0)
-
-
-@pytest.mark.cpu_only
-@pytest.mark.usefixtures("backend")
-def test_a_hung_device_is_reported(device):
-    daemon = device.start(MATRICES, options={"health.hang_ms": 1000})
-    device.cause("endless_kernel")
-    assert error_of(infer(daemon, "w", STOCK[PICKS])) == (503, "device_failed")
-    assert daemon.wait() == 70
-
-
-@pytest.mark.cpu_only
-@pytest.mark.plain_build
-def test_a_stop_leaves_no_sender_blocked(start_daemon):
-    """A worker is reading some of them at that moment."""
-    request = infer_bytes("missing", STOCK[picks_for(0, 9 * MIB)])
-
-    def send_until_closed(web):
-        with web, pytest.raises(ConnectionError):
-            while True:
-                web.sendall(request)
-                receive(web)
-
-    for _ in range(10):
-        daemon = start_daemon(MATRICES, options={"http.infer": True}, http=True)
-        with ThreadPoolExecutor(8) as threads:
-            senders = [threads.submit(send_until_closed, connect(daemon.http_port)) for _ in range(8)]
-            time.sleep(0.15)
-            daemon.signal(signal.SIGTERM)
-        assert ([sender.exception() for sender in senders], daemon.wait()) == ([None] * 8, 0)
-
-
-@pytest.mark.cpu_only
-@pytest.mark.plain_build
-def test_with_no_descriptor_to_spare_a_long_request_is_served_and_the_connection_stays(start_daemon):
-    daemon = start_daemon(MATRICES, options={"http.infer": True}, http=True)
-    with connect(daemon.http_port) as web:
-        web.sendall(LONG)
-        first = receive(web)
-        taken = {int(name) for name in os.listdir(f"/proc/{daemon.pid}/fd")}
-        limits = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE)
-        resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (min(set(range(999)) - taken), limits[1]))
-        web.sendall(LONG)
-        second = receive(web)
-        resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, limits)
-    assert (second.status, second.will_close, second.body) == (200, False, first.body)

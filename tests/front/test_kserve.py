@@ -62,11 +62,12 @@ def test_tritonclient_finds_the_models(client):
 @pytest.mark.parametrize("binary", [True, False])
 @pytest.mark.parametrize("datatype", ["FP16", "FP32"])
 def test_tritonclient_gets_the_sockets_bits(triton, client, daemon, datatype, binary):
-    inputs = triton_input(triton, A.astype("f2" if datatype == "FP16" else "f4"), datatype, binary)
+    a = A.astype("f2" if datatype == "FP16" else "f4")
+    inputs = triton_input(triton, a, datatype, binary)
     outputs = [triton.InferRequestedOutput("C", binary_data=binary)]
     result = client.infer("w", inputs, outputs=outputs, request_id='a "b"', timeout=60_000_000, priority=1)
     assert_right(result.as_numpy("C"), reference(A, B))
-    assert_same_bits(result.as_numpy("C"), daemon.gemm(A, matrix="w"))
+    assert_same_bits(result.as_numpy("C"), daemon.gemm(a, matrix="w"))
     assert result.get_response()["id"] == 'a "b"'
     assert result.get_response()["parameters"]["label"] == "v7"
 
@@ -142,7 +143,6 @@ def test_parameters_reach_the_validator(daemon):
     assert error_of(infer(daemon, "w", A, version="0" * 16)) == (409, "version_mismatch")
     assert error_of(infer(daemon, "w", A, label="v6")) == (409, "version_mismatch")
     assert error_of(infer(daemon, "absent", A)) == (404, "unknown_matrix")
-    assert error_of(infer(daemon, "w", np.full((1, 17), 1e6, "f4"))) == (400, "bad_request")
 
 
 def with_input(**fields):
@@ -165,9 +165,9 @@ def with_input(**fields):
         (with_input(shape=[2**40, 17]), "must list"),
         (with_input(shape=[2**62, 2**62]), "limits.tensor_bytes"),
         (with_input(shape=[2, 17], data=[[0] * 17, [0] * 16]), "row 1"),
-        (with_input(data=[0] * 16 + [None]), "A[0,16]"),
+        (with_input(data=[0] * 16 + [None]), "A[0][16]"),
         (with_input(datatype="INT32"), "got INT32"),
-        (with_input(datatype="BF16"), "FP16 or FP32, got BF16"),
+        (with_input(datatype="BF16"), "f16 or f32 for matrix"),
         (with_input(data=None), "neither"),
         (with_input(data=None, parameters={"binary_data_size": 33}), "must be 34"),
         (with_input(data=None, parameters={"binary_data_size": 34}), JSON_LENGTH),
@@ -183,7 +183,7 @@ def test_a_bad_body_is_explained(daemon, request_json, words):
 @pytest.mark.parametrize(
     ("tail", "headers", "words"),
     [
-        (A.tobytes() + b"x", {}, "goes on"),
+        (A.tobytes() + b"x", {}, "at least 103 bytes follow"),
         (A.tobytes()[1:], {}, "101 bytes follow"),
         (b"", {JSON_LENGTH: 5000}, "but the body has"),
         (b"", {JSON_LENGTH: "-1"}, "must be a count"),

@@ -240,7 +240,8 @@ def test_sigint_cuts_a_drain_short(device):
     with web:
         daemon.signal(signal.SIGINT)
         daemon.wait_log("before the drain has finished")
-        assert wire.at_end()
+        assert (wire.receive().code, wire.at_end()) == ("unavailable", True)
+        assert error_of(receive(web)) == (503, "unavailable")
         device.mend("endless_kernel")
         assert daemon.wait() == 0
 

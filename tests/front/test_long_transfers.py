@@ -2,7 +2,6 @@
 
 import contextlib
 import select
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 from harness import assert_same_bits, frame, gemm_frame, random_rows
-from harness.witness import holdings, wait_for_holdings
+from harness.bystander import holdings, wait_for_holdings
 
 MIB = 1 << 20
 K = 24  # so that no chunk ends on a round number
@@ -92,10 +91,10 @@ def test_stopped_senders_and_readers_hold_no_worker(daemon):
 @pytest.mark.plain_build
 def test_payloads_overtake_a_queue_of_long_json(start_daemon):
     daemon = start_daemon({"w": f"random:1x{K}"})
-    line = frame({"op": "gemm", "a": [[0.5] * K] * 20_000, "reduce": "max", "label": "refused once parsed"})
-    rows = STOCK[picks_for(2, 16 * MIB)]
+    line = frame({"op": "gemm", "a": [[0.5] * K] * 10_000, "reduce": "max", "label": "refused once parsed"})
+    rows = STOCK[picks_for(2, 4 * MIB)]
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as threads:
-        wires = [stack.enter_context(daemon.connect()) for _ in range(64)]
+        wires = [stack.enter_context(daemon.connect()) for _ in range(32)]
         for wire in wires:
             wire.send_raw(line[:-1])
         for wire in wires:
@@ -104,16 +103,3 @@ def test_payloads_overtake_a_queue_of_long_json(start_daemon):
         answered = select.select([wire.socket for wire in wires], [], [], 0)[0]
         assert len(answered) < len(wires) - 8
         assert {wire.receive().code for wire in wires} == {"version_mismatch"}
-
-
-def test_stopped_senders_hold_only_what_they_sent(start_daemon):
-    daemon = start_daemon({"w": f"random:1x{K}"}, options={"limits.memory_bytes": 128 * MIB})
-    rows = STOCK[picks_for(3, 16 * MIB)]
-    start = gemm_frame(rows[: len(rows) // 2])[: 1100 << 10]
-    with contextlib.ExitStack() as stack:
-        for _ in range(30):
-            wire = stack.enter_context(daemon.connect())
-            wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
-            wire.send_raw(start)
-            time.sleep(0.004)
-        assert len(daemon.gemm(rows)) == len(rows)

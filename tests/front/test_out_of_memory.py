@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from harness import assert_right, frame, random_rows, reference
+from harness.bystander import bystander, holdings, resident_bytes, wait_for_holdings
 from harness.kserve import JSON_LENGTH, error_of, infer
-from harness.tenant import gemm_header
-from harness.witness import holdings, resident_bytes, wait_for_holdings, witness
+from harness.shm_client import gemm_header
 
 pytest_plugins = ["harness.mock_device"]
 
@@ -62,7 +62,7 @@ def address_space_capped(daemon, spare_bytes):
 @pytest.mark.plain_build
 def test_the_host_has_no_more(start_daemon):
     daemon = start_daemon(MATRICES, options={"http.infer": True}, http=True)
-    with witness(daemon, "w", 64):
+    with bystander(daemon, "w", 64):
         with address_space_capped(daemon, 8 * MIB), daemon.connect() as wire:
             assert_no_room_for_requests(daemon)
             assert_no_room_for_a_matrix(daemon, "65536x1024")
@@ -84,7 +84,7 @@ def test_what_is_just_past_a_default_limit_is_refused_without_memory_for_it(star
         ("limits.tensor_bytes", frame({**gemm_header((1, 0), None, rows, 64), "matrix": "w"})),
         ("limits.region_bytes", frame({"op": "alloc", "size": limits["region_bytes"] + 1})),
     ]
-    with witness(daemon, "w", 64), address_space_capped(daemon, 4 * MIB):
+    with bystander(daemon, "w", 64), address_space_capped(daemon, 4 * MIB):
         for limit, request in requests:
             with daemon.connect() as wire:
                 wire.send_raw(request)
@@ -96,7 +96,7 @@ def test_what_is_just_past_a_default_limit_is_refused_without_memory_for_it(star
 
 def test_a_mock_device_has_no_more(device):
     daemon = device.start(MATRICES)
-    with witness(daemon, "w", 64):
+    with bystander(daemon, "w", 64):
         device.cause("no_memory")
         assert_no_room_for_requests(daemon)
         assert_no_room_for_a_matrix(daemon, "64x64")
@@ -131,7 +131,7 @@ def test_a_new_device_region_holds_zeros(generous_daemon):
 
 @pytest.mark.cuda_only
 def test_the_gpu_has_no_more(generous_daemon):
-    with witness(generous_daemon, "w", 64), generous_daemon.connect() as wire:
+    with bystander(generous_daemon, "w", 64), generous_daemon.connect() as wire:
         before = wire.call("stats")
         reply = wire.request({"op": "alloc", "size": 1 << 40, "memory": "device"})
         assert reply.code == "overloaded" and "GPU" in reply.message

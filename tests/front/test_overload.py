@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 from harness import frame, gemm_frame, random_rows, wait_until
+from harness.bystander import bystander, holdings, resident_bytes, wait_for_holdings
 from harness.kserve import connect, error_of, infer_bytes, receive, result_of
 from harness.machine import PATIENCE_S
-from harness.witness import holdings, resident_bytes, wait_for_holdings, witness
 
 MIB = 1 << 20
 MEMORY_BYTES = 32 * MIB
+HTTP_CONNECTION_BYTES = 256 << 10  # outside the limit, as docs/kserve.md says
 A = random_rows(1, 512)
 
 
@@ -25,7 +26,7 @@ def rows_of(payload_bytes):
 
 @pytest.fixture(scope="module")
 def daemon(start_shared_daemon):
-    options = {"limits.memory_bytes": MEMORY_BYTES, "http.infer": True}
+    options = {"limits.memory_bytes": MEMORY_BYTES, "limits.wait_ms": 600_000, "http.infer": True}
     daemon = start_shared_daemon({"w": "random:64x512", "wide": "random:512x64"}, options=options, http=True)
     before = holdings(daemon)
     yield daemon
@@ -69,13 +70,12 @@ def test_at_ten_times_capacity_memory_stays_within_the_limit(daemon, mix):
             for _ in range(2):
                 caller.send(requests[way])
                 result = caller.answer()
-                assert result is None or result.tobytes() == expected * (sizes[way] // A.nbytes)
-                refused.add(result is None)
+                assert result.astype("f2").tobytes() == expected * (sizes[way] // A.nbytes)
 
-    refused, peak_bytes = set(), 0
+    peak_bytes = 0
     for way in sizes:  # so that the code and the threads that serve it are resident
         flood(way)
-    with witness(daemon, "w", 512, ("regions", "ring")), ThreadPoolExecutor(len(ways)) as threads:
+    with bystander(daemon, "w", 512, ("regions", "ring")), ThreadPoolExecutor(len(ways)) as threads:
         wait_until(lambda: daemon.call("stats")["memory_bytes"] < 6 * MIB, "the pool to shrink")
         base_bytes = resident_bytes(daemon) - daemon.call("stats")["memory_bytes"]
         floods = [threads.submit(flood, way) for way in ways]
@@ -83,14 +83,12 @@ def test_at_ten_times_capacity_memory_stays_within_the_limit(daemon, mix):
             peak_bytes = max(peak_bytes, resident_bytes(daemon) - base_bytes)
             time.sleep(0.002)
         assert [each.exception() for each in floods] == [None] * len(ways)
-    assert refused == {False, True}
-    assert peak_bytes <= MEMORY_BYTES
+    assert peak_bytes <= MEMORY_BYTES + ways.count("http") * HTTP_CONNECTION_BYTES
 
 
 @pytest.mark.plain_build
 def test_the_buffers_of_unread_http_replies_are_within_the_limit(start_daemon):
-    """Each result is 256 KiB, so what HTTP needs to send it is as much again."""
-    options = {"limits.memory_bytes": 64 * MIB, "http.infer": True}
+    options = {"limits.memory_bytes": 32 * MIB, "limits.wait_ms": 0, "http.infer": True}
     daemon = start_daemon({"wide": "random:512x64"}, options=options, http=True)
     request = infer_bytes("wide", np.zeros((256, 64), "f2"))
     with contextlib.closing(Caller(daemon, "http")) as caller:
@@ -106,38 +104,13 @@ def test_the_buffers_of_unread_http_replies_are_within_the_limit(start_daemon):
             web.connect(("127.0.0.1", daemon.http_port))
             web.sendall(request)
             web.recv(1, socket.MSG_PEEK)
-        assert resident_bytes(daemon) - base_bytes <= 64 * MIB
+        assert resident_bytes(daemon) - base_bytes <= 32 * MIB + len(webs) * HTTP_CONNECTION_BYTES
         assert {web.recv(12) for web in webs} == {b"HTTP/1.1 200", b"HTTP/1.1 503"}
-
-
-@pytest.mark.parametrize("way", ["payload", "http"])
-def test_in_a_crowd_the_results_of_requests_under_way_are_left_room(daemon, way):
-    """Each request is 2 MiB of rows for 16 MiB of result, so two payloads fit but only one result."""
-    request = request_of(way, np.zeros((16384, 64), "f2"), "wide")
-    with contextlib.closing(Caller(daemon, way)) as early, contextlib.closing(Caller(daemon, way)) as late:
-
-        def await_no_regions():
-            wait_until(lambda: daemon.call("stats")["region_bytes"] == 0, "every region to go")
-
-        def is_kept_out():
-            with daemon.connect() as hog:
-                hog.call("alloc", size=16 * MIB)
-                late.send(request)
-                assert late.answer() is None
-            await_no_regions()
-            late.send(request)
-            return late.answer() is None
-
-        await_no_regions()  # the hog needs all of limits.region_bytes
-        early.send(request[:-1])
-        wait_until(is_kept_out, "a refusal soon after a drop", timeout_s=20)
-        early.send(request[-1:])
-        assert early.answer() is not None
 
 
 def test_a_refused_payload_is_skipped_exactly_however_it_ends(daemon):
     refused = gemm_frame(rows_of(MIB), id=1, matrix="missing")
-    with witness(daemon, "w", 512):
+    with bystander(daemon, "w", 512):
         for cut in range(100_000, len(refused), 20_000):
             with daemon.connect() as wire:
                 wire.send_raw(refused[:cut])

@@ -97,15 +97,15 @@ def test_a_payload_larger_than_a_slab_of_the_pool(wire):
 def test_every_way_to_send_rows_gives_the_same_bits(wire):
     a = random_rows(40, 1000)
     expected = wire.gemm(a, matrix="wide")
-    assert_same_bits(wire.gemm(a.astype(np.float32), matrix="wide"), expected)
-    assert_same_bits(wire.call("gemm", matrix="wide", a=a.tolist()).array, expected)
+    assert_same_bits(wire.gemm(a.astype(np.float32), matrix="wide", out_dtype="f16"), expected)
+    assert_same_bits(wire.call("gemm", matrix="wide", a=a.tolist(), dtype="f16").array, expected)
     assert_same_bits(wire.gemm(a, matrix="wide", out_dtype="f32").astype(np.float16), expected)
 
     region, memory = wire.alloc(1 << 18)
     memory[16 : 16 + a.nbytes] = a.tobytes()
     source = {"matrix": "wide", "shape": [40, 1000], "dtype": "f16", "in": {"region": region, "offset": 16}}
     assert_same_bits(wire.call("gemm", **source).array, expected)
-    for index, fields in enumerate([source, {"matrix": "wide", "a": a.tolist()}]):
+    for index, fields in enumerate([source, {"matrix": "wide", "a": a.tolist(), "dtype": "f16"}]):
         offset = (1 << 17) + index * expected.nbytes
         reply = wire.call("gemm", out={"region": region, "offset": offset}, **fields)
         assert "bytes" not in reply and "c" not in reply
@@ -193,10 +193,10 @@ def test_an_error_names_its_cause_and_skips_the_payload(wire, header, code, word
     [
         ({"a": [1, 2]}, "bad_request", "a[0]"),
         ({"a": [[1, 2], [3]]}, "shape_mismatch", "a[1]"),
-        ({"a": [[1, 2], [3, "4"]]}, "bad_request", "a[1][1]"),
+        ({"a": [[1, 2], [3, "4"]]}, "bad_request", "A[1][1]"),
         ({"a": [[1, True]]}, "bad_request", "true"),
-        ({"a": [[1, 1e39]]}, "bad_request", "overflows f32"),
-        ({"a": [[1, 65520]]}, "bad_request", "overflows f16"),
+        ({"a": [[1, 1e39]], "dtype": "f32"}, "bad_request", "overflows f32"),
+        ({"a": [[1, 2], [0, 1e-60]], "out_dtype": "f32"}, "bad_request", "row 1"),
         ({"a": [[]]}, "shape_mismatch", "K=2"),
         ({"a": [[1, 2]], "shape": [2, 2]}, "shape_mismatch", "[2,2]"),
         ({"a": [[1, 2]], "dtype": "bf16"}, "dtype_mismatch", "bf16"),
@@ -318,7 +318,7 @@ RECORDED = [
     (b'{"op":"health"}\n', b'{"ok":true,"status":"ready"}\n'),
     (
         b'{"op":"gemm","matrix":"tiny","a":[[1,2],[3,4]]}\n',
-        b'{"ok":true,"shape":[2,3],"dtype":"f16","c":[[1.0,2.0,3.0],[3.0,4.0,7.0]]}\n',
+        b'{"ok":true,"shape":[2,3],"dtype":"f32","c":[[1.0,2.0,3.0],[3.0,4.0,7.0]]}\n',
     ),
     (
         b'{"id":7,"op":"gemm","matrix":"tiny","shape":[1,2],"dtype":"f16","bytes":4}\n\x00\x3c\x00\x40',

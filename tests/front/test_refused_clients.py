@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from harness import BUILD, MATMULCTL, assert_same_bits, random_rows, run
+from harness.bystander import exhausted
 from harness.machine import PATIENCE_S
 from harness.package import import_package
-from harness.witness import exhausted
 
 MIB = 1 << 20
 A = random_rows(1, 24)

@@ -17,9 +17,9 @@ import numpy as np
 import pytest
 
 from harness import assert_right, assert_same_bits, random_rows, reference, wait_until
+from harness.bystander import holdings, wait_for_holdings
 from harness.ring import CLIENT_ASLEEP, Ring
-from harness.tenant import MIB, SLOW, B, K, N, Tenant, both_transports, gemm_header
-from harness.witness import holdings, wait_for_holdings
+from harness.shm_client import MIB, SLOW, B, K, N, ShmClient, both_transports, gemm_header
 
 LIMITS = {"limits.regions": 20, "limits.region_bytes": 64 * MIB, "limits.tensor_bytes": 16 * MIB}
 
@@ -40,22 +40,22 @@ def daemon(shared_daemon):
 
 
 @pytest.fixture
-def tenant(daemon):
-    with Tenant(daemon) as tenant:
-        yield tenant
+def client(daemon):
+    with ShmClient(daemon) as client:
+        yield client
 
 
 @contextlib.contextmanager
-def bystander(daemon):
+def ring_bystander(daemon):
     """Another client checks every bit of its own results for as long as the block runs."""
     stop, failures = threading.Event(), []
 
     def work():
         try:
-            with Tenant(daemon) as tenant:
+            with ShmClient(daemon) as client:
                 seed = 0
                 while seed < 3 or not stop.wait(0.001):
-                    tenant.check(seed := seed + 1)
+                    client.check(seed := seed + 1)
         except Exception as failure:
             failures.append(failure)
 
@@ -69,47 +69,47 @@ def bystander(daemon):
     assert not failures
 
 
-def test_every_transport_gives_the_same_bits_wherever_the_rows_lie(tenant):
+def test_every_transport_gives_the_same_bits_wherever_the_rows_lie(client):
     places = random.Random(1)
     for seed, rows in enumerate([1, 1, 1, 2, 8, 8, 17, 64, 129, 1500, 1, 1]):
         a = random_rows(rows, K, seed=seed)
-        expected = tenant.wire.gemm(a)
+        expected = client.wire.gemm(a)
         assert_right(expected, reference(a, B))
         for transport in ("regions", "ring"):
-            source = tenant.write(16 * places.randrange(20000), a)
-            out = tenant.write(MIB // 2 + 16 * places.randrange(20000), np.full(rows * N + 1, np.nan, "f2"))
-            assert tenant.call(transport, source, out, rows) == (None, "one")
-            assert_same_bits(tenant.read(out[1], rows), expected)
-            assert np.isnan(tenant.read(out[1] + expected.nbytes, 1, 1))
-        assert_same_bits(tenant.wire.request(gemm_header(source, None, rows)).array, expected)
-        tenant.wire.request(gemm_header(None, (tenant.region, 0), rows), a.tobytes()).check()
-        assert_same_bits(tenant.read(0, rows), expected)
+            source = client.write(16 * places.randrange(20000), a)
+            out = client.write(MIB // 2 + 16 * places.randrange(20000), np.full(rows * N + 1, np.nan, "f2"))
+            assert client.call(transport, source, out, rows) == (None, "one")
+            assert_same_bits(client.read(out[1], rows), expected)
+            assert np.isnan(client.read(out[1] + expected.nbytes, 1, 1))
+        assert_same_bits(client.wire.request(gemm_header(source, None, rows)).array, expected)
+        client.wire.request(gemm_header(None, (client.region, 0), rows), a.tobytes()).check()
+        assert_same_bits(client.read(0, rows), expected)
 
 
-def test_the_rings_header_and_options_are_where_the_docs_say(tenant):
-    ring = tenant.ring
+def test_the_rings_header_and_options_are_where_the_docs_say(client):
+    ring = client.ring
     assert (ring.reply["layout"], ring.reply["entries"]) == (1, 8)
     assert ring.reply["size"] >= 512 + 8 * 1376
     assert ring.memory[:16] == b"ring" + struct.pack("<3I", 1, 8, 0)
     a = random_rows(3, K, "f32")
-    tenant.wire.send_gemm(a, top_k=5)
-    best = tenant.wire.receive()
-    places = (tenant.write(0, a), (tenant.region, 1024), 3, K)
+    client.wire.send_gemm(a, top_k=5)
+    best = client.wire.receive()
+    places = (client.write(0, a), (client.region, 1024), 3, K)
 
     done = ring.call(*places, dtype=3, top_k=5, timeout_us=2**32 - 1, target=("w", "one", best["version"]))
     assert (done.code, done.dtype, done.columns, done.version) == (None, 3, 5, best["version"])
-    assert tenant.memory[1024 : 1024 + len(best.payload)] == best.payload
+    assert client.memory[1024 : 1024 + len(best.payload)] == best.payload
     for number, name in enumerate(["sum", "min", "max", "nanmin", "nanmax", "logsumexp"], 1):
         assert ring.call(*places, dtype=3, reduce=number).text == "one"
-        assert_same_bits(tenant.read(1024, 3, 1, np.float32), tenant.wire.gemm(a, reduce=name))
+        assert_same_bits(client.read(1024, 3, 1, np.float32), client.wire.gemm(a, reduce=name))
     assert ring.call(*places, dtype=3, out_dtype=3).columns == N
-    assert_same_bits(tenant.read(1024, 3, N, np.float32), tenant.wire.gemm(a, out_dtype="f32"))
+    assert_same_bits(client.read(1024, 3, N, np.float32), client.wire.gemm(a, out_dtype="f32"))
 
     assert ring.call(*places, target=("w", "two", None)).code == "version_mismatch"
     assert ring.call(*places).code == "version_mismatch"  # a target stays
     assert ring.call(*places, target=(None, None, "1")).code == "version_mismatch"
     assert (
-        ring.call((tenant.region, 0), (tenant.region, 4096), 1, SLOW, target=("slow", None, None)).text == ""
+        ring.call((client.region, 0), (client.region, 4096), 1, SLOW, target=("slow", None, None)).text == ""
     )
 
 
@@ -126,19 +126,19 @@ def test_the_rings_header_and_options_are_where_the_docs_say(tenant):
         ({"target": ("x", None, None)}, "unknown_matrix", "slow, w"),
     ],
 )
-def test_a_bad_entry_is_explained_and_counted(tenant, fields, code, text):
-    errors = tenant.wire.call("stats")["errors"]
-    refusal = tenant.ring.call((tenant.region, 0), (tenant.region, 1024), 1, K, **fields)
+def test_a_bad_entry_is_explained_and_counted(client, fields, code, text):
+    errors = client.wire.call("stats")["errors"]
+    refusal = client.ring.call((client.region, 0), (client.region, 1024), 1, K, **fields)
     assert (refusal.code, refusal.retry) == (code, False)
     assert text in refusal.text
-    assert tenant.wire.call("stats")["errors"] == errors + 1
-    assert tenant.ring.call((tenant.region, 0), (tenant.region, 1024), 1, K, target=[None] * 3).code is None
+    assert client.wire.call("stats")["errors"] == errors + 1
+    assert client.ring.call((client.region, 0), (client.region, 1024), 1, K, target=[None] * 3).code is None
 
 
 @both_transports
-def test_a_tensor_must_lie_inside_the_connections_own_region(daemon, tenant, transport):
-    own = tenant.region
-    with Tenant(daemon) as stranger:
+def test_a_tensor_must_lie_inside_the_connections_own_region(daemon, client, transport):
+    own = client.region
+    with ShmClient(daemon) as stranger:
         for source, out, rows, code, text in [
             ((stranger.region, 0), (own, 64), 1, "bad_request", "in: this connection has no region"),
             ((own, 0), (stranger.region, 0), 1, "bad_request", "out: this connection has no region"),
@@ -152,22 +152,22 @@ def test_a_tensor_must_lie_inside_the_connections_own_region(daemon, tenant, tra
             ((own, MIB - 8 * K * 2), (own, 0), 8, None, "one"),
             ((own, MIB), (own, MIB), 0, None, "one"),
         ]:
-            answer = tenant.call(transport, source, out, rows)
+            answer = client.call(transport, source, out, rows)
             assert answer[0] == code
             assert text in answer[1]
-        assert tenant.wire.request({"op": "free", "region": stranger.region}).code == "bad_request"
+        assert client.wire.request({"op": "free", "region": stranger.region}).code == "bad_request"
         assert not any(stranger.memory[:4096])
         stranger.check(transport=transport)
 
 
 def test_completions_keep_their_order_past_a_slow_request(daemon):
-    with Tenant(daemon, 4 * MIB) as tenant:
-        tenant.start_slow_work("ring", count=1)
-        small = (tenant.region, 3 * MIB), (tenant.region, 3 * MIB + 1024), 1
-        tenant.ring.submit(*small, K, target=("w", None, None))
-        tenant.ring.submit(*small, K + 1)
-        tenant.ring.submit(*small, K)
-        answers = [tenant.ring.collect() for _ in range(4)]
+    with ShmClient(daemon, 4 * MIB) as client:
+        client.start_slow_work("ring", count=1)
+        small = (client.region, 3 * MIB), (client.region, 3 * MIB + 1024), 1
+        client.ring.submit(*small, K, target=("w", None, None))
+        client.ring.submit(*small, K + 1)
+        client.ring.submit(*small, K)
+        answers = [client.ring.collect() for _ in range(4)]
         assert [(a.code, a.columns) for a in answers] == [
             (None, SLOW),
             (None, N),
@@ -189,18 +189,18 @@ def test_shared_memory_is_sealed(daemon):
 
 
 @both_transports
-def test_a_region_serves_from_its_alloc_to_its_free_and_is_never_given_again(tenant, transport):
+def test_a_region_serves_from_its_alloc_to_its_free_and_is_never_given_again(client, transport):
     a, seen = random_rows(1, K), {}
-    expected = tenant.wire.gemm(a).tobytes()
+    expected = client.wire.gemm(a).tobytes()
     for _ in range(25):
-        region, memory = tenant.wire.alloc(4096)
+        region, memory = client.wire.alloc(4096)
         assert region not in seen
         assert not any(memory[:])
         seen[region] = memory
-        assert tenant.call(transport, tenant.write(0, a), (region, 0), 1)[0] is None
-        tenant.wire.call("free", region=region)
-        assert tenant.call(transport, tenant.write(0, -a), (region, 0), 1)[0] == "bad_request"
-    assert tenant.wire.request({"op": "free", "region": region}).code == "bad_request"
+        assert client.call(transport, client.write(0, a), (region, 0), 1)[0] is None
+        client.wire.call("free", region=region)
+        assert client.call(transport, client.write(0, -a), (region, 0), 1)[0] == "bad_request"
+    assert client.wire.request({"op": "free", "region": region}).code == "bad_request"
     assert all(memory[: len(expected)] == expected for memory in seen.values())
 
 
@@ -208,17 +208,17 @@ def test_a_region_serves_from_its_alloc_to_its_free_and_is_never_given_again(ten
 def test_free_waits_for_accepted_work(daemon, transport):
     a = random_rows(512, SLOW)
     expected = daemon.gemm(a, matrix="slow")
-    with Tenant(daemon, 2 * MIB) as tenant:
-        tenant.write(0, a)
-        tenant.start_slow_work(transport)
+    with ShmClient(daemon, 2 * MIB) as client:
+        client.write(0, a)
+        client.start_slow_work(transport)
         if transport == "ring":
-            assert tenant.ring.collect().code is None  # so the first has been taken, and perhaps all
-        tenant.wire.send({"op": "free", "region": tenant.region})
-        assert all(tenant.wire.receive()["ok"] for _ in range(1 if transport == "ring" else 5))
-        assert_same_bits(tenant.read(MIB, 512, SLOW), expected)
+            assert client.ring.collect().code is None  # so the first has been taken, and perhaps all
+        client.wire.send({"op": "free", "region": client.region})
+        assert all(client.wire.receive()["ok"] for _ in range(1 if transport == "ring" else 5))
+        assert_same_bits(client.read(MIB, 512, SLOW), expected)
         assert holdings(daemon)["mappings"] == 1  # the ring
-        while tenant.ring.collected < tenant.ring.submitted:
-            assert tenant.ring.collect().code in (None, "bad_request")
+        while client.ring.collected < client.ring.submitted:
+            assert client.ring.collect().code in (None, "bad_request")
 
 
 def test_each_limit_refuses_just_past_its_value(daemon):
@@ -227,13 +227,14 @@ def test_each_limit_refuses_just_past_its_value(daemon):
         return reply.code, reply.message
 
     with daemon.connect() as wire, daemon.connect() as other:
-        for size in (64 * MIB + 1, 2**63 - 1):
+        for size in (56 * MIB + 1, 2**63 - 1):
             code, message = refusal(wire, "alloc", size=size)
             assert (code, "limits.region_bytes" in message) == ("too_large", True)
         assert refusal(wire, "alloc", size=0)[0] == "bad_request"
         assert [refusal(wire, "ring", entries=n)[0] for n in (3, 8192)] == ["bad_request", "too_large"]
 
-        everything = wire.call("alloc", size=64 * MIB)["region"]
+        everything = wire.call("alloc", size=56 * MIB)["region"]
+        os.close(wire.fds.pop())
         assert refusal(other, "alloc", size=1)[0] == refusal(other, "ring")[0] == "overloaded"
         wire.call("free", region=everything)
         for _ in range(16):
@@ -246,7 +247,7 @@ def test_each_limit_refuses_just_past_its_value(daemon):
 
 
 def test_clients_vanish_at_every_step(daemon):
-    with bystander(daemon):
+    with ring_bystander(daemon):
         for step in range(60):
             with daemon.connect() as wire:
                 wire.send({"op": "alloc", "size": 4096})
@@ -254,8 +255,8 @@ def test_clients_vanish_at_every_step(daemon):
                 for _ in range(step % 3):
                     wire.receive()
         for transport in ("regions", "ring"):
-            with Tenant(daemon, 2 * MIB) as tenant:
-                tenant.start_slow_work(transport, count=8)
+            with ShmClient(daemon, 2 * MIB) as client:
+                client.start_slow_work(transport, count=8)
 
 
 VICTIM = """
@@ -282,7 +283,7 @@ os.kill(os.getpid(), int(sys.argv[2]))
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_client_is_killed_or_stopped_with_work_in_flight(daemon, fate):
     before = daemon.call("stats")["rows"]
-    with bystander(daemon):
+    with ring_bystander(daemon):
         victim = subprocess.Popen(
             [sys.executable, "-S", "-c", VICTIM, daemon.socket, str(int(fate)), str(SLOW)]
         )
@@ -298,11 +299,11 @@ def test_a_client_is_killed_or_stopped_with_work_in_flight(daemon, fate):
 
 def test_noise_in_a_ring_harms_only_its_client(daemon):
     noise = random.Random(2)
-    with bystander(daemon), Tenant(daemon, entries=16) as tenant:
-        ring = tenant.ring
+    with ring_bystander(daemon), ShmClient(daemon, entries=16) as client:
+        ring = client.ring
         for _ in range(60):
             for _ in range(16):
-                ring.submit((tenant.region, 0), (tenant.region, 4096), 1, K, wake=False)
+                ring.submit((client.region, 0), (client.region, 4096), 1, K, wake=False)
                 ring.memory[512 + 64 * noise.randrange(16) + noise.randrange(4, 64)] = noise.randrange(256)
             ring.wakeups.send(b"0")
             while ring.word(ring.completions_at + 32 * 15) != ring.submitted:
@@ -314,32 +315,32 @@ def test_noise_in_a_ring_harms_only_its_client(daemon):
             ring.set_word(512, ring.submitted + 1)
             with contextlib.suppress(BlockingIOError):
                 ring.wakeups.send(b"0")
-        tenant.check(transport="regions")
+        client.check(transport="regions")
 
 
 def test_a_client_that_abuses_its_wakeups_or_its_pages_harms_nobody(daemon):
-    with bystander(daemon), Tenant(daemon, entries=512) as tenant:
-        ring, places = tenant.ring, ((tenant.region, 0), (tenant.region, 4096), 1, K)
+    with ring_bystander(daemon), ShmClient(daemon, entries=512) as client:
+        ring, places = client.ring, ((client.region, 0), (client.region, 4096), 1, K)
         for _ in range(512):  # more wakeups than its socket holds, never read
             ring.set_word(CLIENT_ASLEEP, 1)
             ring.submit(*places)
             while not ring.has_completion():
                 os.sched_yield()
             ring.collected += 1
-        socket.send_fds(ring.wakeups, [b"0"], [tenant.wire.socket.fileno()])
+        socket.send_fds(ring.wakeups, [b"0"], [client.wire.socket.fileno()])
         with contextlib.suppress(BlockingIOError):
             for _ in range(2000):
                 ring.wakeups.send(b"0" * 100)
         ring.wakeups.shutdown(socket.SHUT_RDWR)
-        for memory in (tenant.memory, ring.memory):
+        for memory in (client.memory, ring.memory):
             memory.madvise(mmap.MADV_REMOVE)
-        assert tenant.call("regions", *places)[0] is None
+        assert client.call("regions", *places)[0] is None
 
 
-def test_unread_completions_pause_only_their_own_ring(tenant):
-    with Ring(tenant.wire, 4) as unread:
+def test_unread_completions_pause_only_their_own_ring(client):
+    with Ring(client.wire, 4) as unread:
         for _ in range(4):
-            unread.submit((tenant.region, 8192), (tenant.region, 16384), 1, K)
+            unread.submit((client.region, 8192), (client.region, 16384), 1, K)
         for seed in range(10):
-            tenant.check(seed)
+            client.check(seed)
         assert [unread.collect().code for _ in range(4)] == [None] * 4

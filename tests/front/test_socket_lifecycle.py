@@ -115,7 +115,7 @@ def test_who_may_reload_and_put(start_daemon):
     with daemon.connect() as first, daemon.connect() as second:
         assert first.call("health")["ok"] and second.call("health")["ok"]
         with connection_of(daemon.socket, NOBODY, []) as wire:
-            assert wire.request({"op": "reload"}).code == "overloaded"
+            assert wire.request({"op": "reload"}).code == "forbidden"
 
 
 def accept_unread_work(daemon, wire):
@@ -139,7 +139,7 @@ def test_a_drain_answers_what_was_accepted_and_nothing_new(start_daemon):
     busy.send_gemm(A)
     assert [busy.receive().code for _ in range(6)] == [None] * 5 + ["unavailable"]
     assert daemon.wait() == 0
-    assert idle.at_end() and stuck.at_end()
+    assert idle.at_end() and stuck.receive().code == "unavailable"
 
 
 def test_drain_ms_ends_the_wait_for_a_client_that_does_not_read(start_daemon):

@@ -108,6 +108,8 @@ class Daemon:
 
     def _option_flags(self, options):
         flags = ["--http", f"127.0.0.1:{self.http_port}"] if self.http_port else []
+        if options.get("http.infer") and "http.token_file" not in options:
+            options = {"http.open_to_local_users": True, **options}
         for key, value in options.items():
             flags += ["--set", f"{key}={json.dumps(value) if isinstance(value, bool) else value}"]
         return flags

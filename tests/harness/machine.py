@@ -17,7 +17,7 @@ MATMULCTL = BUILD / "bin" / "matmulctl"
 PYTHON_PACKAGES = BUILD / "lib" / "python"
 
 # Far above any real wait, so that a loaded machine or a sanitizer never reaches it.
-PATIENCE_S = 60
+PATIENCE_S = float(os.environ.get("MATMULD_TEST_PATIENCE_S", "60"))
 
 
 def _sanitizer():

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.kserve import connect, infer_bytes, receive, result_of
 from harness.ring import Ring
-from harness.tenant import gemm_header
+from harness.shm_client import gemm_header
 
 TRANSPORTS = ("payload", "regions", "ring", "http")
 OUT_OFFSET = 1 << 19

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from harness import SANITIZER, Daemon, machine
-from harness.witness import client_descriptors
+from harness.bystander import client_descriptors
 from soak import rude
 from soak.answers import Answers
 from soak.crowd import Crowd

@@ -9,6 +9,9 @@
 #include <sys/stat.h>
 
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
+#define WHY_CLOSED                                                                                           \
+    "products over HTTP need http.token_file, or http.open_to_local_users=true to serve every user of this " \
+    "machine"
 
 /* Splits HOST[:PORT] or [HOST][:PORT]. Returns the port's digits, which may be none, or NULL if malformed. */
 static const char *split_authority(const char *text, char host[OPTION_TEXT_BYTES]) {
@@ -112,7 +115,17 @@ bool endpoint_configure(struct endpoint *endpoint, const struct options *options
                          "http.infer on %s, which is not a loopback address, needs a bearer token; set "
                          "http.token_file, or listen on 127.0.0.1",
                          options->http.listen);
+    if (options->http.infer && !options->http.open_to_local_users)
+        log_line(LEVEL_WARNING, "http.infer is set, but " WHY_CLOSED);
     return true;
+}
+
+bool endpoint_check_products(const struct endpoint *endpoint, const struct options *options,
+                             struct error *error) {
+    if (!options->http.infer)
+        return error_set(error, STATUS_FORBIDDEN, "inference over HTTP is off; set the option http.infer");
+    return endpoint->token[0] != '\0' || options->http.open_to_local_users ||
+           error_set(error, STATUS_FORBIDDEN, WHY_CLOSED);
 }
 
 static bool names_this_machine(const struct endpoint *endpoint, const char *authority) {

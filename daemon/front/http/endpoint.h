@@ -20,6 +20,10 @@ struct endpoint {
 MUST_CHECK bool endpoint_configure(struct endpoint *endpoint, const struct options *options,
                                    struct error *error);
 
+/* Whether products are served at all. Fails with STATUS_FORBIDDEN. */
+MUST_CHECK bool endpoint_check_products(const struct endpoint *endpoint, const struct options *options,
+                                        struct error *error);
+
 /* Each takes a request's headers, NULL where absent, and fails with STATUS_FORBIDDEN. */
 MUST_CHECK bool endpoint_check_origin(const struct endpoint *endpoint, const char *host, const char *origin,
                                       struct error *error);

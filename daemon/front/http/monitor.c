@@ -2,12 +2,13 @@
 
 #include <stdlib.h>
 
-#include "daemon/front/socket/server.h"
+#include "daemon/front/http/request.h"
 #include "daemon/support/metrics.h"
 #include "proto/clock.h"
 
-static unsigned code_for(bool healthy) {
-    return healthy ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE;
+static void reply(struct exchange *exchange, bool healthy, json_t *json) {
+    http_request_of(exchange)->code = healthy ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE;
+    text_add_json(&exchange->reply, json);
 }
 
 static double checked_age_s(const struct engine *engine) {
@@ -21,29 +22,26 @@ static json_t *list_names(const struct catalog *catalog) {
     return names;
 }
 
-void monitor_health(struct visit *visit, const char *model) {
-    (void)model;
-    struct service *service = visit->site->service;
+static void write_health(struct exchange *exchange) {
+    struct service *service = exchange->session->service;
     char reason[ERROR_MESSAGE_BYTES];
     (void)log_escape(service->reason, reason, sizeof reason);
-    visit_reply_json(visit, code_for(service->status == HEALTH_READY),
-                     json_pack("{s:s, s:s, s:s, s:s?, s:o, s:o?}", "status", health_name(service->status),
-                               "reason", reason, "backend", service->options->backend, "device",
-                               service->backend != NULL ? service->backend->info.device : NULL, "matrices",
-                               list_names(service_catalog(service)), "checked_age_s",
-                               service->engine != NULL ? json_real(checked_age_s(service->engine)) : NULL));
+    reply(exchange, service->status == HEALTH_READY,
+          json_pack("{s:s, s:s, s:s, s:s?, s:o, s:o?}", "status", health_name(service->status), "reason",
+                    reason, "backend", service->options->backend, "device",
+                    service->backend != NULL ? service->backend->info.device : NULL, "matrices",
+                    list_names(service_catalog(service)), "checked_age_s",
+                    service->engine != NULL ? json_real(checked_age_s(service->engine)) : NULL));
 }
 
-void monitor_live(struct visit *visit, const char *model) {
-    (void)model;
-    bool live = visit->site->service->status != HEALTH_FAILED;
-    visit_reply_json(visit, code_for(live), json_pack("{s:b}", "live", live));
+static void write_live(struct exchange *exchange) {
+    bool live = exchange->session->service->status != HEALTH_FAILED;
+    reply(exchange, live, json_pack("{s:b}", "live", live));
 }
 
-void monitor_ready(struct visit *visit, const char *model) {
-    (void)model;
-    bool ready = visit->site->service->status == HEALTH_READY;
-    visit_reply_json(visit, code_for(ready), json_pack("{s:b}", "ready", ready));
+static void write_ready(struct exchange *exchange) {
+    bool ready = exchange->session->service->status == HEALTH_READY;
+    reply(exchange, ready, json_pack("{s:b}", "ready", ready));
 }
 
 static void write_counters(FILE *out, const struct stats *stats) {
@@ -123,24 +121,25 @@ static void write_matrices(FILE *out, const struct catalog *catalog) {
     }
 }
 
-static void write_gauges(FILE *out, const struct site *site, const struct stats_report *total) {
-    const struct service *service = site->service;
+static void write_gauges(FILE *out, const struct service *service, const struct stats_report *total) {
     metrics_gauge(out, "matmuld_ready", "1 while new work is accepted.", service->status == HEALTH_READY);
     metrics_gauge(out, "matmuld_last_reload_failed", "1 from a failed reload until a good one.",
                   service->loader != NULL && loader_last_reload_failed(service->loader));
     metrics_gauge(out, "matmuld_queued_rows", "Rows accepted and not yet in a batch.",
                   (double)total->queued_rows);
+    metrics_gauge(out, "matmuld_waiting_requests", "Requests that wait for memory.",
+                  (double)service->admission.waiting_count);
     metrics_family(out, "matmuld_connections", "gauge", "Open connections.");
     metrics_sample(out, "matmuld_connections", METRICS_LABELS("transport", "socket"),
-                   service->server != NULL ? (double)server_connections(service->server) : 0);
+                   (double)service->admission.quota.used[RESOURCE_CONNECTIONS]);
     metrics_sample(out, "matmuld_connections", METRICS_LABELS("transport", "http"),
-                   (double)site->connections);
+                   (double)service->http_connections);
     metrics_gauge(out, "matmuld_host_memory_bytes", "Host memory held for clients, regions included.",
-                  (double)service->budget.used_bytes);
+                  (double)service->admission.budget.used_bytes);
     metrics_gauge(out, "matmuld_host_memory_limit_bytes", "The option limits.memory_bytes.",
-                  (double)service->budget.memory_bytes);
+                  (double)service->admission.budget.limit_bytes);
     metrics_gauge(out, "matmuld_region_bytes", "Memory in regions and rings.",
-                  (double)service->budget.region_used_bytes);
+                  (double)service->admission.quota.used[RESOURCE_REGION_BYTES]);
 }
 
 static void write_process(FILE *out, const struct service *service) {
@@ -153,9 +152,8 @@ static void write_process(FILE *out, const struct service *service) {
                   (double)service->started_at);
 }
 
-void monitor_metrics(struct visit *visit, const char *model) {
-    (void)model;
-    struct service *service = visit->site->service;
+static void write_metrics(struct exchange *exchange) {
+    struct service *service = exchange->session->service;
     const struct stats *stats = registry_stats(service->registry);
     char *text = NULL;
     size_t bytes = 0;
@@ -166,12 +164,20 @@ void monitor_metrics(struct visit *visit, const char *model) {
         write_counters(out, stats);
         write_errors(out, stats);
         write_histograms(out, &total);
-        write_gauges(out, visit->site, &total);
+        write_gauges(out, service, &total);
         write_matrices(out, service_catalog(service));
         if (service->engine != NULL)
             write_device(out, service);
         write_process(out, service);
         (void)fclose(out);
     }
-    visit_reply_text(visit, MHD_HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", text);
+    http_request_of(exchange)->content_type = "text/plain; version=0.0.4; charset=utf-8";
+    exchange->reply.incomplete = text == NULL;
+    text_add_bytes(&exchange->reply, text, bytes);
+    free(text);
 }
+
+const struct operation monitor_health = {.write = write_health, .any_status = true};
+const struct operation monitor_live = {.write = write_live, .any_status = true};
+const struct operation monitor_ready = {.write = write_ready, .any_status = true};
+const struct operation monitor_metrics = {.write = write_metrics, .any_status = true};

@@ -1,10 +1,9 @@
-/* The pages that probes, balancers and Prometheus ask for. None waits for another thread. Loop thread only.
- */
+/* The pages that probes, balancers and Prometheus ask for. None waits for memory or the device. */
 #ifndef DAEMON_FRONT_HTTP_MONITOR_H
 #define DAEMON_FRONT_HTTP_MONITOR_H
 
-#include "daemon/front/http/visit.h"
+#include "daemon/front/exchange.h"
 
-route_fn monitor_health, monitor_live, monitor_ready, monitor_metrics;
+extern const struct operation monitor_health, monitor_live, monitor_ready, monitor_metrics;
 
 #endif

@@ -4,48 +4,44 @@
 
 #include "daemon/front/kserve/body.h"
 
-/* Replies with the error if there is none. While starting, the answer is not yet known. */
-static const struct matrix *find_model(struct visit *visit, const char *model) {
-    struct service *service = visit->site->service;
-    const struct catalog *catalog = service_catalog(service);
-    const struct matrix *matrix = catalog_find(catalog, model);
-    struct error error;
-    if (matrix != NULL)
-        return matrix;
-    if (service_admits(service, &error))
-        (void)error_set(&error, STATUS_UNKNOWN_MATRIX,
-                        "there is no matrix \"%s\"; POST /v2/repository/index lists the %zu that there are",
-                        model, catalog->count);
-    visit_reply_error(visit, 0, &error);
-    return NULL;
+static const struct catalog *catalog_of(const struct exchange *exchange) {
+    return exchange->session->service->view.catalog; /* as the exchange was planned on */
 }
 
-void models_server(struct visit *visit, const char *model) {
-    (void)model;
-    visit_reply_json(visit, MHD_HTTP_OK,
-                     json_pack("{s:s, s:s, s:[s, s, s, s, s]}", "name", "matmuld", "version", MATMULD_RELEASE,
-                               "extensions", "binary_tensor_data", "classification", "model_configuration",
-                               "parameters", "statistics"));
+/* The one that the path names, or NULL. */
+static const struct matrix *model_of(const struct exchange *exchange) {
+    return request_choose_matrix(&(struct gemm_call){.matrix = exchange->frame.matrix}, catalog_of(exchange));
 }
 
-void models_index(struct visit *visit, const char *model) {
-    (void)model;
-    struct service *service = visit->site->service;
-    const struct catalog *catalog = service_catalog(service);
+/* While starting, the answer is not yet known. */
+static bool find_model(struct exchange *exchange, struct error *error) {
+    return model_of(exchange) != NULL ||
+           (service_admits(exchange->session->service, error) &&
+            error_set(error, STATUS_UNKNOWN_MATRIX,
+                      "there is no matrix \"%s\"; POST /v2/repository/index lists the %zu that there are",
+                      exchange->frame.matrix, catalog_of(exchange)->count));
+}
+
+static void write_server(struct exchange *exchange) {
+    text_add_json(&exchange->reply,
+                  json_pack("{s:s, s:s, s:[s, s, s, s, s]}", "name", "matmuld", "version", MATMULD_RELEASE,
+                            "extensions", "binary_tensor_data", "classification", "model_configuration",
+                            "parameters", "statistics"));
+}
+
+static void write_index(struct exchange *exchange) {
+    struct service *service = exchange->session->service;
+    const struct catalog *catalog = catalog_of(exchange);
     json_t *index = json_array();
     for (size_t i = 0; i < catalog->count; i++)
         json_array_append_new(index, json_pack("{s:s, s:s, s:s}", "name", catalog->matrices[i]->name,
                                                "version", MODEL_VERSION, "state",
                                                service->status == HEALTH_READY ? "READY" : "UNAVAILABLE"));
-    visit_reply_json(visit, MHD_HTTP_OK, index);
+    text_add_json(&exchange->reply, index);
 }
 
-void models_ready(struct visit *visit, const char *model) {
-    struct error error;
-    if (!service_admits(visit->site->service, &error))
-        visit_reply_error(visit, 0, &error);
-    else if (find_model(visit, model) != NULL)
-        visit_reply_json(visit, MHD_HTTP_OK, json_pack("{s:s, s:b}", "name", model, "ready", true));
+static void write_ready(struct exchange *exchange) {
+    text_add_json(&exchange->reply, json_pack("{s:s, s:b}", "name", exchange->frame.matrix, "ready", true));
 }
 
 static json_t *describe_tensor(const char *name, enum dtype dtype, uint32_t columns) {
@@ -53,15 +49,12 @@ static json_t *describe_tensor(const char *name, enum dtype dtype, uint32_t colu
                      (json_int_t)columns);
 }
 
-void models_metadata(struct visit *visit, const char *model) {
-    const struct matrix *matrix = find_model(visit, model);
-    if (matrix == NULL)
-        return;
-    visit_reply_json(visit, MHD_HTTP_OK,
-                     json_pack("{s:s, s:[s], s:s, s:o, s:o}", "name", model, "versions", MODEL_VERSION,
-                               "platform", "matmuld", "inputs",
-                               describe_tensor("A", matrix->dtype, matrix->k), "outputs",
-                               describe_tensor("C", matrix->dtype, matrix->n)));
+static void write_metadata(struct exchange *exchange) {
+    const struct matrix *matrix = model_of(exchange);
+    text_add_json(&exchange->reply,
+                  json_pack("{s:s, s:[s], s:s, s:o, s:o}", "name", matrix->name, "versions", MODEL_VERSION,
+                            "platform", "matmuld", "inputs", describe_tensor("A", matrix->dtype, matrix->k),
+                            "outputs", describe_tensor("C", matrix->dtype, matrix->n)));
 }
 
 static json_t *configure_tensor(const char *name, enum dtype dtype, uint32_t columns) {
@@ -76,21 +69,19 @@ static json_int_t max_batch_size(const struct matrix *matrix, uint64_t tensor_by
     return rows < INT32_MAX ? (json_int_t)rows : INT32_MAX;
 }
 
-void models_config(struct visit *visit, const char *model) {
-    const struct matrix *matrix = find_model(visit, model);
-    if (matrix == NULL)
-        return;
-    const struct options *options = visit->site->service->options;
-    visit_reply_json(visit, MHD_HTTP_OK,
-                     json_pack("{s:s, s:s, s:s, s:I, s:o, s:o, s:{s:I}, s:{s:{s:o}, s:{s:s}}}", "name", model,
-                               "platform", "matmuld", "backend", options->backend, "max_batch_size",
-                               max_batch_size(matrix, options->limits.tensor_bytes), "input",
-                               configure_tensor("A", matrix->dtype, matrix->k), "output",
-                               configure_tensor("C", matrix->dtype, matrix->n), "dynamic_batching",
-                               "max_queue_delay_microseconds", (json_int_t)options->batch.max_delay_us,
-                               "parameters", "version", "string_value",
-                               json_sprintf("%016" PRIx64, matrix->version), "label", "string_value",
-                               matrix->label));
+static void write_config(struct exchange *exchange) {
+    const struct matrix *matrix = model_of(exchange);
+    const struct options *options = exchange->session->service->options;
+    text_add_json(&exchange->reply,
+                  json_pack("{s:s, s:s, s:s, s:I, s:o, s:o, s:{s:I}, s:{s:{s:o}, s:{s:s}}}", "name",
+                            matrix->name, "platform", "matmuld", "backend", options->backend,
+                            "max_batch_size", max_batch_size(matrix, options->limits.tensor_bytes), "input",
+                            configure_tensor("A", matrix->dtype, matrix->k), "output",
+                            configure_tensor("C", matrix->dtype, matrix->n), "dynamic_batching",
+                            "max_queue_delay_microseconds", (json_int_t)options->batch.max_delay_us,
+                            "parameters", "version", "string_value",
+                            json_sprintf("%016" PRIx64, matrix->version), "label", "string_value",
+                            matrix->label));
 }
 
 static json_t *duration(uint64_t count, uint64_t ns) {
@@ -111,17 +102,29 @@ static json_t *model_statistics(const struct matrix *matrix) {
                      duration(count, 0), "cache_hit", duration(0, 0), "cache_miss", duration(0, 0));
 }
 
-void models_statistics(struct visit *visit, const char *model) {
-    const struct matrix *only = model != NULL ? find_model(visit, model) : NULL;
-    if (model != NULL && only == NULL)
-        return;
-    json_t *list = json_array();
-    if (only != NULL) {
-        json_array_append_new(list, model_statistics(only));
-    } else {
-        const struct catalog *catalog = service_catalog(visit->site->service);
-        for (size_t i = 0; i < catalog->count; i++)
-            json_array_append_new(list, model_statistics(catalog->matrices[i]));
-    }
-    visit_reply_json(visit, MHD_HTTP_OK, json_pack("{s:o}", "model_stats", list));
+static void write_statistics(struct exchange *exchange) {
+    text_add_json(&exchange->reply,
+                  json_pack("{s:[o]}", "model_stats", model_statistics(model_of(exchange))));
 }
+
+/* /v2/models/stats is also where a matrix named "stats" has its metadata, which has no other path. */
+static void write_all_statistics(struct exchange *exchange) {
+    if (model_of(exchange) != NULL) {
+        write_metadata(exchange);
+        return;
+    }
+    const struct catalog *catalog = catalog_of(exchange);
+    json_t *list = json_array();
+    for (size_t i = 0; i < catalog->count; i++)
+        json_array_append_new(list, model_statistics(catalog->matrices[i]));
+    text_add_json(&exchange->reply, json_pack("{s:o}", "model_stats", list));
+}
+
+const struct operation models_server = {.write = write_server, .any_status = true};
+const struct operation models_index = {.write = write_index, .any_status = true};
+const struct operation models_all_statistics = {.write = write_all_statistics, .any_status = true};
+const struct operation models_ready = {.plan = find_model, .write = write_ready};
+const struct operation models_metadata = {.plan = find_model, .write = write_metadata, .any_status = true};
+const struct operation models_config = {.plan = find_model, .write = write_config, .any_status = true};
+const struct operation models_statistics = {
+    .plan = find_model, .write = write_statistics, .any_status = true};

@@ -3,12 +3,13 @@
 #ifndef DAEMON_FRONT_KSERVE_MODELS_H
 #define DAEMON_FRONT_KSERVE_MODELS_H
 
-#include "daemon/front/http/visit.h"
+#include "daemon/front/exchange.h"
 
-#define MODELS_FOLDER "/v2/models/"
 /* Triton's clients want an integer, so the matrix's own version travels as a parameter. */
 #define MODEL_VERSION "1"
 
-route_fn models_server, models_index, models_metadata, models_ready, models_config, models_statistics;
+extern const struct operation kserve_infer; /* infer.c */
+extern const struct operation models_server, models_index, models_metadata, models_ready, models_config,
+    models_statistics, models_all_statistics;
 
 #endif

@@ -6,8 +6,8 @@ static void note(const char *line) {
     log_line(LEVEL_DEBUG, "%s", line);
 }
 
-static void deliver_failure(struct letter *letter) {
-    struct opener *opener = CONTAINER_OF(letter, struct opener, failure_letter);
+static void deliver_failure(struct loop_task *task) {
+    struct opener *opener = CONTAINER_OF(task, struct opener, failure_task);
     opener->failed(opener, &opener->failure);
 }
 
@@ -15,8 +15,8 @@ static void deliver_failure(struct letter *letter) {
 static void post_failure(void *context, const struct error *error) {
     struct opener *opener = context;
     opener->failure = *error;
-    opener->failure_letter.deliver = deliver_failure;
-    mailbox_post(opener->service->mailbox, &opener->failure_letter);
+    opener->failure_task.run = deliver_failure;
+    loop_queue_post(&opener->service->loop_queue, &opener->failure_task);
 }
 
 /* Pool thread. */
@@ -61,6 +61,6 @@ static void hand_over(uv_work_t *work, int status) {
 }
 
 void opener_start(struct opener *opener) {
-    opener->source = rings_source(opener->service->rings);
+    opener->source = &opener->service->rings->source;
     (void)uv_queue_work(opener->service->loop, &opener->work, open_device, hand_over);
 }

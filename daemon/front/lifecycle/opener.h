@@ -19,7 +19,7 @@ struct opener {
     struct timed_backend timed; /* becomes the service's backend */
     struct engine *engine;
     struct engine_source *source;
-    struct letter failure_letter;
+    struct loop_task failure_task;
     struct error failure;
 };
 

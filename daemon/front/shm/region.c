@@ -27,7 +27,7 @@ struct region *region_find(const struct region_table *table, const void *owner, 
 }
 
 struct region *region_locate(const struct region_table *table, const void *owner, const char *field,
-                             const struct region_range *range, uint64_t bytes, struct error *error) {
+                             const struct frame_range *range, uint64_t bytes, struct error *error) {
     struct region *region = region_find(table, owner, field, range->region, error);
     if (region == NULL)
         return NULL;
@@ -52,8 +52,8 @@ static struct row_store rows_at(const struct region *region, uint64_t offset) {
     return (struct row_store){.start = {.buffer = &region->buffer, .offset = offset}};
 }
 
-bool region_place(const struct region_table *table, const void *owner, const struct region_range *in,
-                  const struct region_range *out, struct request *request, struct region *regions[2],
+bool region_place(const struct region_table *table, const void *owner, const struct frame_range *in,
+                  const struct frame_range *out, struct request *request, struct region *regions[2],
                   struct error *error) {
     uint64_t in_bytes = request->rows * request->a_row_bytes;
     uint64_t value_bytes = request->rows * request->c_row_bytes;

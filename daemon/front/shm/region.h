@@ -4,18 +4,13 @@
 #define DAEMON_FRONT_SHM_REGION_H
 
 #include "daemon/core/request.h"
-#include "daemon/front/mailbox.h"
+#include "daemon/front/loop_queue.h"
+#include "proto/frame.h"
 
 enum {
     REGION_ALIGNMENT = 16,      /* of offsets */
     REGION_TABLE_SLOTS = 65536, /* a power of two */
     REGION_COUNT_MAX = 32768    /* over all clients, which keeps well below the kernel's count of mappings */
-};
-
-/* A request's `in` or `out`. */
-struct region_range {
-    uint64_t region, offset;
-    uint64_t size; /* the most that the tensor may take; UINT64_MAX for no bound but the region's end */
 };
 
 struct region {
@@ -27,19 +22,18 @@ struct region {
 
     /* Engine thread only. */
     uint32_t ring_holds;
-    struct letter *on_last_hold; /* once it is out of the table: posted when no ring holds it */
+    struct loop_task *on_last_hold; /* once it is out of the table: posted when no ring holds it */
 };
 
 /* Starts zeroed. A region's slot is its id modulo the size, and ids only grow. */
 struct region_table {
     _Atomic(struct region *) slots[REGION_TABLE_SLOTS];
     uint64_t last_id;
-    size_t leases; /* regions and rings at any step of their lives */
 };
 
 /* Gives the region its id. The table must hold fewer than REGION_COUNT_MAX. */
 void region_table_add(struct region_table *table, struct region *region);
-/* The engine thread may go on reading the region until it next reads its mail. */
+/* The engine thread may go on reading the region until it next takes its recalls. */
 void region_table_remove(struct region_table *table, const struct region *region);
 
 /* The region `id` if it is `owner`'s, else NULL with an error about `field`. */
@@ -48,12 +42,12 @@ struct region *region_find(const struct region_table *table, const void *owner, 
 
 /* The same, if `bytes` at `range` lie inside it. */
 struct region *region_locate(const struct region_table *table, const void *owner, const char *field,
-                             const struct region_range *range, uint64_t bytes, struct error *error);
+                             const struct frame_range *range, uint64_t bytes, struct error *error);
 
 /* Points a validated request's A at `in` and its result at `out`, either of which may be NULL, and names
  * their regions in that order. Takes no hold, and neither locks nor allocates. */
 MUST_CHECK bool region_place(const struct region_table *table, const void *owner,
-                             const struct region_range *in, const struct region_range *out,
+                             const struct frame_range *in, const struct frame_range *out,
                              struct request *request, struct region *regions[2], struct error *error);
 
 #endif

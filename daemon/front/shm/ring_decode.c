@@ -31,8 +31,8 @@ static bool check_entry(const struct ring_entry *entry, struct error *error) {
 
 static bool place(const struct ring_entry *entry, const struct ring_scope *scope, const void *owner,
                   struct request *request, struct region *regions[2], struct error *error) {
-    struct region_range in = {entry->in_region, entry->in_offset, UINT64_MAX};
-    struct region_range out = {entry->out_region, entry->out_offset, entry->out_size};
+    struct frame_range in = {entry->in_region, entry->in_offset, UINT64_MAX};
+    struct frame_range out = {entry->out_region, entry->out_offset, entry->out_size};
     if (region_place(scope->regions, owner, &in, &out, request, regions, error))
         return true;
     matrix_release(request->matrix);

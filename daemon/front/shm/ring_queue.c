@@ -82,12 +82,12 @@ static void publish(struct ring_queue *queue, uint32_t number) {
     ring_publish(&completion->sequence, number);
 }
 
-static void release(struct ring_slot *slot, struct mailbox *mailbox) {
+static void release(struct ring_slot *slot, struct loop_queue *loop_queue) {
     matrix_release(slot->request.matrix);
     for (size_t i = 0; i < COUNT_OF(slot->regions); i++) {
         struct region *region = slot->regions[i];
         if (--region->ring_holds == 0 && region->on_last_hold != NULL)
-            mailbox_post(mailbox, region->on_last_hold);
+            loop_queue_post(loop_queue, region->on_last_hold);
     }
 }
 
@@ -102,7 +102,7 @@ static void answer_finished(struct ring_queue *queue) {
     for (; queue->answered != last; queue->answered++) {
         struct ring_slot *slot = &queue->slots[queue->answered & mask];
         if (slot->accepted)
-            release(slot, queue->context->mailbox);
+            release(slot, queue->context->loop_queue);
     }
 }
 
@@ -134,7 +134,7 @@ void ring_queue_answer_all(struct ring_context *context) {
         queue->answering = false;
         ring_wake(&queue->view.header->client_asleep, queue->wake_fd);
         if (queue->on_last_answer != NULL && queue->answered == queue->taken)
-            mailbox_post(context->mailbox, queue->on_last_answer);
+            loop_queue_post(context->loop_queue, queue->on_last_answer);
     }
 }
 

@@ -1,5 +1,5 @@
-/* The daemon's side of one ring: takes its entries and publishes their completions in order. Its tenant owns
- * it; between rings_add and its recall, only the engine thread uses it.
+/* The daemon's side of one ring: takes its entries and publishes their completions in order. Its shm_object
+ * owns it; between rings_add and its recall, only the engine thread uses it.
  *
  * The client can rewrite the shared memory at any moment. So an entry is copied out before it is looked at,
  * and no count or position is ever read back from there. */
@@ -13,7 +13,7 @@
 struct ring_context {
     struct ring_scope scope;
     struct engine *engine;
-    struct mailbox *mailbox;
+    struct loop_queue *loop_queue;
     enum status refusal;          /* unless STATUS_OK, the answer to every new entry */
     struct ring_queue *answering; /* the rings with completions to publish, or a client to wake */
     uint64_t unanswered;          /* entries taken, over all rings */
@@ -32,7 +32,7 @@ struct ring_queue {
     uint32_t taken, answered; /* the numbers of the latest entry and completion */
     uint64_t taken_ns;
     bool active;    /* polled on every turn; otherwise its client sends a wakeup */
-    bool rung;      /* wakeups wait in the socket */
+    bool woken;     /* wakeups wait in the socket */
     bool answering; /* listed in the context */
     int wake_fd;
 
@@ -40,7 +40,7 @@ struct ring_queue {
     const void *owner;
     struct ring_context *context;
     struct ring_queue *next_answering;
-    struct letter *on_last_answer; /* once recalled: posted when every entry taken has been answered */
+    struct loop_task *on_last_answer; /* once recalled: posted when every entry taken has been answered */
     struct flow flow;
     struct ring_target target;
     char label[MATRIX_LABEL_MAX + 1]; /* the last one that the client was told */

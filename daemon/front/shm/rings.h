@@ -1,46 +1,57 @@
-/* All of the daemon's rings, as the source that the engine thread polls. main.c owns it. Loop thread only. */
+/* All of the daemon's rings and regions, as the source that the engine thread polls. main.c owns it. The
+ * functions are for the loop thread; ring_poller.c is the engine thread's side.
+ *
+ * Each ring's wake socket is in two epoll sets. The engine sleeps on one. The loop thread watches the other
+ * and raises a flag, so that a spinning engine learns of a wakeup without asking the kernel. */
 #ifndef DAEMON_FRONT_SHM_RINGS_H
 #define DAEMON_FRONT_SHM_RINGS_H
 
-#include "daemon/core/engine.h"
+#include "daemon/front/service.h"
 #include "daemon/front/shm/ring_queue.h"
 
-struct rings;
-struct service;
-
-/* Before the engine starts. Needs the service's loop, options and mailbox. */
-MUST_CHECK bool rings_open(struct service *service, struct rings **rings, struct error *error);
-/* Once every tenant is closed and the engine has stopped. The loop's next turn frees it. */
-void rings_close(struct rings *rings);
-
-struct engine_source *rings_source(struct rings *rings);
-
-/* Entries read from now on are answered `unavailable`. Calls `drained`, on a later turn of the loop, when
- * every accepted one has been answered. Only while there is an engine. A second call replaces the
- * callback, and NULL withdraws it. */
-void rings_drain(struct rings *rings, void (*drained)(void *context), void *context);
-
-/* Entries read from now on are answered `device_failed`. Each ring is also marked, so that its client learns
- * the cause even if the engine never takes another turn. */
-void rings_fail(struct rings *rings);
-
-/* Something that the engine thread is asked to let go of. `returned` is delivered once it has. */
-struct rings_recall {
-    struct letter returned;
-
-    /* This module's own. */
-    struct region *region;
+/* A ring or a region that the engine thread is asked to let go of. `returned` runs once it has. */
+struct ring_recall {
+    struct loop_task returned;
+    struct region *region; /* one of these two is NULL */
     struct ring_queue *queue;
-    struct rings_recall *next;
+    struct ring_recall *next;
 };
 
-struct region_table *rings_regions(struct rings *rings);
+struct rings {
+    /* Engine thread. */
+    struct engine_source source;
+    struct ring_context context;
+    struct list active;
+    size_t active_count;
+
+    /* Shared. */
+    atomic_bool woken;
+    _Atomic(enum status) refusal; /* unless STATUS_OK, the answer to every entry read from now on */
+    atomic_bool drained;          /* since `refusal` was set, every accepted entry has been answered */
+    _Atomic(struct ring_recall *) recalls;
+    struct region_table regions;
+
+    /* Loop thread. */
+    struct service *service;
+    struct list all;
+    int loop_fd;
+    uv_poll_t watcher;
+};
+
+/* Before the engine starts. `rings` starts zeroed. */
+MUST_CHECK bool rings_open(struct rings *rings, struct service *service, struct error *error);
+/* Once every session is gone and the engine has stopped. */
+void rings_close(struct rings *rings);
+
+/* Sets `refusal`. STATUS_DEVICE_FAILED also marks each ring, so that its client learns the cause even if the
+ * engine never takes another turn. */
+void rings_refuse(struct rings *rings, enum status status);
 
 /* Starts serving a ring. The caller keeps the queue, its memory and its descriptor until it is recalled. */
 MUST_CHECK bool rings_add(struct rings *rings, struct ring_queue *queue, struct error *error);
-/* Reads no more entries, and cancels the work not yet begun. */
-void rings_recall_queue(struct rings *rings, struct ring_queue *queue, struct rings_recall *recall);
-/* Takes the region out of the table. */
-void rings_recall_region(struct rings *rings, struct region *region, struct rings_recall *recall);
+/* A region leaves the table. A ring is read no more, and its work that has not begun is cancelled. */
+void rings_recall(struct rings *rings, struct ring_recall *recall);
+
+struct engine_source ring_poller_source(int epoll_fd);
 
 #endif

@@ -1,18 +1,25 @@
-/* Bytes that a connection has read and not yet used. It holds no memory while empty, and what it holds beyond
- * one page is charged to the budget. The connection owns it; it starts as `{.budget = budget}`. Loop thread.
- */
+/* Bytes that a connection has read and not yet used. It holds no memory while empty. It starts zeroed but for
+ * the first two fields. Loop thread only. */
 #ifndef DAEMON_FRONT_SOCKET_READ_BUFFER_H
 #define DAEMON_FRONT_SOCKET_READ_BUFFER_H
 
-#include <sys/uio.h>
+#include <stdlib.h>
+#include <string.h>
 
-#include "daemon/front/memory/budget.h"
+#include "daemon/front/memory/admission.h"
+
+enum {
+    READ_FREE_BYTES = 4 << 10,  /* every connection may have this much, however short memory is */
+    READ_USUAL_BYTES = 64 << 10 /* a header and a few rows, or many small frames, in one read */
+};
 
 struct read_buffer {
-    struct budget *budget;
+    struct admission *admission;
+    struct user *user;
     char *data;
     size_t start, end, capacity;
     size_t searched; /* bytes from `start` that hold no newline */
+    bool charged;    /* for READ_USUAL_BYTES; a line that needs more is covered by its exchange */
 };
 
 static inline size_t read_buffer_bytes(const struct read_buffer *buffer) {
@@ -23,15 +30,40 @@ static inline const char *read_buffer_front(const struct read_buffer *buffer) {
     return buffer->data + buffer->start;
 }
 
-/* Room for the next read, after which the caller advances `end`. Fails only if it is full and cannot grow. */
-MUST_CHECK bool read_buffer_room(struct read_buffer *buffer, struct iovec *room, struct error *error);
+static inline void read_buffer_consume(struct read_buffer *buffer, size_t bytes) {
+    buffer->start += bytes;
+    buffer->searched = 0;
+}
 
 /* The length of the first line, without its newline; false if that has not come yet. */
-bool read_buffer_find_line(struct read_buffer *buffer, size_t *bytes);
+static inline bool read_buffer_find_line(struct read_buffer *buffer, size_t *bytes) {
+    const char *newline = memchr(read_buffer_front(buffer) + buffer->searched, '\n',
+                                 read_buffer_bytes(buffer) - buffer->searched);
+    buffer->searched = *bytes =
+        newline != NULL ? (size_t)(newline - read_buffer_front(buffer)) : read_buffer_bytes(buffer);
+    return newline != NULL;
+}
 
-void read_buffer_consume(struct read_buffer *buffer, size_t bytes);
-
-/* Gives back the memory that its contents do not need. */
-void read_buffer_settle(struct read_buffer *buffer);
+/* Moves the contents to the front, and gives it this capacity. False if the host has no memory. */
+static inline bool read_buffer_resize(struct read_buffer *buffer, size_t capacity) {
+    if (buffer->start > 0)
+        memmove(buffer->data, read_buffer_front(buffer), read_buffer_bytes(buffer));
+    buffer->end -= buffer->start;
+    buffer->start = 0;
+    char *data = capacity == buffer->capacity ? buffer->data
+                 : capacity > 0               ? realloc(buffer->data, capacity)
+                                              : NULL;
+    if (data == NULL && capacity > 0)
+        return false;
+    if (capacity == 0)
+        free(buffer->data);
+    bool charged = capacity == READ_USUAL_BYTES;
+    if (charged != buffer->charged)
+        admission_charge(buffer->admission, buffer->user, charged ? READ_USUAL_BYTES : -READ_USUAL_BYTES);
+    buffer->data = data;
+    buffer->capacity = capacity;
+    buffer->charged = charged;
+    return true;
+}
 
 #endif

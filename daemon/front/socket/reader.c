@@ -2,415 +2,364 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include "daemon/front/json/document.h"
-#include "daemon/front/socket/connection.h"
-#include "daemon/front/socket/ops.h"
-#include "proto/arithmetic.h"
-#include "proto/frame_outline.h"
+#include "daemon/front/socket/writer.h"
 
 enum {
     DIRECT_BYTES = 16 << 10, /* less of a payload is read with what follows it, and copied: one call fewer */
-    HEADER_BYTES = 1024,     /* read with `header_first` */
     TURN_STEPS = 64,         /* lines and payloads, after which other connections have their turn */
-    UNSENT_FDS_MAX = 32,     /* descriptors that one client can keep open here by not reading */
-};
-
-struct long_line {
-    struct errand errand;
-    struct connection *connection;
-    const char *text;
-    size_t bytes;
-    struct line line;
-};
-
-struct lost_line {
-    struct frame_outline outline;
-    struct line line;
+    FREE_EXCHANGES = 1024,   /* that a user may always have, so that a long pipeline can be refused */
 };
 
 static const struct option_limits *limits_of(const struct connection *connection) {
-    return &connection->service->options->limits;
+    return &connection->session.service->options->limits;
 }
 
-static bool is_in_payload(const struct reader *reader) {
-    return reader->current != NULL || reader->payload_left_bytes > 0;
+static bool may_begin_frame(const struct connection *connection) {
+    if (connection->first == NULL)
+        return true;
+    const struct exchange *last = &connection->last->exchange;
+    const struct user *user = connection->session.user;
+    return (!last->blocks || last->state == EXCHANGE_ANSWERED) && !connection->has_unsent_fds &&
+           connection->pipeline_requests < limits_of(connection)->pipeline_requests &&
+           connection->pipeline_bytes < limits_of(connection)->pipeline_bytes &&
+           (user->exchanges < FREE_EXCHANGES ||
+            quota_allows(user, RESOURCE_MEMORY, sizeof *connection->last));
 }
 
-static bool is_payload_wanted(const struct reader *reader) {
-    return reader->current != NULL && !reader->current->answered;
-}
-
+/* While a request waits for memory nothing is read, so the kernel's socket buffer makes its sender wait. */
 bool reader_may_advance(const struct connection *connection) {
-    const struct reader *reader = &connection->reader;
-    const struct exchange_queue *queue = &connection->queue;
-    if (reader->finished || reader->parsing != NULL || reader->blocker != NULL)
+    if (connection->finished || connection->reading_away)
         return false;
-    return is_in_payload(reader) ||
-           (!reader->short_of_memory && queue->count < limits_of(connection)->pipeline_requests &&
-            queue->bytes < limits_of(connection)->pipeline_bytes && queue->fd_count < UNSENT_FDS_MAX);
-}
-
-bool reader_is_mid_frame(const struct reader *reader) {
-    return is_in_payload(reader) || reader->skipping != NULL || read_buffer_bytes(&reader->buffer) > 0;
+    if (connection->incoming != NULL)
+        return connection->incoming->exchange.state != EXCHANGE_WAITING;
+    return connection->payload_left_bytes > 0 || may_begin_frame(connection);
 }
 
 void reader_abort(struct connection *connection, const struct error *error) {
-    struct reader *reader = &connection->reader;
-    struct exchange *exchange = reader->current != NULL ? reader->current : exchange_create(connection);
-    reader->current = NULL;
-    reader->payload_left_bytes = 0;
-    reader->finished = true;
-    if (exchange != NULL)
-        exchange_refuse(exchange, error);
+    struct socket_exchange *incoming = connection->incoming;
+    if (incoming == NULL)
+        incoming = writer_enqueue(connection);
+    connection->incoming = NULL;
+    connection->payload_left_bytes = 0;
+    connection->finished = true;
+    if (incoming != NULL)
+        exchange_fail(&incoming->exchange, error);
     log_line(LEVEL_DEBUG, "closing a connection: %s", error->message);
 }
 
-static void finish_frame(struct connection *connection) {
-    struct exchange *exchange = connection->reader.current;
-    connection->reader.current = NULL;
-    connection_note_frame(connection);
-    if (exchange != NULL && !exchange->answered)
-        exchange->accept(exchange);
-}
-
-static void count_payload(struct connection *connection, size_t bytes) {
-    connection->reader.payload_left_bytes -= bytes;
-    if (connection->reader.payload_left_bytes == 0)
-        finish_frame(connection);
-}
-
-static bool check_payload_size(const struct connection *connection, uint64_t bytes, struct error *error) {
-    if (bytes > limits_of(connection)->tensor_bytes)
-        return error_set(error, STATUS_TOO_LARGE,
-                         "the payload is %" PRIu64 " bytes, and limits.tensor_bytes is %" PRIu64
-                         "; send fewer rows at a time, or raise the limit",
-                         bytes, limits_of(connection)->tensor_bytes);
-    return budget_could_hold(&connection->service->budget, bytes, error);
-}
-
-static void begin_frame(struct connection *connection, struct line *line, size_t line_bytes) {
-    struct exchange *exchange = connection->reader.current;
-    exchange_set_id(exchange, &line->frame.id);
-    if (!roster_allows(connection, line->frame.op, &line->error) || line->verdict == LINE_FATAL ||
-        !check_payload_size(connection, line->frame.bytes, &line->error)) {
-        reader_abort(connection, &line->error);
-        return;
-    }
-    exchange->request_bytes = line_bytes + line->frame.bytes;
-    connection->reader.payload_left_bytes = line->frame.bytes;
-    connection->reader.manner =
-        discard_manner_of(connection->last_frame_ms, uv_now(connection->service->loop));
-    if (line->verdict == LINE_VALID)
-        ops_dispatch(exchange, line);
-    else
-        exchange_refuse(exchange, &line->error);
-    count_payload(connection, 0);
-}
-
-/* Where the payload's next `bytes` go; false if they are to be dropped. */
-static bool reserve_payload(struct reader *reader, size_t bytes, size_t *offset) {
-    struct exchange *exchange = reader->current;
-    if (!is_payload_wanted(reader))
-        return false;
-    struct error error;
-    *offset = exchange->payload.bytes - reader->payload_left_bytes;
-    if (tensor_reserve(&exchange->payload, *offset + bytes, &error))
+bool reader_find_place(struct connection *connection, struct error *error) {
+    const struct quota *quota = connection->session.user->quota;
+    if (connection_user_has_room(connection->session.user)) {
+        connection_count(connection, -1);
+        connection->over_limit = false;
+        connection_count(connection, 1);
         return true;
-    exchange_refuse(exchange, &error);
+    }
+    error_set(error, STATUS_OVERLOADED,
+              "with %" PRIu64 " connections open, this user has all that limits.connections (%" PRIu64
+              ") and the daemon's RLIMIT_NOFILE can spare; close some, or raise the limit",
+              quota->used[RESOURCE_CONNECTIONS], quota->limit[RESOURCE_CONNECTIONS]);
+    log_line(LEVEL_WARNING, "refused a connection: %s", error->message);
     return false;
 }
 
+/* ---- The payload ---- */
+
+static bool is_payload_wanted(const struct connection *connection) {
+    return connection->incoming != NULL && connection->incoming->exchange.state == EXCHANGE_BODY;
+}
+
+static size_t payload_offset(const struct connection *connection) {
+    return connection->incoming->exchange.frame.bytes - connection->payload_left_bytes;
+}
+
+static void count_payload(struct connection *connection, size_t bytes) {
+    connection->payload_left_bytes -= bytes;
+    if (connection->payload_left_bytes > 0)
+        return;
+    struct socket_exchange *incoming = connection->incoming;
+    connection->incoming = NULL;
+    connection->progress_bytes = PROGRESS_BYTES;
+    if (incoming != NULL && incoming->exchange.state == EXCHANGE_BODY) {
+        writer_weigh(incoming);
+        exchange_accept(&incoming->exchange);
+    }
+}
+
 static bool take_payload(struct connection *connection) {
-    struct reader *reader = &connection->reader;
-    size_t bytes = read_buffer_bytes(&reader->buffer), offset = 0;
-    if (bytes == 0)
+    struct read_buffer *buffer = &connection->buffer;
+    size_t bytes = least(read_buffer_bytes(buffer), connection->payload_left_bytes);
+    if (bytes == 0 && connection->payload_left_bytes > 0)
         return false;
-    if (bytes > reader->payload_left_bytes)
-        bytes = reader->payload_left_bytes;
-    if (reserve_payload(reader, bytes, &offset))
-        tensor_write(&reader->current->payload, offset, read_buffer_front(&reader->buffer), bytes);
-    read_buffer_consume(&reader->buffer, bytes);
+    if (bytes > 0 && is_payload_wanted(connection))
+        tensor_write(&connection->incoming->exchange.memory.body, payload_offset(connection),
+                     read_buffer_front(buffer), bytes);
+    read_buffer_consume(buffer, bytes);
     count_payload(connection, bytes);
     return true;
 }
 
-static void parse_on_worker(struct errand *errand) {
-    struct long_line *job = CONTAINER_OF(errand, struct long_line, errand);
-    line_parse(&job->line, job->text, job->bytes, &job->connection->service->budget);
+static bool start_copying(struct connection *connection);
+
+static void on_copied(struct exchange *exchange, size_t moved_bytes) {
+    struct connection *connection = connection_of(exchange);
+    connection->reading_away = false;
+    connection->sends_fast = moved_bytes >= COPY_FAST_BYTES;
+    if (!exchange_unhold(exchange) || connection->finished)
+        return;
+    connection->progress_bytes = PROGRESS_BYTES;
+    count_payload(connection, moved_bytes);
+    if (!start_copying(connection))
+        connection_schedule(connection);
 }
 
-static void on_parsed(struct errand *errand) {
-    struct long_line *job = CONTAINER_OF(errand, struct long_line, errand);
-    struct connection *connection = job->connection;
-    connection->reader.parsing = NULL;
-    read_buffer_consume(&connection->reader.buffer, job->bytes + 1);
-    read_buffer_settle(&connection->reader.buffer);
-    if (!connection->reader.finished)
-        begin_frame(connection, &job->line, job->bytes);
-    line_release(&job->line, &connection->service->budget);
-    free(job);
-    connection_schedule(connection);
-    connection_drop_holder(connection);
+static bool start_copying(struct connection *connection) {
+    connection->reading_away =
+        connection->sends_fast && is_payload_wanted(connection) &&
+        read_buffer_bytes(&connection->buffer) == 0 &&
+        copy_start(&connection->table->copies, connection->session.peer_fd, &connection->incoming->exchange,
+                   false, payload_offset(connection), on_copied);
+    return connection->reading_away;
 }
 
-static void parse_line(struct connection *connection, size_t bytes) {
-    struct read_buffer *buffer = &connection->reader.buffer;
-    struct long_line *job = bytes > DOCUMENT_LOOP_BYTES ? malloc(sizeof *job) : NULL;
-    if (job != NULL) {
-        *job =
-            (struct long_line){.connection = connection, .text = read_buffer_front(buffer), .bytes = bytes};
-        pool_make_way(connection->service->pool, (uint64_t)bytes * DOCUMENT_GROWTH);
-        connection->reader.parsing = job;
-        connection->holders++;
-        errand_start(&job->errand, &connection->service->errands, parse_on_worker, on_parsed);
+/* ---- The line ---- */
+
+/* A payload that is too large is not even skipped. */
+static bool check_frame(struct connection *connection, struct exchange *exchange) {
+    uint64_t bytes = exchange->frame.bytes, most_bytes = limits_of(connection)->tensor_bytes;
+    if (connection->over_limit && (exchange->operation == NULL || !exchange->operation->over_limit) &&
+        !reader_find_place(connection, &exchange->error))
+        return false;
+    if (connection->line.lost)
+        return false;
+    if (bytes > most_bytes)
+        return error_set(&exchange->error, STATUS_TOO_LARGE,
+                         "the payload is %" PRIu64 " bytes, and limits.tensor_bytes is %" PRIu64
+                         "; send fewer rows at a time, or raise the limit",
+                         bytes, most_bytes);
+    return admission_could_hold(&connection->session.service->admission, bytes, &exchange->error);
+}
+
+/* The line's last `bytes` and its newline are at the front of the buffer. */
+static void end_line(struct connection *connection, size_t bytes) {
+    struct exchange *exchange = &connection->incoming->exchange;
+    read_buffer_consume(&connection->buffer, bytes + 1);
+    connection->line.open = false;
+    if (!check_frame(connection, exchange)) {
+        reader_abort(connection, &exchange->error);
         return;
     }
-    struct line line;
-    line_memo_parse(&connection->reader.memo, &line, read_buffer_front(buffer), bytes, buffer->budget);
-    read_buffer_consume(buffer, bytes + 1);
-    begin_frame(connection, &line, bytes);
-    line_release(&line, buffer->budget);
+    connection->incoming->request_bytes = bytes + exchange->frame.bytes;
+    connection->payload_left_bytes = exchange->frame.bytes;
+    exchange_begin(exchange);
 }
 
-static void skip_line_bytes(struct reader *reader, size_t bytes) {
-    frame_outline_feed(&reader->skipping->outline, read_buffer_front(&reader->buffer), bytes);
-    read_buffer_consume(&reader->buffer, bytes);
+static void parse_on_worker(struct work_item *work) {
+    struct exchange *exchange = CONTAINER_OF(work, struct exchange, work);
+    struct connection *connection = connection_of(exchange);
+    connection->line.lost =
+        !header_parse(exchange, read_buffer_front(&connection->buffer), connection->line.bytes, NULL);
 }
 
-static void refuse_lost_line(struct connection *connection, size_t last_bytes) {
-    struct reader *reader = &connection->reader;
-    struct lost_line *lost = reader->skipping;
-    skip_line_bytes(reader, last_bytes + 1);
-    reader->skipping = NULL;
-    line_refuse(&lost->line, &lost->outline, reader->buffer.budget);
-    begin_frame(connection, &lost->line, 0);
-    free(lost);
+static void on_parsed(struct work_item *work) {
+    struct exchange *exchange = CONTAINER_OF(work, struct exchange, work);
+    struct connection *connection = connection_of(exchange);
+    connection->reading_away = false;
+    if (!exchange_unhold(exchange))
+        return;
+    end_line(connection, connection->line.bytes);
+    connection_schedule(connection);
 }
 
-static bool is_blank(const char *text, size_t bytes) {
-    while (bytes > 0 && (*text == ' ' || *text == '\t' || *text == '\r'))
-        text++, bytes--;
-    return bytes == 0;
+/* The line was refused its memory. Its outline still gives its id, and where the next frame starts. */
+static bool skip_line(struct connection *connection, size_t bytes, bool whole) {
+    struct line_state *line = &connection->line;
+    struct exchange *exchange = &connection->incoming->exchange;
+    if (line->outline == NULL && (line->outline = calloc(1, sizeof *line->outline)) == NULL) {
+        reader_abort(connection, &exchange->error);
+        return false;
+    }
+    frame_outline_feed(line->outline, read_buffer_front(&connection->buffer), bytes);
+    if (!whole) {
+        read_buffer_consume(&connection->buffer, bytes);
+        return false;
+    }
+    line->lost =
+        !header_parse_outline(&exchange->frame, line->outline) || exchange->error.status == STATUS_TOO_LARGE;
+    free(line->outline);
+    line->outline = NULL;
+    end_line(connection, bytes);
+    return true;
 }
 
-/* `bytes` are at the front of the buffer. */
+/* It needs memory twice: for its text, whose length is not known before, and then to be parsed. */
+static bool take_long_line(struct connection *connection, size_t bytes, bool whole) {
+    struct line_state *line = &connection->line;
+    struct exchange *exchange = &connection->incoming->exchange;
+    struct service *service = connection->session.service;
+    line->parsed_bytes +=
+        document_bound(read_buffer_front(&connection->buffer) + line->bytes, bytes - line->bytes);
+    line->bytes = bytes;
+    if (!whole) {
+        if (line->has_room || bytes < connection->buffer.capacity)
+            return false;
+        line->has_room = true;
+        exchange_reserve_header(exchange, exchange_header_limit(service));
+    } else if (!line->has_parse_room) {
+        line->has_parse_room = true;
+        exchange_reserve_header(exchange, bytes + line->parsed_bytes);
+    } else {
+        connection->reading_away = true;
+        exchange_hold(exchange);
+        work_start(&exchange->work, &service->json_work, parse_on_worker, on_parsed);
+    }
+    return true;
+}
+
 static bool check_line_size(struct connection *connection, size_t bytes) {
-    const struct reader *reader = &connection->reader;
-    if (bytes > 0 && read_buffer_front(&reader->buffer)[bytes - 1] == '\r')
+    uint64_t most_bytes = exchange_header_limit(connection->session.service);
+    if (bytes > 0 && read_buffer_front(&connection->buffer)[bytes - 1] == '\r')
         bytes--;
-    if (reader->skipping != NULL)
-        bytes += reader->skipping->outline.line_bytes;
-    if (bytes <= limits_of(connection)->line_bytes)
+    if (bytes + (connection->line.outline != NULL ? connection->line.outline->line_bytes : 0) <= most_bytes)
         return true;
     struct error error;
     error_set(&error, STATUS_TOO_LARGE,
-              "the line is longer than limits.line_bytes, %" PRIu64
-              "; send the rows as a payload, or raise the limit",
-              limits_of(connection)->line_bytes);
+              "the line is longer than the %" PRIu64 " bytes that limits.line_bytes and limits.memory_bytes "
+              "allow; send the rows as a payload, or raise the limit",
+              most_bytes);
     reader_abort(connection, &error);
     return false;
 }
 
 static bool take_line(struct connection *connection) {
-    struct reader *reader = &connection->reader;
+    struct read_buffer *buffer = &connection->buffer;
+    struct exchange *exchange = &connection->incoming->exchange;
     size_t bytes = 0;
-    bool whole = read_buffer_find_line(&reader->buffer, &bytes);
-    if (!check_line_size(connection, bytes))
+    bool whole = read_buffer_bytes(buffer) > 0 && read_buffer_find_line(buffer, &bytes);
+    if ((bytes == 0 && !whole) || !check_line_size(connection, bytes))
         return false;
-    if (!whole) {
-        if (reader->skipping != NULL && bytes > 0)
-            skip_line_bytes(reader, bytes);
+    if (exchange->state == EXCHANGE_ANSWERED)
+        return skip_line(connection, bytes, whole);
+    if (bytes >= least(DOCUMENT_SHORT_BYTES, READ_FREE_BYTES))
+        return take_long_line(connection, bytes, whole);
+    if (whole) {
+        connection->line.lost = !header_parse(exchange, read_buffer_front(buffer), bytes, &connection->memo);
+        end_line(connection, bytes);
+    }
+    return whole;
+}
+
+static bool begin_frame(struct connection *connection) {
+    struct read_buffer *buffer = &connection->buffer;
+    while (read_buffer_bytes(buffer) > 0 && memchr(" \t\r\n", *read_buffer_front(buffer), 4) != NULL)
+        read_buffer_consume(buffer, 1);
+    if (read_buffer_bytes(buffer) == 0)
         return false;
-    }
-    if (reader->skipping == NULL && is_blank(read_buffer_front(&reader->buffer), bytes)) {
-        read_buffer_consume(&reader->buffer, bytes + 1);
-        return true;
-    }
-    reader->current = exchange_create(connection);
-    if (reader->current == NULL) {
-        reader->short_of_memory = true;
-        reader->finished = connection->queue.count == 0; /* no reply is going to free any */
-    } else if (reader->skipping != NULL) {
-        refuse_lost_line(connection, bytes);
-    } else {
-        parse_line(connection, bytes);
-    }
-    return true;
+    connection->incoming = writer_enqueue(connection);
+    connection->finished = connection->incoming == NULL;
+    connection->line = (struct line_state){.open = true};
+    return !connection->finished && take_line(connection);
+}
+
+/* ---- The stream ---- */
+
+static bool step(struct connection *connection) {
+    if (!reader_is_mid_frame(connection))
+        return begin_frame(connection);
+    return connection->line.open ? take_line(connection) : take_payload(connection);
 }
 
 static void reach_end(struct connection *connection) {
-    struct reader *reader = &connection->reader;
-    size_t bytes = read_buffer_bytes(&reader->buffer);
     struct error error;
-    if (is_in_payload(reader)) {
+    if (connection->line.open)
+        error_set(&error, STATUS_BAD_FRAME, "the frame is cut short: its line must end with a newline");
+    else
         error_set(&error, STATUS_BAD_FRAME,
                   "the frame is cut short: %" PRIu64 " bytes of its payload never came",
-                  reader->payload_left_bytes);
+                  connection->payload_left_bytes);
+    if (reader_is_mid_frame(connection))
         reader_abort(connection, &error);
-    } else if (reader->skipping != NULL ||
-               (bytes > 0 && !is_blank(read_buffer_front(&reader->buffer), bytes))) {
-        error_set(&error, STATUS_BAD_FRAME, "the frame is cut short: its line must end with a newline");
-        reader_abort(connection, &error);
-    }
-    reader->finished = true;
-}
-
-/* `overloaded` leaves at once, since its client could be trying elsewhere. If the frame then breaks off, that
- * is an error of the connection's, with no id. Any other refusal waits, and would give way to that error. */
-static void answer_early(struct reader *reader) {
-    if (reader->current != NULL && reader->current->overloaded)
-        reader->current = NULL;
+    connection->finished = true;
 }
 
 void reader_advance(struct connection *connection) {
-    struct reader *reader = &connection->reader;
+    struct read_buffer *buffer = &connection->buffer;
     int steps = 0;
-    while (steps < TURN_STEPS && reader_may_advance(connection) &&
-           (is_in_payload(reader) ? take_payload(connection) : take_line(connection)))
+    while (steps < TURN_STEPS && reader_may_advance(connection) && step(connection))
         steps++;
-    answer_early(reader);
-    reader->yielded = steps == TURN_STEPS;
-    if (reader->yielded)
-        connection_schedule(connection);
-    else if (reader->at_end && reader_may_advance(connection))
-        reach_end(connection);
-    if (reader->parsing != NULL)
+    if (connection->reading_away)
         return;
-    if (reader->finished)
-        read_buffer_consume(&reader->buffer, read_buffer_bytes(&reader->buffer));
-    read_buffer_settle(&reader->buffer);
-}
-
-/* The buffer is full of a line and cannot grow, so from here on only the line's outline is kept. */
-static bool start_skipping(struct reader *reader, const struct error *cause) {
-    if (reader->skipping != NULL || read_buffer_bytes(&reader->buffer) == 0)
-        return false;
-    reader->skipping = calloc(1, sizeof *reader->skipping);
-    if (reader->skipping == NULL)
-        return false;
-    reader->skipping->line.error = *cause;
-    return true;
-}
-
-static bool find_direct_room(struct reader *reader, struct iovec *room) {
-    size_t offset = 0;
-    if (reader->current == NULL || reader->payload_left_bytes < DIRECT_BYTES ||
-        read_buffer_bytes(&reader->buffer) > 0 || !reserve_payload(reader, 1, &offset))
-        return false;
-    *room = tensor_span(&reader->current->payload, offset);
-    return true;
-}
-
-static void on_discarded(struct discard *discard) {
-    struct connection *connection = CONTAINER_OF(discard, struct connection, reader.discard);
-    connection->reader.at_end = discard->at_end;
-    connection_regain_socket(connection);
-    if (!connection->reader.finished) {
-        stall_excuse(&connection->stall, discard->waited_ms, uv_now(connection->service->loop));
-        stall_note_bytes(&connection->stall, discard->dropped_bytes);
-        count_payload(connection, discard->dropped_bytes);
-    }
-    connection_schedule(connection);
-    connection_drop_holder(connection);
-}
-
-static bool start_discarding(struct connection *connection) {
-    struct reader *reader = &connection->reader;
-    if (is_payload_wanted(reader) || reader->payload_left_bytes <= DISCARD_LEAST_BYTES ||
-        read_buffer_bytes(&reader->buffer) > 0)
-        return false;
-    reader->discard.done = on_discarded;
-    discard_start(&reader->discard, &connection->service->discards, connection->fd,
-                  reader->payload_left_bytes, reader->manner);
-    connection->holders++;
-    reader->header_first = true;
-    return true;
-}
-
-static bool start_hauling(struct connection *connection);
-
-static void on_hauled(struct haul *haul) {
-    struct exchange *exchange = haul->context;
-    struct connection *connection = exchange->connection;
-    connection->reader.hauling = false;
-    connection->reader.brisk = haul->moved_bytes >= HAUL_BRISK_BYTES;
-    connection_regain_socket(connection);
-    if (exchange_return(exchange)) {
-        stall_excuse(&connection->stall, haul->waited_ms, uv_now(connection->service->loop));
-        stall_note_bytes(&connection->stall, haul->moved_bytes);
-        count_payload(connection, haul->moved_bytes);
-        if (is_payload_wanted(&connection->reader))
-            tensor_trim(&exchange->payload, exchange->payload.bytes - connection->reader.payload_left_bytes);
-    }
-    if (!start_hauling(connection))
+    /* `overloaded` leaves at once, since its client could be trying elsewhere. If the frame then breaks off,
+     * that is an error of the connection's, with no id. Any other refusal would give way to that error. */
+    if (connection->incoming != NULL && !connection->line.open &&
+        connection->incoming->exchange.error.status == STATUS_OVERLOADED)
+        connection->incoming = NULL;
+    connection->yielded = steps == TURN_STEPS;
+    if (connection->yielded)
         connection_schedule(connection);
-    connection_drop_holder(connection);
+    else if (connection->at_end && reader_may_advance(connection))
+        reach_end(connection);
+
+    size_t bytes = read_buffer_bytes(buffer);
+    if (connection->finished || bytes == 0) {
+        read_buffer_consume(buffer, bytes);
+        if (buffer->capacity > 0)
+            read_buffer_resize(buffer, 0);
+    } else if (buffer->capacity > READ_FREE_BYTES && bytes < READ_FREE_BYTES) {
+        read_buffer_resize(buffer, READ_FREE_BYTES);
+    } else if (buffer->capacity > READ_USUAL_BYTES && bytes < READ_USUAL_BYTES) {
+        read_buffer_resize(buffer, READ_USUAL_BYTES);
+    }
 }
 
-static bool start_hauling(struct connection *connection) {
-    struct reader *reader = &connection->reader;
-    if (!reader->brisk || !is_payload_wanted(reader) || read_buffer_bytes(&reader->buffer) > 0)
+/* A buffer that is full holds a line for which take_long_line has reserved memory. */
+static bool make_room(struct read_buffer *buffer, struct iovec *room) {
+    size_t capacity = buffer->capacity;
+    if (capacity < READ_USUAL_BYTES && admission_has_room(buffer->admission, buffer->user, READ_USUAL_BYTES))
+        capacity = READ_USUAL_BYTES;
+    else if (read_buffer_bytes(buffer) == capacity)
+        capacity = capacity == 0 ? READ_FREE_BYTES : 2 * capacity;
+    if (!read_buffer_resize(buffer, capacity))
         return false;
-    struct tensor *payload = &reader->current->payload;
-    struct haul *haul = haul_in(&connection->service->hauls, connection, payload,
-                                payload->bytes - reader->payload_left_bytes, reader->payload_left_bytes);
-    if (haul == NULL)
-        return false;
-    reader->hauling = true;
-    connection->holders++;
-    exchange_leave(reader->current);
-    haul_start(haul, connection->fd, on_hauled, reader->current);
+    *room = (struct iovec){buffer->data + buffer->end, least(capacity - buffer->end, READ_USUAL_BYTES)};
     return true;
 }
 
 bool reader_receive(struct connection *connection) {
-    struct reader *reader = &connection->reader;
-    if (start_discarding(connection) || start_hauling(connection))
+    static char dropped[256 << 10];
+    struct read_buffer *buffer = &connection->buffer;
+    if (start_copying(connection))
         return true;
-    struct iovec room;
-    struct error error;
-    bool direct = find_direct_room(reader, &room);
-    if (read_buffer_bytes(&reader->buffer) > 0)
-        pool_make_way(connection->service->pool, reader->buffer.capacity);
-    if (!direct && !read_buffer_room(&reader->buffer, &room, &error))
-        return start_skipping(reader, &error);
-    if (!direct && reader->header_first && !is_in_payload(reader)) {
-        room.iov_len = least(room.iov_len, HEADER_BYTES);
-        reader->header_first = false;
+    bool direct = connection->payload_left_bytes >= DIRECT_BYTES && read_buffer_bytes(buffer) == 0;
+    struct iovec room = {dropped, least(sizeof dropped, connection->payload_left_bytes)};
+    if (direct && is_payload_wanted(connection))
+        room = tensor_span(&connection->incoming->exchange.memory.body, payload_offset(connection));
+    if (!direct && !make_room(buffer, &room)) {
+        if (connection->incoming == NULL || connection->incoming->exchange.state != EXCHANGE_HEADER)
+            return false;
+        budget_host_exhausted(&connection->incoming->exchange.error);
+        exchange_fail(&connection->incoming->exchange, &connection->incoming->exchange.error);
+        return true;
     }
-
     /* With no room for control messages, the kernel closes any descriptor that the client sent. */
-    ssize_t got = recv(connection->fd, room.iov_base, room.iov_len, 0);
+    ssize_t got = recv(connection->session.peer_fd, room.iov_base, room.iov_len, 0);
     if (got < 0)
         return errno == EAGAIN || errno == EINTR;
-    reader->at_end = got == 0;
-    reader->brisk = direct && got >= HAUL_BRISK_BYTES;
-    if (!reader->finished)
-        stall_note_bytes(&connection->stall, (size_t)got);
+    connection->at_end = got == 0;
+    connection->sends_fast = direct && got >= COPY_FAST_BYTES;
+    connection->progress_bytes += connection->finished ? 0 : (size_t)got;
     if (direct)
         count_payload(connection, (size_t)got);
     else
-        reader->buffer.end += (size_t)got;
+        buffer->end += (size_t)got;
     return true;
 }
 
-void reader_close(struct connection *connection) {
-    struct reader *reader = &connection->reader;
-    reader->finished = true;
-    reader->current = reader->blocker = NULL;
-    bool was_discarding = reader->discard.active;
-    discard_cancel(&reader->discard);
-    if (was_discarding && !reader->discard.active)
-        connection_drop_holder(connection); /* never the last: its handles are still open */
-}
-
-void reader_release(struct reader *reader) {
-    read_buffer_consume(&reader->buffer, read_buffer_bytes(&reader->buffer));
-    read_buffer_settle(&reader->buffer);
-    free(reader->skipping);
+void reader_release(struct connection *connection) {
+    read_buffer_consume(&connection->buffer, read_buffer_bytes(&connection->buffer));
+    read_buffer_resize(&connection->buffer, 0);
+    free(connection->line.outline);
 }

@@ -1,113 +1,105 @@
 #include "daemon/front/socket/server.h"
 
-#include <stdlib.h>
+#include <errno.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
-#include "daemon/front/shm/rings.h"
-#include "daemon/front/socket/listener.h"
-#include "daemon/front/socket/peer.h"
+#include "daemon/front/socket/reader.h"
 
-struct callback {
-    server_done_fn *call;
-    void *context;
-};
+enum { ACCEPTS_PER_TURN = 16, PAUSE_MS = 50, OVER_LIMIT_MAX = 16 };
 
-struct server {
-    struct roster roster;
-    struct listener listener;
-    struct letter review; /* looks, on a turn of its own, whether a drain or a stop is complete */
-    bool review_posted, failed, rings_draining, listener_closed;
-    struct callback drained, stopped;
-};
-
-static void on_review(struct letter *review) {
-    struct server *server = CONTAINER_OF(review, struct server, review);
-    struct callback due = {0};
-    server->review_posted = false;
-    if (server->listener_closed && server->roster.unfreed_count == 0 && !server->rings_draining) {
-        due = server->stopped;
-        free(server);
-    } else if (server->roster.owed_count == 0 && (!server->rings_draining || server->failed)) {
-        due = server->drained;
-        server->drained = (struct callback){0};
-    }
-    if (due.call != NULL)
-        due.call(due.context);
+static struct connection *connection_at(struct list_node *node) {
+    return CONTAINER_OF(node, struct connection, in_table);
 }
 
-static void review_soon(struct server *server) {
-    if (server->review_posted || (server->drained.call == NULL && !server->listener_closed))
+/* Of the connections beyond the limit, closes the oldest of the user who has most, preferring idle ones. */
+static void make_room_over_limit(struct connection_table *table) {
+    struct connection *chosen = connection_at(table->over_limit.first);
+    for (struct list_node *node = table->over_limit.first; node != NULL; node = node->next) {
+        struct connection *each = connection_at(node);
+        size_t has = each->session.user->references, most = chosen->session.user->references;
+        if (has > most || (has == most && each->first == NULL && chosen->first != NULL))
+            chosen = each;
+    }
+    struct error error;
+    if (!reader_find_place(chosen, &error))
+        connection_stop(chosen, &error);
+}
+
+static void admit(struct connection_table *table, int fd) {
+    struct ucred peer;
+    struct user *user = getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0
+                            ? quota_user(&table->service->admission.quota, peer.uid)
+                            : NULL;
+    if (user != NULL && connection_open(table, fd, user)) {
+        if (table->over_limit_count > OVER_LIMIT_MAX)
+            make_room_over_limit(table);
         return;
-    server->review_posted = true;
-    mailbox_post(server->roster.service->mailbox, &server->review);
-}
-
-static void on_roster_emptied(struct roster *roster) {
-    review_soon(CONTAINER_OF(roster, struct server, roster));
-}
-
-static void on_rings_drained(void *context) {
-    struct server *server = context;
-    server->rings_draining = false;
-    review_soon(server);
-}
-
-static void on_listener_closed(struct listener *listener) {
-    struct server *server = CONTAINER_OF(listener, struct server, listener);
-    server->listener_closed = true;
-    review_soon(server);
-}
-
-bool server_check(const struct options *options, struct error *error) {
-    gid_t admin_group = PEER_NO_GROUP;
-    return peer_find_group("admin_group", options->admin_group, &admin_group, error) &&
-           socket_file_check(options, error);
-}
-
-bool server_start(struct service *service, int inherited_fd, struct server **server, struct error *error) {
-    gid_t admin_group = PEER_NO_GROUP;
-    if (!peer_find_group("admin_group", service->options->admin_group, &admin_group, error))
-        return false;
-    struct server *made = calloc(1, sizeof *made);
-    if (made == NULL)
-        return budget_host_exhausted(error);
-    made->review.deliver = on_review;
-    roster_init(&made->roster, service, admin_group, on_roster_emptied);
-    if (!listener_open(&made->listener, &made->roster, inherited_fd, error)) {
-        free(made);
-        return false;
     }
-    *server = made;
+    if (user != NULL)
+        quota_release_user(user);
+    close(fd);
+}
+
+static void on_ready(uv_poll_t *poll, int status, int events);
+
+static void start_accepting(uv_timer_t *pause) {
+    uv_poll_start(&CONTAINER_OF(pause, struct server, pause)->poll, UV_READABLE, on_ready);
+}
+
+static void on_ready(uv_poll_t *poll, int status, int events) {
+    (void)events;
+    struct server *server = CONTAINER_OF(poll, struct server, poll);
+    int cause = -status;
+    for (int i = 0; i < ACCEPTS_PER_TURN && cause == 0; i++) {
+        int fd = accept4(server->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (fd >= 0)
+            admit(&server->table, fd);
+        else
+            cause = errno;
+    }
+    if (cause == 0 || cause == EAGAIN || cause == EINTR || cause == ECONNABORTED)
+        return;
+    /* A client that cannot be accepted keeps the socket readable, so going on would spin. */
+    log_line(LEVEL_WARNING, "cannot accept a connection: %s", strerror(cause));
+    uv_poll_stop(poll);
+    uv_timer_start(&server->pause, start_accepting, PAUSE_MS, 0);
+}
+
+static void close_socket(struct server *server) {
+    if (!server->inherited)
+        socket_file_remove(&server->file);
+    close(server->fd);
+}
+
+bool server_start(struct server *server, struct service *service, int inherited_fd, struct error *error) {
+    *server = (struct server){.table.service = service, .fd = inherited_fd, .inherited = inherited_fd >= 0};
+    if (!server->inherited && !socket_file_listen(service->options, &server->file, &server->fd, error))
+        return false;
+    int failure = uv_poll_init(service->loop, &server->poll, server->fd); /* makes it non-blocking */
+    if (failure != 0) {
+        close_socket(server);
+        return error_set(error, STATUS_BAD_REQUEST, "cannot watch the socket: %s", uv_strerror(failure));
+    }
+    copy_queue_init(&server->table.copies, service->loop, service->options->copy_threads);
+    uv_timer_init(service->loop, &server->pause);
+    start_accepting(&server->pause);
     return true;
 }
 
-void server_fail(struct server *server, const struct error *error) {
-    server->failed = true;
-    if (server->roster.service->rings != NULL)
-        rings_fail(server->roster.service->rings);
-    roster_fail_all(&server->roster, error);
-    review_soon(server);
+void server_drain(struct server *server) {
+    if (!server->inherited)
+        return;
+    uv_poll_stop(&server->poll);
+    uv_timer_stop(&server->pause);
 }
 
-void server_drain(struct server *server, server_done_fn *drained, void *context) {
-    const struct service *service = server->roster.service;
-    bool first = server->drained.call == NULL && !server->failed;
-    server->drained = (struct callback){drained, context};
-    listener_step_back(&server->listener);
-    roster_count_debts(&server->roster);
-    if (first && service->rings != NULL && service->engine != NULL) {
-        server->rings_draining = true;
-        rings_drain(service->rings, on_rings_drained, server);
-    }
-    review_soon(server);
-}
-
-void server_stop(struct server *server, server_done_fn *stopped, void *context) {
-    server->drained = (struct callback){0};
-    server->stopped = (struct callback){stopped, context};
-    listener_close(&server->listener, on_listener_closed);
-    roster_stop_all(&server->roster);
-}
-
-size_t server_connections(const struct server *server) {
-    return server->roster.member_count;
+void server_stop(struct server *server, const struct error *error) {
+    uv_close((uv_handle_t *)&server->poll, NULL);
+    uv_close((uv_handle_t *)&server->pause, NULL);
+    close_socket(server);
+    while (server->table.over_limit.first != NULL)
+        connection_stop(connection_at(server->table.over_limit.first), error);
+    while (server->table.within_limit.first != NULL)
+        connection_stop(connection_at(server->table.within_limit.first), error);
 }

@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "daemon/front/socket/peer.h"
+#include "daemon/front/peer.h"
 
 enum { LOCK_TRIES = 100, LOCK_PAUSE_US = 10000 };
 

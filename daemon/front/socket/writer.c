@@ -1,12 +1,7 @@
 #include "daemon/front/socket/writer.h"
 
 #include <errno.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
-
-#include "daemon/front/socket/connection.h"
-#include "proto/arithmetic.h"
 
 enum {
     PIECES_MAX = 128,
@@ -18,31 +13,90 @@ struct batch {
     size_t count, bytes;
 };
 
-static bool is_ready(const struct exchange *exchange) {
-    return exchange != NULL && exchange->answered && exchange != exchange->connection->reader.current;
+static void write_reply(struct exchange *exchange) {
+    const struct frame_id *id = &exchange->frame.id;
+    struct text *text = &exchange->reply;
+    text_add(text, id->kind == ID_NONE ? "{" : "{\"id\":");
+    if (id->kind == ID_TEXT) {
+        text_add_string(text, id->text);
+    } else if (id->kind == ID_NUMBER) {
+        text_add_bytes(text, "-", id->number < 0);
+        text_add_count(text, id->number < 0 ? -(uint64_t)id->number : (uint64_t)id->number);
+    }
+    text_add_bytes(text, ",", id->kind != ID_NONE);
+    if (exchange->error.status != STATUS_OK) {
+        text_add_failure(text, &exchange->error);
+    } else {
+        text_add(text, "\"ok\":true");
+        if (exchange->operation->write != NULL)
+            exchange->operation->write(exchange);
+    }
+    text_add(text, "}\n");
 }
 
-static size_t reply_bytes(const struct exchange *exchange) {
-    return exchange->line.bytes + exchange->result_bytes;
+void writer_weigh(struct socket_exchange *each) {
+    const struct exchange *exchange = &each->exchange;
+    uint64_t bytes = each->request_bytes + exchange_reply_bytes(exchange) +
+                     (exchange->state != EXCHANGE_ANSWERED ? exchange->reply_bytes : 0);
+    connection_of(exchange)->pipeline_bytes += bytes - each->pipeline_bytes;
+    each->pipeline_bytes = bytes;
 }
 
-static struct iovec piece_at(const void *source, size_t offset) {
-    const struct exchange *exchange = source;
-    if (offset < exchange->line.bytes)
-        return (struct iovec){.iov_base = exchange->line.data + offset,
-                              .iov_len = exchange->line.bytes - offset};
-    offset -= exchange->line.bytes;
-    if (offset < exchange->results[0].bytes)
-        return tensor_span(&exchange->results[0], offset);
-    return tensor_span(&exchange->results[1], offset - exchange->results[0].bytes);
+/* A client that does not read its refusal would make each request that it has piled up wait in vain too. */
+static void on_changed(struct exchange *exchange) {
+    struct connection *connection = connection_of(exchange);
+    writer_weigh(CONTAINER_OF(exchange, struct socket_exchange, exchange));
+    connection->has_unsent_fds |= exchange->fd_count > 0;
+    connection->wait_expired |= exchange->error.status == STATUS_OVERLOADED;
+    connection_schedule(connection);
+}
+
+static void destroy(struct exchange *exchange) {
+    struct session *session = exchange->session;
+    admission_charge(&session->service->admission, session->user, -(int64_t)sizeof(struct socket_exchange));
+    session->user->exchanges--;
+    free(CONTAINER_OF(exchange, struct socket_exchange, exchange));
+}
+
+struct socket_exchange *writer_enqueue(struct connection *connection) {
+    static const struct transport transport = {write_reply, on_changed, destroy};
+    struct session *session = &connection->session;
+    struct socket_exchange *made = malloc(sizeof *made);
+    if (made == NULL)
+        return NULL;
+    admission_charge(&session->service->admission, session->user, sizeof *made);
+    session->user->exchanges++;
+    exchange_init(&made->exchange, session, &transport);
+    made->exchange.alone = connection->first == NULL;
+    made->exchange.impatient = connection->wait_expired;
+    made->next = NULL;
+    made->request_bytes = made->pipeline_bytes = made->sent_bytes = 0;
+    *(connection->first == NULL ? &connection->first : &connection->last->next) = made;
+    connection->last = made;
+    connection->pipeline_requests++;
+    return made;
+}
+
+void writer_dequeue(struct connection *connection) {
+    struct socket_exchange *first = connection->first;
+    connection->first = first->next;
+    connection->pipeline_requests--;
+    connection->pipeline_bytes -= first->pipeline_bytes;
+    connection->has_unsent_fds &= first->next != NULL;
+    connection->wait_expired = false;
+    exchange_release(&first->exchange);
+}
+
+static bool is_ready(const struct connection *connection, const struct socket_exchange *each) {
+    return each != NULL && each->exchange.state == EXCHANGE_ANSWERED && each != connection->incoming;
 }
 
 /* False if the batch is full. */
-static bool add_reply(struct batch *batch, const struct exchange *exchange) {
-    for (size_t offset = exchange->sent_bytes; offset < reply_bytes(exchange);) {
+static bool add_reply(struct batch *batch, const struct socket_exchange *each) {
+    for (size_t offset = each->sent_bytes, end = exchange_reply_bytes(&each->exchange); offset < end;) {
         if (batch->count == PIECES_MAX || batch->bytes >= TURN_BYTES)
             return false;
-        struct iovec piece = piece_at(exchange, offset);
+        struct iovec piece = exchange_reply_span(&each->exchange, offset);
         batch->pieces[batch->count++] = piece;
         batch->bytes += piece.iov_len;
         offset += piece.iov_len;
@@ -51,16 +105,14 @@ static bool add_reply(struct batch *batch, const struct exchange *exchange) {
 }
 
 /* Descriptors travel with a call's first byte, so a reply that has some starts a batch. */
-static void gather(struct batch *batch, const struct exchange *exchange) {
+static ssize_t send_batch(const struct connection *connection, struct batch *batch) {
+    const struct exchange *first = &connection->first->exchange;
     batch->count = batch->bytes = 0;
-    while (add_reply(batch, exchange)) {
-        exchange = exchange->next;
-        if (!is_ready(exchange) || exchange->fd_count > 0 || exchange->line.incomplete)
+    for (const struct socket_exchange *each = connection->first; add_reply(batch, each);) {
+        each = each->next;
+        if (!is_ready(connection, each) || each->exchange.fd_count > 0 || each->exchange.reply.incomplete)
             break;
     }
-}
-
-static ssize_t send_batch(int fd, struct batch *batch, const struct exchange *first) {
     struct msghdr message = {.msg_iov = batch->pieces, .msg_iovlen = batch->count};
     union {
         struct cmsghdr header;
@@ -74,85 +126,65 @@ static ssize_t send_batch(int fd, struct batch *batch, const struct exchange *fi
         message.msg_control = control.space;
         message.msg_controllen = CMSG_SPACE(bytes);
     }
-    return sendmsg(fd, &message, MSG_NOSIGNAL);
+    return sendmsg(connection->session.peer_fd, &message, MSG_NOSIGNAL);
 }
 
 static void count_sent(struct connection *connection, size_t bytes) {
-    stall_note_bytes(&connection->stall, bytes);
-    exchange_close_fds(connection->queue.first);
+    connection->progress_bytes += bytes;
+    exchange_close_fds(&connection->first->exchange);
     while (bytes > 0) {
-        struct exchange *exchange = connection->queue.first;
-        size_t left = reply_bytes(exchange) - exchange->sent_bytes;
+        struct socket_exchange *first = connection->first;
+        size_t left = exchange_reply_bytes(&first->exchange) - first->sent_bytes;
         if (bytes < left) {
-            exchange->sent_bytes += bytes;
+            first->sent_bytes += bytes;
             return;
         }
         bytes -= left;
-        connection_note_frame(connection);
-        connection->reader.short_of_memory = false;
-        exchange_dequeue(exchange);
+        connection->progress_bytes = PROGRESS_BYTES;
+        writer_dequeue(connection);
     }
 }
 
-static void refuse_descriptors(struct exchange *exchange) {
-    struct error error;
-    error_set(
-        &error, STATUS_OVERLOADED,
-        "the kernel passes no more descriptors until clients read those already sent; try again shortly");
-    exchange_refuse(exchange, &error);
-}
-
-static void on_hauled(struct haul *haul) {
-    struct exchange *exchange = haul->context;
-    struct connection *connection = exchange->connection;
-    connection->reply_hauling = false;
-    connection->reads_slowly = haul->moved_bytes < HAUL_BRISK_BYTES;
-    connection_regain_socket(connection);
-    exchange_take_back(exchange);
-    if (!connection->closed)
-        count_sent(connection, haul->moved_bytes);
+static void on_copied(struct exchange *exchange, size_t moved_bytes) {
+    struct connection *connection = connection_of(exchange);
+    connection->writing_away = false;
+    connection->reads_slowly = moved_bytes < COPY_FAST_BYTES;
+    if (!exchange_unhold(exchange))
+        return;
+    count_sent(connection, moved_bytes);
     connection_schedule(connection);
-    connection_drop_holder(connection);
 }
 
-static bool start_hauling(struct connection *connection) {
-    struct exchange *exchange = connection->queue.first;
-    if (connection->reads_slowly)
-        return false;
-    struct haul *haul = haul_out(&connection->service->hauls, connection, piece_at, exchange,
-                                 exchange->sent_bytes, reply_bytes(exchange) - exchange->sent_bytes);
-    if (haul == NULL)
-        return false;
-    connection->reply_hauling = true;
-    connection->holders++;
-    exchange_leave(exchange);
-    haul_start(haul, connection->fd, on_hauled, exchange);
-    return true;
-}
-
-enum writer_outcome writer_flush(struct connection *connection) {
-    for (size_t turn_bytes = 0; !connection->reply_hauling && is_ready(connection->queue.first);) {
-        struct exchange *first = connection->queue.first;
-        if (first->line.incomplete)
-            return WRITER_BROKEN;
-        if (turn_bytes >= TURN_BYTES)
-            return WRITER_BLOCKED;
-        if (start_hauling(connection))
+bool writer_flush(struct connection *connection) {
+    for (size_t turn_bytes = 0; !connection->writing_away && is_ready(connection, connection->first);) {
+        struct exchange *first = &connection->first->exchange;
+        if (first->reply.incomplete)
+            return false;
+        connection->write_blocked = turn_bytes >= TURN_BYTES;
+        if (connection->write_blocked)
+            break;
+        connection->writing_away = !connection->reads_slowly && first->fd_count == 0 &&
+                                   copy_start(&connection->table->copies, connection->session.peer_fd, first,
+                                              true, connection->first->sent_bytes, on_copied);
+        if (connection->writing_away)
             break;
         struct batch batch;
-        gather(&batch, first);
-        ssize_t sent = send_batch(connection->fd, &batch, first);
-        connection->reads_slowly = sent < (ssize_t)least(batch.bytes, HAUL_BRISK_BYTES);
+        ssize_t sent = send_batch(connection, &batch);
+        connection->reads_slowly = sent < (ssize_t)least(batch.bytes, COPY_FAST_BYTES);
         if (sent < 0 && errno == ETOOMANYREFS) {
-            refuse_descriptors(first);
+            error_set(&first->error, STATUS_OVERLOADED,
+                      "the kernel passes no more descriptors until clients read those already sent; try "
+                      "again shortly");
+            exchange_fail(first, &first->error);
             continue;
         }
+        connection->write_blocked = sent < (ssize_t)batch.bytes;
         if (sent < 0)
-            return errno == EAGAIN || errno == EINTR ? WRITER_BLOCKED : WRITER_BROKEN;
+            return errno == EAGAIN || errno == EINTR;
         count_sent(connection, (size_t)sent);
-        if ((size_t)sent < batch.bytes)
-            return WRITER_BLOCKED;
+        if (connection->write_blocked)
+            break;
         turn_bytes += (size_t)sent;
     }
-    return WRITER_DONE;
+    return true;
 }

@@ -1,15 +1,18 @@
-/* Sends a connection's replies, in the order of its requests and many to a system call. Loop thread only. */
+/* Keeps a connection's exchanges in the order of their requests, and sends their replies, many to a system
+ * call. Loop thread only. */
 #ifndef DAEMON_FRONT_SOCKET_WRITER_H
 #define DAEMON_FRONT_SOCKET_WRITER_H
 
-struct connection;
+#include "daemon/front/socket/connection.h"
 
-enum writer_outcome {
-    WRITER_DONE, /* nothing more is ready to go, or a worker is sending it and will schedule the connection */
-    WRITER_BLOCKED, /* call again when the socket is writable */
-    WRITER_BROKEN,
-};
+/* A new exchange at the end of the queue. NULL if memory ran out. */
+struct socket_exchange *writer_enqueue(struct connection *connection);
+/* Releases the first, sent or not. */
+void writer_dequeue(struct connection *connection);
+/* Counts its request, and its reply as planned or written, against limits.pipeline_bytes. */
+void writer_weigh(struct socket_exchange *each);
 
-enum writer_outcome writer_flush(struct connection *connection);
+/* Sends what is ready, and sets `write_blocked`. False if the connection is broken. */
+bool writer_flush(struct connection *connection);
 
 #endif
