@@ -15,6 +15,7 @@ static struct {
     struct resident_mailbox mailbox;
     struct backend_matrix plain, other, layer;
     struct segment segment;
+    bool probe;
     unsigned starts, launches;
     cudaError_t start_result, query_result;
 } f;
@@ -99,7 +100,8 @@ static void submit(struct backend_matrix *matrix, uint32_t rows, enum reduce red
                                                  .segments = &f.segment,
                                                  .segment_count = 1,
                                                  .rows = rows,
-                                                 .columns = matrix->n});
+                                                 .columns = matrix->n,
+                                                 .probe = f.probe});
 }
 
 static int poll_at(uint64_t now_ms) {
@@ -249,6 +251,21 @@ static void a_failed_kernel_fails_the_device(void **state) {
     assert_error(&error, STATUS_DEVICE_FAILED, "running a batch");
 }
 
+static void the_probe_checks_a_running_kernel_and_starts_none(void **state) {
+    (void)state;
+    f.probe = true;
+    run(&f.plain, REDUCE_NONE);
+    assert_int_equal(f.starts, 0);
+    f.probe = false;
+    run(&f.other, REDUCE_NONE);
+    f.probe = true;
+    run(&f.plain, REDUCE_NONE);
+    assert_true(posted().b == f.plain.b && f.launches == 1);
+    resident_rest(&f.pipeline.resident);
+    resident_warm_up(&f.pipeline.resident);
+    assert_int_equal(posted().b, f.other.b);
+}
+
 static void a_warm_up_loads_the_last_matrix_while_it_exists(void **state) {
     (void)state;
     struct resident *resident = &f.pipeline.resident;
@@ -275,6 +292,7 @@ int main(void) {
         cmocka_unit_test_setup(rows_on_the_device_are_launched_unless_mps_shares_it, start),
         cmocka_unit_test_setup(a_slice_is_launched_if_the_kernel_gives_up_or_cannot_start, start),
         cmocka_unit_test_setup(a_failed_kernel_fails_the_device, start),
+        cmocka_unit_test_setup(the_probe_checks_a_running_kernel_and_starts_none, start),
         cmocka_unit_test_setup(a_warm_up_loads_the_last_matrix_while_it_exists, start),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

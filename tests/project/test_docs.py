@@ -29,6 +29,12 @@ def test_the_readmes_example(backend):
     assert run_python("-c", f"{example}print(scores.shape, best.indices.shape)") == "(64, 2048) (64, 10)\n"
 
 
+def test_the_example_on_precision(backend):
+    import_package()
+    example = doc_block("precision.md", "python", "matmuld.serve(").replace('"cpu"', repr(backend))
+    assert run_python("-c", example) == "[120000.]\n[8.e-07]\n"
+
+
 def test_the_protocols_first_command(daemon):
     need("socat")
     command, reply = doc_block("protocol.md", "console", "socat").removeprefix("$ ").splitlines()

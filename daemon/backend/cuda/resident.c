@@ -184,16 +184,18 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
     return true;
 }
 
-/* The probe is launched: it would take the place of a client's weights, and of its matrix in a warm-up. */
 bool resident_offer(struct resident *resident, const struct slice *slice, bool alone) {
-    if (slice->probe) {
-        leave(resident);
-        return false;
-    }
     cudaKernel_t kernel = kernel_of(slice->matrix);
     struct resident_request request;
     bool suits = takes_slice(resident, slice, &request);
     bool takes = suits && alone && resident->running == kernel;
+    if (slice->probe) { /* it checks the kernel while that serves, and never starts it */
+        if (takes)
+            post_slice(resident, slice, request);
+        else
+            leave(resident);
+        return takes;
+    }
     if (!takes) {
         if (resident->running != NULL && !resident->must_leave)
             resident->streak_needed = resident->served >= WORTHWHILE_SERVED
@@ -206,6 +208,7 @@ bool resident_offer(struct resident *resident, const struct slice *slice, bool a
     }
     if (takes)
         post_slice(resident, slice, request);
+    resident->last_rows = slice->rows;
     atomic_store_explicit(&resident->last_matrix, takes ? slice->matrix : NULL, memory_order_relaxed);
     return takes;
 }
@@ -253,7 +256,8 @@ void resident_warm_up(struct resident *resident) {
     if (resident->running != NULL || pthread_mutex_trylock(&resident->last_matrix_lock) != 0)
         return;
     const struct backend_matrix *matrix = atomic_load(&resident->last_matrix);
-    if (matrix != NULL && start(resident, matrix))
+    if (matrix != NULL && describe(resident, matrix, resident->last_rows, &resident->request) &&
+        start(resident, matrix))
         post(resident, 0);
     pthread_mutex_unlock(&resident->last_matrix_lock);
 }

@@ -27,8 +27,9 @@ struct resident {
     uint32_t streak, streak_needed;
     bool has_backlog; /* so many rows wait that launches, which overlap, are faster */
 
-    /* The matrix of `request`, if that was the last slice of a client. No request may be holding it, so it is
+    /* Of the last slice of a client, if the kernel took it. No request may be holding the matrix, so it is
      * followed only under the lock. */
+    uint32_t last_rows;
     _Atomic(const struct backend_matrix *) last_matrix;
     pthread_mutex_t last_matrix_lock;
 };
