@@ -23,7 +23,7 @@ static void destroy(struct engine *engine) {
         trial_release(&engine->trial, engine->config.backend);
     }
     batcher_destroy(engine->batcher);
-    inbox_close(&engine->mail.inbox);
+    inbox_close(&engine->input.inbox);
     sem_destroy(&engine->started);
     sem_destroy(&engine->trial_done);
     free(engine);
@@ -67,13 +67,13 @@ static bool wait_for_start(struct engine *engine) {
     return result == 0;
 }
 
-static void give_order(struct engine *engine, enum order order) {
-    atomic_fetch_or(&engine->mail.orders, order);
+static void send_command(struct engine *engine, enum command command) {
+    atomic_fetch_or(&engine->input.commands, command);
     engine_wake(engine);
 }
 
 static void join(struct engine *engine) {
-    give_order(engine, ORDER_STOP);
+    send_command(engine, COMMAND_STOP);
     pthread_join(engine->thread, NULL);
 }
 
@@ -81,7 +81,7 @@ static bool assemble(struct engine *engine, struct error *error) {
     const struct engine_config *config = &engine->config;
     sem_init(&engine->started, 0, 0);
     sem_init(&engine->trial_done, 0, 0);
-    if (!inbox_open(&engine->mail.inbox, error))
+    if (!inbox_open(&engine->input.inbox, error))
         return false;
     engine->batcher = batcher_create(config->backend, config->max_delay_us, config->max_rows);
     if (engine->batcher == NULL)
@@ -104,7 +104,7 @@ bool engine_start(const struct engine_config *config, struct engine **started, s
                          "the device hung: the checked product took over %" PRIu64 " ms (health.hang_ms)",
                          config->hang_ms);
     }
-    if (atomic_load(&engine->signs.checked_ns) == 0) {
+    if (atomic_load(&engine->status.checked_ns) == 0) {
         join(engine);
         *error = engine->error;
         destroy(engine);
@@ -121,27 +121,27 @@ void engine_stop(struct engine *engine) {
 
 void engine_submit(struct engine *engine, struct request *request) {
     request->internal = false;
-    inbox_post(&engine->mail.inbox, request);
+    inbox_post(&engine->input.inbox, request);
 }
 
 void engine_submit_internal(struct engine *engine, struct request *request) {
     request->internal = true;
-    inbox_post(&engine->mail.inbox, request);
+    inbox_post(&engine->input.inbox, request);
 }
 
 void engine_wake(struct engine *engine) {
-    inbox_ring(&engine->mail.inbox);
+    inbox_signal(&engine->input.inbox);
 }
 
 void engine_hurry(struct engine *engine) {
-    give_order(engine, ORDER_HURRY);
+    send_command(engine, COMMAND_HURRY);
 }
 
 void engine_fail(struct engine *engine, const struct error *error) {
-    if (atomic_exchange(&engine->mail.fault_claimed, true))
+    if (atomic_exchange(&engine->input.fault_claimed, true))
         return;
-    engine->mail.fault = *error;
-    give_order(engine, ORDER_FAIL);
+    engine->input.fault = *error;
+    send_command(engine, COMMAND_FAIL);
 }
 
 static void trial_done(struct request *request) {
@@ -156,7 +156,7 @@ bool engine_try_matrix(struct engine *engine, struct matrix *matrix, const float
         return false;
     memcpy(trial->a, a, rows * request->a_row_bytes);
     request->done = trial_done;
-    inbox_post(&engine->mail.inbox, request);
+    inbox_post(&engine->input.inbox, request);
     while (sem_wait(&engine->trial_done) != 0)
         continue;
 
@@ -170,15 +170,15 @@ bool engine_try_matrix(struct engine *engine, struct matrix *matrix, const float
     return true;
 }
 
-static uint64_t age_ns(const _Atomic uint64_t *sign, uint64_t now_ns) {
-    uint64_t time_ns = atomic_load_explicit(sign, memory_order_relaxed);
+static uint64_t age_ns(const _Atomic uint64_t *field, uint64_t now_ns) {
+    uint64_t time_ns = atomic_load_explicit(field, memory_order_relaxed);
     return time_ns != 0 && time_ns < now_ns ? now_ns - time_ns : 0;
 }
 
 struct engine_vitals engine_vitals(const struct engine *engine, uint64_t now_ns) {
-    const struct engine_signs *signs = &engine->signs;
-    return (struct engine_vitals){.failed = atomic_load(&signs->failed),
-                                  .stalled_ns = age_ns(&signs->turn_ns, now_ns),
-                                  .slice_age_ns = age_ns(&signs->slice_ns, now_ns),
-                                  .checked_age_ns = age_ns(&signs->checked_ns, now_ns)};
+    const struct engine_status *status = &engine->status;
+    return (struct engine_vitals){.failed = atomic_load(&status->failed),
+                                  .stalled_ns = age_ns(&status->turn_ns, now_ns),
+                                  .slice_age_ns = age_ns(&status->slice_ns, now_ns),
+                                  .checked_age_ns = age_ns(&status->checked_ns, now_ns)};
 }

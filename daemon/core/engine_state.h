@@ -14,27 +14,27 @@
 enum { CACHE_LINE_BYTES = 64 };
 
 /* What other threads ask of the engine, as bits. */
-enum order { ORDER_HURRY = 1, ORDER_STOP = 2, ORDER_FAIL = 4 };
+enum command { COMMAND_HURRY = 1, COMMAND_STOP = 2, COMMAND_FAIL = 4 };
 
 /* Written by other threads. It has cache lines of its own, so that the engine's spinning costs them nothing.
  */
-struct engine_mail {
+struct engine_input {
     _Alignas(CACHE_LINE_BYTES) struct inbox inbox;
-    atomic_uint orders;
+    atomic_uint commands;
     atomic_bool fault_claimed;
-    struct error fault; /* written by whoever claims it, before ORDER_FAIL */
+    struct error fault; /* written by whoever claims it, before COMMAND_FAIL */
 };
 
 /* Written by the engine thread for engine_vitals. A time is 0 where there is none. */
-struct engine_signs {
+struct engine_status {
     _Alignas(CACHE_LINE_BYTES) _Atomic uint64_t turn_ns;
     _Atomic uint64_t slice_ns, checked_ns;
     atomic_bool failed;
 };
 
 struct engine {
-    struct engine_mail mail;
-    struct engine_signs signs;
+    struct engine_input input;
+    struct engine_status status;
     struct engine_config config;
     pthread_t thread;
     sem_t started; /* posted after the first checked product, or the failure that prevented it */

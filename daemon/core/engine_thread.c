@@ -17,17 +17,17 @@ enum {
     COUNTED_TURN_NS = 250 * NS_PER_MS,
 };
 
-static void show(_Atomic uint64_t *sign, uint64_t time_ns) {
-    atomic_store_explicit(sign, time_ns, memory_order_relaxed);
+static void publish(_Atomic uint64_t *field, uint64_t time_ns) {
+    atomic_store_explicit(field, time_ns, memory_order_relaxed);
 }
 
 static bool has_started(const struct engine *engine) {
-    return atomic_load_explicit(&engine->signs.checked_ns, memory_order_relaxed) != 0;
+    return atomic_load_explicit(&engine->status.checked_ns, memory_order_relaxed) != 0;
 }
 
 static void read_clock(struct engine *engine) {
     engine->now_ns = clock_now_ns();
-    show(&engine->signs.turn_ns, engine->now_ns);
+    publish(&engine->status.turn_ns, engine->now_ns);
 }
 
 /* Work that took long may be followed by more, whatever its caller's pace. */
@@ -42,8 +42,8 @@ static void fail(struct engine *engine) {
     engine->failed = true;
     engine->error.status = STATUS_DEVICE_FAILED;
     engine->probe_due_ns = UINT64_MAX;
-    atomic_store(&engine->signs.failed, true);
-    show(&engine->signs.slice_ns, 0);
+    atomic_store(&engine->status.failed, true);
+    publish(&engine->status.slice_ns, 0);
     if (!has_started(engine))
         sem_post(&engine->started);
     else if (engine->config.failed != NULL)
@@ -51,13 +51,13 @@ static void fail(struct engine *engine) {
     batcher_fail(engine->batcher, engine->now_ns);
 }
 
-static void obey_orders(struct engine *engine) {
-    unsigned orders = atomic_load(&engine->mail.orders);
-    if (orders & (ORDER_HURRY | ORDER_STOP))
+static void apply_commands(struct engine *engine) {
+    unsigned commands = atomic_load(&engine->input.commands);
+    if (commands & (COMMAND_HURRY | COMMAND_STOP))
         batcher_hurry(engine->batcher);
-    engine->stopping = (orders & ORDER_STOP) != 0;
-    if ((orders & ORDER_FAIL) && !engine->failed) {
-        engine->error = engine->mail.fault;
+    engine->stopping = (commands & COMMAND_STOP) != 0;
+    if ((commands & COMMAND_FAIL) && !engine->failed) {
+        engine->error = engine->input.fault;
         fail(engine);
     }
 }
@@ -86,7 +86,7 @@ static bool collect(struct engine *engine) {
                 keep_spinning(engine);
         }
         engine->waited_ns = 0;
-        show(&engine->signs.slice_ns, batcher_in_flight(engine->batcher) > 0 ? engine->now_ns : 0);
+        publish(&engine->status.slice_ns, batcher_in_flight(engine->batcher) > 0 ? engine->now_ns : 0);
     } else if (batcher_in_flight(engine->batcher) > 0) {
         watch_for_hang(engine, engine->now_ns - before_ns);
     }
@@ -115,7 +115,7 @@ static void take_requests(struct engine *engine) {
     struct engine_source *source = engine->config.source;
     if (source != NULL && source->poll(source, registry_view_catalog(&engine->view), engine->now_ns))
         keep_spinning(engine);
-    for (struct request *request = inbox_take(&engine->mail.inbox), *next; request != NULL; request = next) {
+    for (struct request *request = inbox_take(&engine->input.inbox), *next; request != NULL; request = next) {
         next = request->next;
         add_request(engine, request);
     }
@@ -128,7 +128,7 @@ static bool submit_slices(struct engine *engine) {
         if (slice->matrix != NULL)
             backend->ops->submit(backend, slice);
         if (batcher_in_flight(engine->batcher) == 1)
-            show(&engine->signs.slice_ns, engine->now_ns);
+            publish(&engine->status.slice_ns, engine->now_ns);
         submitted = true;
     }
     return submitted;
@@ -138,14 +138,14 @@ static void probe_done(struct request *request) {
     CONTAINER_OF(request, struct engine, probe.trial.request)->probe_returned = request->status == STATUS_OK;
 }
 
-static void judge_probe(struct engine *engine) {
+static void check_probe(struct engine *engine) {
     engine->probe_returned = false;
     if (!probe_verify(&engine->probe, &engine->error)) {
         fail(engine);
         return;
     }
     bool first = !has_started(engine);
-    show(&engine->signs.checked_ns, engine->now_ns);
+    publish(&engine->status.checked_ns, engine->now_ns);
     if (engine->config.probe_ms != 0)
         engine->probe_due_ns = engine->now_ns + engine->config.probe_ms * NS_PER_MS;
     if (first)
@@ -161,11 +161,11 @@ static void start_probe(struct engine *engine) {
 
 /* True if the next turn should follow without a pause. */
 static bool take_turn(struct engine *engine) {
-    if (inbox_was_rung(&engine->mail.inbox))
-        obey_orders(engine);
+    if (inbox_was_signalled(&engine->input.inbox))
+        apply_commands(engine);
     bool busy = collect(engine);
     if (engine->probe_returned)
-        judge_probe(engine);
+        check_probe(engine);
     if (engine->now_ns >= engine->probe_due_ns && !engine->stopping)
         start_probe(engine);
     batcher_cull(engine->batcher, engine->now_ns);
@@ -180,8 +180,8 @@ static void sleep_until_needed(struct engine *engine, uint64_t wake_ns) {
     if (source != NULL && !source->sleep(source))
         return;
     uint64_t due_ns = least(least(batcher_due_ns(engine->batcher), engine->probe_due_ns), wake_ns);
-    show(&engine->signs.turn_ns, 0);
-    inbox_wait(&engine->mail.inbox, source != NULL ? source->fd : -1,
+    publish(&engine->status.turn_ns, 0);
+    inbox_wait(&engine->input.inbox, source != NULL ? source->fd : -1,
                due_ns > engine->now_ns ? due_ns - engine->now_ns : 0);
     read_clock(engine);
     pace_note_wakeup(&engine->pace, wake_ns, engine->now_ns);

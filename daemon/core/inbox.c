@@ -32,8 +32,8 @@ void inbox_post(struct inbox *inbox, struct request *request) {
     wake(inbox);
 }
 
-void inbox_ring(struct inbox *inbox) {
-    atomic_store(&inbox->rung, true);
+void inbox_signal(struct inbox *inbox) {
+    atomic_store(&inbox->signalled, true);
     wake(inbox);
 }
 
@@ -49,15 +49,16 @@ struct request *inbox_take(struct inbox *inbox) {
     return oldest;
 }
 
-bool inbox_was_rung(struct inbox *inbox) {
-    return atomic_load_explicit(&inbox->rung, memory_order_relaxed) && atomic_exchange(&inbox->rung, false);
+bool inbox_was_signalled(struct inbox *inbox) {
+    return atomic_load_explicit(&inbox->signalled, memory_order_relaxed) &&
+           atomic_exchange(&inbox->signalled, false);
 }
 
 void inbox_wait(struct inbox *inbox, int other_fd, uint64_t timeout_ns) {
     struct pollfd fds[] = {{.fd = inbox->fd, .events = POLLIN}, {.fd = other_fd, .events = POLLIN}};
     struct timespec timeout = {(time_t)(timeout_ns / 1000000000), (long)(timeout_ns % 1000000000)};
     atomic_store(&inbox->asleep, true);
-    if (atomic_load(&inbox->newest) == NULL && !atomic_load(&inbox->rung))
+    if (atomic_load(&inbox->newest) == NULL && !atomic_load(&inbox->signalled))
         (void)ppoll(fds, COUNT_OF(fds), &timeout, NULL);
     atomic_store(&inbox->asleep, false);
     eventfd_t count;

@@ -1,5 +1,5 @@
-/* How other threads reach the engine: a lock-free list of requests, and a bell that ends its sleep.
- * Any thread may post and ring; the rest is for the engine thread. */
+/* How other threads reach the engine: a lock-free list of requests, and a signal that ends its sleep.
+ * Any thread may post and signal; the rest is for the engine thread. */
 #ifndef DAEMON_CORE_INBOX_H
 #define DAEMON_CORE_INBOX_H
 
@@ -7,7 +7,7 @@
 
 struct inbox {
     _Atomic(struct request *) newest;
-    atomic_bool rung, asleep;
+    atomic_bool signalled, asleep;
     int fd;
 };
 
@@ -16,14 +16,14 @@ void inbox_close(struct inbox *inbox);
 
 /* Each makes a system call only if the engine sleeps. */
 void inbox_post(struct inbox *inbox, struct request *request);
-void inbox_ring(struct inbox *inbox);
+void inbox_signal(struct inbox *inbox);
 
 /* Everything posted so far, oldest first, linked by `next`. */
 struct request *inbox_take(struct inbox *inbox);
-/* True once for any number of rings; what was stored before them is then visible. */
-bool inbox_was_rung(struct inbox *inbox);
+/* True once for any number of signals; what was stored before them is then visible. */
+bool inbox_was_signalled(struct inbox *inbox);
 
-/* Sleeps until a post, a ring, `other_fd` (or -1) being readable, or the end of `timeout_ns`. */
+/* Sleeps until a post, a signal, `other_fd` (or -1) being readable, or the end of `timeout_ns`. */
 void inbox_wait(struct inbox *inbox, int other_fd, uint64_t timeout_ns);
 
 #endif

@@ -28,7 +28,8 @@ const struct option_row option_table[] = {
     {OPTION(default_matrix, TEXT), .computed = "the only matrix, if there is just one", .reloads = true,
      .help = "The matrix for requests that name none."},
     {OPTION(spin_us, INTEGER), .initial = "2000", .min = -1, .max = MINUTE_US,
-     .help = "How long threads and the resident kernel stay awake after a request; 0 never, -1 always."},
+     .help = "How long threads and the resident kernel stay awake after a request, unless its caller keeps a "
+             "steady pace; 0 never, -1 always."},
     {OPTION(copy_threads, INTEGER), .initial = "4", .max = 4,
      .help = "Threads that copy long payloads and results while several are under way; 0 for none."},
     {OPTION(engine.cpu, INTEGER), .initial = "-1", .min = -1, .max = 1023,
