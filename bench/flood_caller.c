@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +11,6 @@
 #include <unistd.h>
 
 #include "proto/arithmetic.h"
-#include "proto/clock.h"
 
 enum { HEAD_BYTES = 2048, PIECE_BYTES = 256 << 10 };
 
@@ -21,7 +19,7 @@ struct reply {
     char text[HEAD_BYTES + 1];
     const char *body;
     size_t buffered_bytes, body_bytes;
-    bool ok, closes;
+    bool ok;
 };
 
 void flood_fail(const char *what) {
@@ -33,15 +31,13 @@ static bool is_http(const struct flood_target *target) {
     return target->address[0] != '/';
 }
 
-void flood_open(struct flood_caller *caller, const struct flood_target *target, enum flood_manner manner) {
+void flood_open(struct flood_caller *caller, const struct flood_target *target) {
     int fd = socket(is_http(target) ? AF_INET : AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), failed = 0;
     if (is_http(target)) {
         struct sockaddr_in address = {.sin_family = AF_INET,
                                       .sin_port = htons((uint16_t)strtoul(target->address, NULL, 10)),
                                       .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
         setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-        /* After a plain close, the kernel would go on to deliver what it has buffered. */
-        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
         failed = connect(fd, (struct sockaddr *)&address, sizeof address);
     } else {
         struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -50,31 +46,17 @@ void flood_open(struct flood_caller *caller, const struct flood_target *target, 
     }
     if (failed)
         flood_fail("cannot connect");
-    *caller = (struct flood_caller){.target = target, .manner = manner, .fd = fd};
+    *caller = (struct flood_caller){.target = target, .fd = fd};
 }
 
-static size_t send_some(const struct flood_caller *caller, size_t offset, size_t most_bytes, int flags) {
+static void send_request(const struct flood_caller *caller) {
     const struct flood_target *target = caller->target;
-    ssize_t sent = send(caller->fd, target->request + offset,
-                        least(target->request_bytes - offset, most_bytes), flags | MSG_NOSIGNAL);
-    if (sent < 0 && errno != EAGAIN)
-        flood_fail("cannot send");
-    return sent < 0 ? 0 : (size_t)sent;
-}
-
-static void send_rest(const struct flood_caller *caller, size_t offset) {
-    while (offset < caller->target->request_bytes)
-        offset += send_some(caller, offset, SIZE_MAX, 0);
-}
-
-/* Returns how much it had sent. */
-static size_t send_until_reply(const struct flood_caller *caller) {
-    for (size_t offset = 0;;) {
-        offset += send_some(caller, offset, PIECE_BYTES, MSG_DONTWAIT);
-        struct pollfd socket = {.fd = caller->fd,
-                                .events = offset < caller->target->request_bytes ? POLLIN | POLLOUT : POLLIN};
-        if (poll(&socket, 1, -1) > 0 && (socket.revents & ~POLLOUT) != 0)
-            return offset;
+    for (size_t offset = 0; offset < target->request_bytes;) {
+        ssize_t sent =
+            send(caller->fd, target->request + offset, target->request_bytes - offset, MSG_NOSIGNAL);
+        if (sent < 0)
+            flood_fail("cannot send");
+        offset += (size_t)sent;
     }
 }
 
@@ -104,8 +86,6 @@ static void read_head(const struct flood_caller *caller, struct reply *reply) {
     reply->buffered_bytes = (size_t)(reply->text + bytes - reply->body);
     const char *length = strstr(reply->text, field), *good = http ? "HTTP/1.1 200" : "{\"ok\":true";
     reply->body_bytes = length != NULL && length < end ? strtoull(length + strlen(field), NULL, 10) : 0;
-    const char *closing = strstr(reply->text, "\nConnection: close");
-    reply->closes = closing != NULL && closing < end;
     reply->ok = strncmp(reply->text, good, strlen(good)) == 0;
     if (reply->buffered_bytes > reply->body_bytes)
         flood_fail("more came than one reply");
@@ -139,8 +119,8 @@ static void check_result(const struct flood_caller *caller, const struct reply *
 void flood_learn_result(struct flood_target *target) {
     struct flood_caller caller;
     struct reply reply;
-    flood_open(&caller, target, FLOOD_WRITES_FIRST);
-    send_rest(&caller, 0);
+    flood_open(&caller, target);
+    send_request(&caller);
     read_head(&caller, &reply);
     target->result_bytes = reply.body_bytes;
     target->result = reply.ok && reply.body_bytes > 0 ? malloc(reply.body_bytes) : NULL;
@@ -151,27 +131,13 @@ void flood_learn_result(struct flood_target *target) {
     close(caller.fd);
 }
 
-struct flood_call flood_call(struct flood_caller *caller) {
-    struct flood_call call = {.began_ns = clock_now_ns()};
-    size_t sent_bytes = 0;
-    if (caller->manner != FLOOD_WRITES_FIRST) {
-        sent_bytes = send_until_reply(caller);
-        call.noticed_ns = clock_now_ns();
-    }
-    bool hangs_up = caller->manner == FLOOD_HANGS_UP && sent_bytes < caller->target->request_bytes;
-    if (!hangs_up)
-        send_rest(caller, sent_bytes);
+bool flood_call(struct flood_caller *caller) {
     struct reply reply;
+    send_request(caller);
     read_head(caller, &reply);
-    call.refused = !reply.ok;
     if (reply.ok)
         check_result(caller, &reply);
     else
         check_refusal(caller, &reply);
-    call.ended_ns = clock_now_ns();
-    if (hangs_up || reply.closes) {
-        close(caller->fd);
-        flood_open(caller, caller->target, caller->manner);
-    }
-    return call;
+    return reply.ok;
 }

@@ -26,7 +26,7 @@ def http_trip(session: Session) -> Iterator[Figure]:
         daemon.wait_ready()
         for name, request in requests.items():
             (path := daemon.folder / "request").write_bytes(request)
-            run = session.run([built("flood"), port, path, 1, session.seconds(0.1), session.seconds(0.3), 0])
+            run = session.run([built("flood"), port, path, 1, session.seconds(0.1), session.seconds(0.3)])
             yield Figure(name, run["successes"]["p50_us"], "us")
     finally:
         daemon.stop()

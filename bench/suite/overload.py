@@ -1,4 +1,4 @@
-"""The sections on overload: ten times the payloads that memory holds, and ten times the peak rate."""
+"""Overload: ten times the payloads that memory holds, and single rows at ten times their peak rate."""
 
 import contextlib
 import json
@@ -17,11 +17,9 @@ from suite.session import REFERENCE, Run, Session
 MIB = 1 << 20
 FACTOR = 10
 REQUESTS_IN_MEMORY = 10
-ROUNDS = 5
+ROUNDS = 3
 CLIENTS = FACTOR * REQUESTS_IN_MEMORY
 SHARE_OF_PEAK = at_least_times(0.9)
-FULL_RATE = at_least_times(0.95 * FACTOR)
-QUICK_MS = at_most(10)
 
 
 @contextlib.contextmanager
@@ -76,7 +74,6 @@ def http_request(shape: list[int], rows: bytes) -> bytes:
 class Round(NamedTuple):
     run: Run
     peak_per_s: float
-    rate: float
     grown_bytes: int
 
 
@@ -90,15 +87,13 @@ class Flood:
     address: object
     request: bytes
 
-    def run(self, clients: int, on_gpu_s: float, rate: float = 0) -> Run:
+    def run(self, clients: int, on_gpu_s: float) -> Run:
         path = self.daemon.folder / "request"
         if not path.exists():
             path.write_bytes(self.request)
         seconds = self.session.seconds(on_gpu_s)
         with on_cores(1):
-            run: Run = self.session.run(
-                [built("flood"), self.address, path, clients, seconds / 2, seconds, rate]
-            )
+            run: Run = self.session.run([built("flood"), self.address, path, clients, seconds / 2, seconds])
         return run
 
     def find_peak(self, on_gpu_s: float = 0.4) -> float:
@@ -106,48 +101,34 @@ class Flood:
         peak_per_s: float = max(self.run(clients, on_gpu_s)["completed_per_s"] for clients in (3, 5, 7))
         return peak_per_s or self.find_peak(4 * on_gpu_s)
 
-    def overrun(self, peak_per_s: float, rest_bytes: int, rate: float) -> Round:
+    def overrun(self, peak_per_s: float, rest_bytes: int) -> Round:
         self.daemon.reset_peak_bytes()
-        run = self.run(CLIENTS, 1.4, rate)
-        return Round(run, peak_per_s, rate, self.daemon.peak_bytes() - rest_bytes)
+        run = self.run(CLIENTS, 1.4)
+        return Round(run, peak_per_s, self.daemon.peak_bytes() - rest_bytes)
 
-    def judge(self, load: str, rounds: list[Round]) -> Iterator[Figure]:
-        """The middle round speaks for the load, but memory and the tails must hold in all."""
+    def judge(self, rounds: list[Round]) -> Iterator[Figure]:
+        """The middle round speaks for the load, but memory, refusals and the tail must hold in all."""
         rounds = sorted(rounds, key=lambda each: each.run["completed_per_s"] / each.peak_per_s)
-        run, peak_per_s, rate, _ = rounds[len(rounds) // 2]
-        name = f"{self.transport} M={self.session.scale.overload_height}, {load}"
-        yield Figure(
-            f"{name}: offered", run["offered_per_s"], "req/s", peak_per_s, FULL_RATE if rate else None
-        )
+        run, peak_per_s, _ = rounds[len(rounds) // 2]
+        name = f"{self.transport} M={self.session.scale.overload_height}, 10x memory"
         yield Figure(f"{name}: completed", run["completed_per_s"], "req/s", peak_per_s, SHARE_OF_PEAK)
-        for which, each in (("worst", rounds[0]), ("best", rounds[-1])):
-            yield Figure(
-                f"{name}: completed, {which} round", each.run["completed_per_s"], "req/s", each.peak_per_s
-            )
-        kinds = {"successes": "success", "refusal_arrivals": "refusal arrives"}
-        if rate == 0:
-            kinds["refused_calls"] = "whole refused call"
-            kinds["patient_refusals"] = "whole refused call after a pause"
-        for key, kind in kinds.items():
-            target = QUICK_MS if key == "refusal_arrivals" else None
-            if run[key]["requests"]:
-                yield Figure(f"{name}: {kind} p50", run[key]["p50_us"] / 1e3, "ms", target=target)
-            if tails_us := [each.run[key]["p99_us"] for each in rounds if each.run[key]["requests"]]:
-                yield Figure(f"{name}: {kind} p99", max(tails_us) / 1e3, "ms", target=target)
+        yield Figure(
+            f"{name}: refused", sum(each.run["refusals"] for each in rounds), "requests", target=at_most(0)
+        )
+        if tails_us := [each.run["successes"]["p99_us"] for each in rounds if each.run["completed_per_s"]]:
+            yield Figure(f"{name}: p99", max(tails_us) / 1e3, "ms")
         grown_mib = max(each.grown_bytes for each in rounds) / MIB
         limit_mib = memory_bytes_of(self.session) / MIB
         yield Figure(f"{name}: resident growth", grown_mib, "MiB", limit_mib, at_most_times(1))
 
     def figures(self) -> Iterator[Figure]:
         """A shared host's speed shifts within seconds, so each round has its own peak."""
-        of_memory, of_rate, rest_bytes = [], [], 0
+        rounds, rest_bytes = [], 0
         for _ in range(ROUNDS):
             peak_per_s = self.find_peak()
             rest_bytes = rest_bytes or self.daemon.unbudgeted_bytes()
-            of_rate.append(self.overrun(peak_per_s, rest_bytes, FACTOR * peak_per_s))
-            of_memory.append(self.overrun(peak_per_s, rest_bytes, 0))
-        yield from self.judge("10x memory", of_memory)
-        yield from self.judge("10x rate", of_rate)
+            rounds.append(self.overrun(peak_per_s, rest_bytes))
+        yield from self.judge(rounds)
 
 
 def single_rows(session: Session, daemon: Daemon, transport: str) -> Figure:

@@ -58,10 +58,8 @@ SECTIONS = [
     Section("puts", "host", puts.puts, 90, "a durable put, against an unsaved one and a plain write"),
     Section("http", "service", http_trip.http_trip, 20, "one row over KServe, and what HTTP itself costs"),
     Section("health", "service", health.health, 30, "/health while starting and under load"),
-    Section(
-        "overload", "limits", overload.overload, 90, "ten times the payloads and the rate that it can take"
-    ),
-    Section("overload-http", "limits", overload.overload_http, 90, "the same for KServe requests"),
+    Section("overload", "limits", overload.overload, 40, "ten times the payloads that its memory holds"),
+    Section("overload-http", "limits", overload.overload_http, 40, "the same for KServe requests"),
     Section("scale", "limits", growth.scale, 60, "ten times the usual rows, connections and matrices"),
     Section("epilogue", "layers", layers.epilogue, 20, "what bias and GELU add"),
     Section("top-k", "layers", layers.top_k, 60, "the top 10, against PyTorch"),

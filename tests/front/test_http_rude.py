@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import resource
+import select
 import socket
 import struct
 
@@ -150,3 +151,23 @@ def test_health_answers_when_the_descriptors_are_gone():
                 stack.enter_context(connect(daemon.http_port))
             assert [daemon.http("/health").status for _ in range(20)] == [200] * 20
         assert daemon.http("/health").status == 200
+
+
+@pytest.mark.parametrize("more", ["Content-Length: 3", "Transfer-Encoding: chunked"])
+def test_a_body_with_two_lengths_is_refused_and_closed(daemon, more):
+    request = infer_bytes("w", A, {"Last": "header"}).replace(b"Last: header", more.encode())
+    with connect(daemon.http_port) as web:
+        web.sendall(request.partition(b"\r\n\r\n")[0] + b"\r\n\r\n")
+        response = receive(web)
+        assert (error_of(response), response.will_close) == ((400, "bad_request"), True)
+
+
+@pytest.mark.cpu_only
+def test_half_sent_headers_time_out_however_they_trickle(start_daemon):
+    daemon = start_daemon({"w": B}, options={"limits.stall_ms": 300}, http=True)
+    with connect(daemon.http_port) as silent, connect(daemon.http_port) as web:
+        silent.sendall(b"GET /hea")
+        web.sendall(b"GET /health HTTP/1.1\r\nFiller: ")
+        while not select.select([web], [], [], 0.02)[0]:
+            web.sendall(b"x")
+        assert (error_of(receive(web)), silent.recv(1)) == ((408, "timeout"), b"")

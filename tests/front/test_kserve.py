@@ -1,5 +1,6 @@
 """KServe v2: Triton's own clients, the guards, and bodies that are wrong."""
 
+import asyncio
 import json
 import re
 import sys
@@ -280,3 +281,49 @@ def test_the_example_in_the_docs(start_daemon, capsys):
     example = doc_block("kserve.md", "python", "tritonclient")
     exec(example.replace("8642", str(daemon.http_port)), {})
     assert capsys.readouterr().out.count(":") == 15
+
+
+@pytest.mark.cpu_only
+def test_loopback_without_a_token_serves_products_only_if_that_was_chosen(start_daemon):
+    daemon = start_daemon(
+        {"w": B}, options={"http.infer": True, "http.open_to_local_users": False}, http=True
+    )
+    response = infer(daemon, "w", A)
+    assert (response.status, b"http.open_to_local_users" in response.body) == (403, True)
+    assert "http.token_file" in daemon.log
+
+
+def test_a_target_may_be_a_whole_url_whose_host_counts(daemon):
+    assert json.loads(daemon.http("http://localhost:1/v2/models/w").body)["name"] == "w"
+    assert daemon.http("http://pages.example/v2/models/w", headers={"Host": "localhost"}).status == 403
+
+
+@pytest.mark.cpu_only
+def test_a_matrix_may_be_named_stats(start_daemon):
+    daemon = start_daemon({"stats": B}, options={"http.infer": True}, http=True)
+    assert json.loads(daemon.http("/v2/models/stats").body)["inputs"][0]["shape"] == [-1, 17]
+    assert_right(result_of(infer(daemon, "stats", A)), reference(A, B))
+    assert json.loads(daemon.http("/v2/models/stats/stats").body)["model_stats"][0]["inference_count"] == 3
+
+
+@pytest.mark.plain_build
+def test_kserves_own_client_gets_the_sockets_bits(daemon):
+    kserve = pytest.importorskip("kserve")
+    url = f"http://127.0.0.1:{daemon.http_port}"
+
+    async def multiply(a, datatype, binary):
+        client = kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2"))
+        assert await client.is_server_ready(url) and await client.is_model_ready(url, "w")
+        rows = kserve.InferInput("A", list(a.shape), datatype, parameters={"content_type": "np"})
+        rows.set_data_from_numpy(a, binary_data=binary)
+        request = kserve.InferRequest("w", [rows], parameters={"binary_data_output": binary})
+        try:
+            return (await client.infer(url, request, "w")).outputs[0].as_numpy()
+        finally:
+            await client.close()
+
+    for bits, binary in [(16, True), (32, True), (32, False), (64, True), (64, False)]:
+        a = A.astype(f"f{bits // 8}")
+        result = asyncio.run(multiply(a, f"FP{bits}", binary))
+        assert result.dtype == a.dtype
+        assert np.array_equal(result, daemon.gemm(a if bits < 64 else a.astype("f4"), matrix="w"))

@@ -1,275 +1,233 @@
-"""Starting, reloading and stopping: what clients, probes and systemd see, and the exit statuses."""
+"""A request's life, from its header to its answer. Each rule holds on every transport that it applies to."""
 
 import contextlib
-import json
-import os
-import re
 import signal
-import socket
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import numpy as np
 import pytest
 
-from harness import MATMULD, Daemon, StartError, assert_right, random_rows, reference, run, wait_until
-from harness.kserve import connect, error_of, infer, infer_bytes, receive, result_of
-from harness.machine import PATIENCE_S
+from harness import assert_right, assert_same_bits, random_rows, reference, wait_until
+from harness.bystander import holdings, wait_for_holdings
+from harness.callers import CALLERS, STREAM_CALLERS
+from harness.kserve import read_metrics
 
 pytest_plugins = ["harness.mock_device"]
 
-B = random_rows(33, 17)
-A = random_rows(3, 17)
+MIB = 1 << 20
+B = random_rows(8, 512)
+A = random_rows(3, 512)
+LARGE = np.tile(A[:1], (8 * MIB // A[0].nbytes, 1))
+HUGE = np.tile(LARGE, (3, 1))  # two do not fit the shared daemon together
+PATIENT = {"health.hang_ms": 600_000, "limits.drain_ms": 600_000}
+
+every_transport = pytest.mark.parametrize("caller", CALLERS.values(), ids=CALLERS)
+streams = pytest.mark.parametrize("caller", STREAM_CALLERS.values(), ids=STREAM_CALLERS)
 
 
-def health(daemon):
-    response = daemon.http("/health")
-    return response.status, json.loads(response.body)
+@pytest.fixture(scope="module")
+def shared_daemon(start_shared_daemon):
+    matrices = {"w": B, "single": B.astype("f4"), "slot": {"weights": B, "writable": True}}
+    options = {"limits.memory_bytes": 48 * MIB, "limits.wait_ms": 600_000, "http.infer": True}
+    return start_shared_daemon(matrices, options=options, http=True)
 
 
-def codes(daemon):
-    """The answers of live, ready and a model's ready."""
-    return [
-        daemon.http(path).status for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/w/ready")
-    ]
+@pytest.fixture
+def daemon(shared_daemon):
+    """Every test must give back all that it took."""
+    wait_until(lambda: holdings(shared_daemon)["connections"] == 1)
+    before = {**holdings(shared_daemon), "memory_bytes": float("inf")}  # the pool shrinks in its own time
+    yield shared_daemon
+    wait_for_holdings(shared_daemon, before)
 
 
-def test_version_and_help():
-    assert run(MATMULD, "--version").stdout.startswith("matmuld 0.")
-    assert "health.hang_ms" in run(MATMULD, "--help").stdout
+def wait_for_stat(daemon, name, value):
+    wait_until(lambda: daemon.call("stats")[name] == value, f"{name} to be {value}")
 
 
-@pytest.mark.parametrize(
-    ("words", "status"),
-    [
-        (["--supports", "sm_90", "--targets", "sm_80,sm_90a"], 0),
-        (["--supports", "sm_75", "--targets", "sm_80"], 1),
-        (["--supports", "hopper", "--targets", "sm_80"], 2),
-        (["--supports"], 2),
-        (["--no-such-flag"], 78),
-        (["--backend", "cpu", "--matrix", "w=missing.npy", "--check"], 78),
-        (["--backend", "cpu", "--matrix", "w=random:8x8", "--http", "8642", "--check"], 78),
-    ],
-)
-def test_exit_status(words, status):
-    result = run(MATMULD, *words)
-    assert result.returncode == status
-    assert result.stdout if status < 2 else result.stderr
+def put(daemon, b):
+    fields = {"matrix": "slot", "shape": list(b.shape), "dtype": "f16", "durable": False}
+    return daemon.call("put", b.tobytes(), **fields)["version"]
 
 
-def test_check_does_not_listen(backend, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        flags = ["--socket", tmp_path / "s", "--http", f"127.0.0.1:{taken.getsockname()[1]}"]
-        result = run(MATMULD, "--backend", backend, "--matrix", "w=random:8x8", *flags, "--check")
-    assert (result.returncode, "the check passed" in result.stderr) == (0, True), result.stderr
-    assert not (tmp_path / "s").exists()
+@every_transport
+def test_the_result_has_the_type_of_the_rows(daemon, caller):
+    with caller(daemon) as client:
+        for matrix, dtype in [
+            ("w", "f16"),
+            ("w", "f32"),
+            ("single", "f16"),
+            ("single", "bf16"),
+            ("single", "f32"),
+        ]:
+            a = A.astype("f4") if dtype == "f32" else random_rows(3, 512, dtype)
+            result = client.call(a, matrix=matrix).array
+            assert result.dtype == a.dtype
+            assert_right(result, reference(a, B))
+            assert_same_bits(result, daemon.gemm(a, matrix=matrix))
 
 
-def test_a_port_in_use_exits_78_and_leaves_no_socket(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        flags = ["--socket", "s", "--http", f"127.0.0.1:{taken.getsockname()[1]}"]
-        result = run(MATMULD, "--backend", "cpu", "--matrix", "w=random:8x8", *flags, cwd=tmp_path)
-    assert result.returncode == 78
-    assert "Address already in use" in result.stderr
-    assert not (tmp_path / "s").exists()
+@every_transport
+def test_an_error_counts_once_under_its_matrix_and_the_connection_goes_on(daemon, caller):
+    def errors():
+        counted = read_metrics(daemon).get('matmuld_errors_total{matrix="w",code="shape_mismatch"}', 0)
+        return np.array([daemon.call("stats")["errors"], counted])
+
+    before = errors()
+    with caller(daemon) as client:
+        answer = client.call(np.zeros((400, 511), "f2"))
+        assert (answer.code, answer.retry) == ("shape_mismatch", False)
+        assert_right(client.call(A).array, reference(A, B))
+    assert list(errors() - before) == [1, 1]
 
 
-@pytest.mark.parametrize(("fault", "status"), [("no_device", 69), ("wrong_result", 70)])
-def test_a_start_without_a_checked_product_is_never_ready(device, fault, status):
-    device.cause(fault)
-    with pytest.raises(StartError) as failure:
-        device.start({"w": B})
-    assert failure.value.status == status
-    assert "READY=1" not in device.notices
+@streams
+def test_a_refused_request_that_then_breaks_off_counts_once(daemon, caller):
+    before = daemon.call("stats")["errors"]
+    with caller(daemon) as client:
+        client.send(LARGE, matrix="missing", held_back=MIB)
+        wait_for_stat(daemon, "errors", before + 1)
+        client.socket.shutdown(1)
+        while client.socket.recv(4096):
+            pass
+    assert daemon.call("stats")["errors"] == before + 1
 
 
-def test_a_bad_config_is_named_in_the_status_line(device):
-    with pytest.raises(StartError):
-        device.start({"w": {"fiel": "w.npy"}})
-    device.wait_notice('"fiel"')
+@streams
+@pytest.mark.parametrize("new_n", [8, 100])
+def test_the_version_is_the_one_served_at_the_last_byte(daemon, caller, new_n):
+    old, new = put(daemon, B), random_rows(new_n, 512, seed=5)
+    with caller(daemon) as client:
+        client.send(LARGE, matrix="slot", held_back=1)
+        version = put(daemon, new)
+        client.send_rest()
+        answer = client.answer()
+    assert answer.version == version != old
+    assert_right(answer.array[-1:], reference(A[:1], new))
 
 
-def test_health_says_starting_until_the_device_has_computed(device):
-    device.cause("stuck_open")
-    daemon = device.start({"w": B}, wait=False)
-    device.wait_met("stuck_open")
-    status, page = health(daemon)
-    assert (status, page["status"], page["device"], page["checked_age_s"]) == (503, "starting", None, None)
-    assert codes(daemon) == [200, 503, 503]
-    assert daemon.http("/metrics").status == 200
-    assert error_of(infer(daemon, "w", A)) == (503, "unavailable")
-    with daemon.connect() as wire:
-        wire.send_gemm(A)
-        assert wire.receive().code == "unavailable"
-    device.wait_notice("EXTEND_TIMEOUT_USEC=")
-    assert "READY=1" not in device.notices
+@streams
+def test_a_burst_of_four_times_the_memory_is_all_served(daemon, caller):
+    expected = daemon.gemm(A[:1], matrix="w").tobytes() * len(LARGE)
 
-    device.mend("stuck_open")
-    device.wait_notice("READY=1")
-    status, page = health(daemon)
-    assert (status, page["status"], page["reason"], page["matrices"]) == (200, "ready", "", ["w"])
-    assert page["device"].startswith("CPU")
-    assert page["checked_age_s"] >= 0
-    assert codes(daemon) == [200, 200, 200]
+    def call(_):
+        with caller(daemon) as client:
+            answer = client.call(LARGE)
+            return answer.code or answer.array.tobytes() == expected
+
+    with ThreadPoolExecutor(24) as threads:
+        assert list(threads.map(call, range(24))) == [True] * 24
 
 
-@pytest.mark.parametrize("device_opens", [True, False])
-def test_a_stop_in_mid_start_exits_0(device, device_opens):
-    device.cause("stuck_open")
-    daemon = device.start({"w": B}, options={} if device_opens else {"limits.drain_ms": 50}, wait=False)
-    device.wait_met("stuck_open")
-    daemon.signal(signal.SIGTERM)
-    device.wait_notice("STOPPING=1")
-    if device_opens:
-        device.mend("stuck_open")
-    assert daemon.wait() == 0
-    assert "READY=1" not in device.notices
-    assert not daemon.socket.exists()
+@streams
+def test_a_request_waits_unread_while_short_ones_pass(daemon, caller):
+    with caller(daemon) as first, caller(daemon) as second, caller(daemon) as short:
+        first.send(HUGE, held_back=1)
+        with ThreadPoolExecutor(1) as thread:
+            sending = thread.submit(second.send, HUGE)
+            wait_for_stat(daemon, "waiting_requests", 1)
+            assert_right(short.call(A).array, reference(A, B))
+            assert not sending.done()
+            first.close()
+            sending.result()
+        assert len(second.answer().array) == len(HUGE)
 
 
-def test_sighup_reloads_and_reports_to_systemd(device):
-    daemon = device.start({"w": B})
-    daemon.write_config({"w": B, "second": B})
-    device.cause("stuck_upload")
-    daemon.signal(signal.SIGHUP)
-    device.wait_notice("RELOADING=1")
-    reloading = device.notices.index("RELOADING=1")
-    wait_until(lambda: any("STATUS=loading matrix" in notice for notice in device.notices[reloading:]))
-    assert_right(daemon.gemm(A), reference(A, B))
-    device.mend("stuck_upload")
-    wait_until(lambda: health(daemon)[1]["matrices"] == ["second", "w"])
-
-    daemon.write_config({"w": {"file": "gone\nREADY=0.npy"}})
-    daemon.signal(signal.SIGHUP)
-    device.wait_notice("the last reload failed")
-    assert not any(notice.startswith("READY=0") for notice in device.notices)
-    assert health(daemon)[1]["matrices"] == ["second", "w"]
+@streams
+def test_a_wait_ends_at_the_requests_timeout_and_the_connection_goes_on(daemon, caller):
+    with caller(daemon) as first, caller(daemon) as second:
+        first.send(HUGE, held_back=1)
+        began = time.monotonic()
+        answer = second.call(HUGE, timeout_us=100_000)
+        assert (answer.code, answer.retry) == ("overloaded", True)
+        assert time.monotonic() - began > 0.09
+        assert_right(second.call(A).array, reference(A, B))
+        first.send_rest()
+        assert len(first.answer().array) == len(HUGE)
 
 
-@pytest.mark.parametrize("by_signal", [True, False])
-def test_the_status_line_keeps_what_the_last_reload_left_undone(device, by_signal):
-    daemon = device.start({"w": B}, env={"WATCHDOG_USEC": 40_000})
-
-    def status_line():
-        return [notice for notice in device.notices if notice.startswith("STATUS=")][-1]
-
-    def assert_status_settles(pattern):
-        wait_until(lambda: re.fullmatch(pattern, status_line()), f"the status {pattern}", timeout_s=10)
-        ticks = device.notices.count("WATCHDOG=1")
-        wait_until(lambda: device.notices.count("WATCHDOG=1") > ticks + 2, "the supervisor's next turns")
-        assert re.fullmatch(pattern, status_line())
-
-    with daemon.connect() as wire:
-        daemon.write_config({"w": B, "slow": B, "z": B * float("nan")})
-        device.cause("stuck_upload")
-        if by_signal:
-            daemon.signal(signal.SIGHUP)
-        else:
-            wire.send({"op": "reload"})
-        device.wait_met("stuck_upload")
-        wait_until(lambda: "loading matrix" in status_line(), "a report of progress")
-        device.mend("stuck_upload")
-        assert_status_settles('STATUS=ready, but the last reload failed: matrix "z".*')
-
-    daemon.write_config({"w": B}, {"limits": {"regions": 3}})
-    daemon.call("reload")
-    assert_status_settles("STATUS=ready, but these options need a restart: limits.regions")
-    daemon.write_config({"w": B})
-    daemon.call("reload")
-    assert_status_settles("STATUS=ready")
+@streams
+@pytest.mark.cpu_only
+def test_a_stalled_sender_is_told_and_a_stalled_reader_closed_and_their_memory_serves_another(
+    start_daemon, caller
+):
+    options = {"limits.memory_bytes": 48 * MIB, "limits.stall_ms": 700, "http.infer": True}
+    daemon = start_daemon({"w": B, "tall": "random:4096x8"}, options=options, http=True)
+    with caller(daemon) as idle, caller(daemon) as sender, caller(daemon) as reader:
+        assert idle.call(A).code is None
+        reader.send(np.zeros((1500, 8), "f2"), matrix="tall")
+        sender.send(np.tile(LARGE, (2, 1)), held_back=1)
+        assert len(idle.call(HUGE).array) == len(HUGE)
+        answer = sender.answer()
+        assert (answer.code, answer.retry, sender.socket.recv(1)) == ("timeout", True, b"")
+        daemon.wait_log("reply")
+        assert idle.call(A).code is None
 
 
-def begin_drain(device, **options):
-    """A draining daemon, and two clients whose accepted requests it has not computed yet."""
-    daemon = device.start({"w": B}, options=options)
+def start_stuck_work(device, client):
+    """One product that the device holds until the fault is mended."""
     device.cause("endless_kernel")
-    wire, web = daemon.connect(), connect(daemon.http_port)
-    web.sendall(infer_bytes("w", A))
+    client.send(A, matrix="slot")
     device.wait_met("endless_kernel")
-    wire.send_gemm(A)
-    wait_until(lambda: daemon.call("stats")["queued_rows"] > 0)
-    daemon.signal(signal.SIGTERM)
-    wait_until(lambda: daemon.status() == "draining")
-    return daemon, wire, web
 
 
-def test_a_drain_answers_accepted_work_and_refuses_the_rest(device):
-    daemon, wire, web = begin_drain(device, **{"limits.drain_ms": 600_000})
-    with web, connect(daemon.http_port), connect(daemon.http_port) as unfinished, daemon.connect() as late:
-        unfinished.sendall(infer_bytes("w", A)[:-1])
-        assert codes(daemon) == [200, 503, 503]
-        assert error_of(infer(daemon, "w", A)) == (503, "unavailable")
-        late.send_gemm(A)
-        assert late.receive().code == "unavailable"
+@pytest.fixture
+def mock_daemon(device):
+    options = {**PATIENT, "limits.memory_bytes": 48 * MIB, "limits.wait_ms": 600_000}
+    return device.start({"w": B, "slot": {"weights": B, "writable": True}}, options=options)
+
+
+@every_transport
+def test_work_that_has_not_begun_times_out(device, mock_daemon, caller):
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(caller(mock_daemon))]
+        start_stuck_work(device, clients[0])
+
+        def one_has_timed_out():
+            """The device takes a few more before any has to queue."""
+            clients.append(stack.enter_context(caller(mock_daemon)))
+            clients[-1].send(A, timeout_us=1000)
+            time.sleep(0.02)
+            return mock_daemon.call("stats")["errors"] > 0
+
+        wait_until(one_has_timed_out)
         device.mend("endless_kernel")
-        assert_right(wire.receive().array, reference(A, B))
-        assert_right(result_of(receive(web)), reference(A, B))
-        assert daemon.wait() == 0
-    assert not daemon.socket.exists()
+        outcomes = [(answer.code, answer.retry) for answer in (client.answer() for client in clients)]
+    assert set(outcomes) == {(None, False), ("timeout", True)}
+    assert mock_daemon.call("stats")["errors"] == outcomes.count(("timeout", True))
 
 
-@pytest.mark.parametrize("reads", [True, False])
-def test_a_chatty_connection_does_not_delay_the_exit(device, reads):
-    daemon, wire, web = begin_drain(device, **{"limits.drain_ms": 600_000})
-    asked = threading.Event()
-
-    def chatter(chatty):
-        with contextlib.suppress(ConnectionError):
-            while True:
-                chatty.sendall(b'{"op":"health"}\n{"op":"alloc","size":1}\n' * 50)
-                if reads:
-                    chatty.recv(1 << 20)
-                asked.set()
-
-    with web, socket.socket(socket.AF_UNIX) as chatty, ThreadPoolExecutor(1) as pool:
-        chatty.settimeout(PATIENCE_S)
-        chatty.connect(str(daemon.socket))
-        chatting = pool.submit(chatter, chatty)
-        assert asked.wait(PATIENCE_S)
+@every_transport
+def test_a_stop_answers_accepted_work_and_refuses_new(device, mock_daemon, caller):
+    with caller(mock_daemon) as accepted, caller(mock_daemon) as late:
+        start_stuck_work(device, accepted)
+        mock_daemon.signal(signal.SIGTERM)
+        wait_until(lambda: mock_daemon.status() == "draining")
+        refusal = late.call(A)
+        assert (refusal.code, refusal.retry) == ("unavailable", True)
         device.mend("endless_kernel")
-        assert_right(wire.receive().array, reference(A, B))
-        try:
-            assert daemon.wait() == 0
-        finally:
-            chatty.shutdown(socket.SHUT_RDWR)
-        chatting.result()
+        assert_right(accepted.answer().array, reference(A, B))
+        assert mock_daemon.wait() == 0
 
 
-def test_sigint_cuts_a_drain_short(device):
-    daemon, wire, web = begin_drain(device, **{"limits.drain_ms": 600_000})
-    with web:
-        daemon.signal(signal.SIGINT)
-        daemon.wait_log("before the drain has finished")
-        assert (wire.receive().code, wire.at_end()) == ("unavailable", True)
-        assert error_of(receive(web)) == (503, "unavailable")
-        device.mend("endless_kernel")
-        assert daemon.wait() == 0
+@streams
+def test_a_stop_answers_those_that_are_half_sent_or_waiting(mock_daemon, caller):
+    with caller(mock_daemon) as paused, caller(mock_daemon) as in_header, caller(mock_daemon) as waiting:
+        in_header.socket.sendall(caller.encode(A, "w")[:50])
+        paused.send(HUGE, held_back=MIB)
+        with ThreadPoolExecutor(1) as thread:
+            sending = thread.submit(waiting.send, HUGE)
+            wait_for_stat(mock_daemon, "waiting_requests", 1)
+            mock_daemon.signal(signal.SIGTERM)
+            sending.result()
+        assert [client.answer().code for client in (paused, in_header, waiting)] == ["unavailable"] * 3
+        assert mock_daemon.wait() == 0
 
 
-def test_socket_activation_serves_a_caller_that_came_first(tmp_path_factory):
-    path = tmp_path_factory.mktemp("s") / "s"
-    with socket.socket(socket.AF_UNIX) as listener, socket.socket(socket.AF_UNIX) as caller:
-        listener.bind(str(path))
-        listener.listen()
-        caller.connect(str(path))
-        caller.sendall(b'{"op":"health"}\n')
-        shell = ["bash", "-c", f'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&{listener.fileno()}', "bash"]
-        with Daemon({"w": B}, socket=path, prefix=shell, pass_fds=[listener.fileno()]):
-            assert json.loads(caller.recv(4096))["ok"]
-    assert path.exists()
-
-
-def test_the_descriptor_limit_is_raised():
-    with Daemon({"w": B}, prefix=["prlimit", "--nofile=64:512"]) as daemon:
-        limits = Path(f"/proc/{daemon.pid}/limits").read_text().splitlines()
-    assert next(line for line in limits if "open files" in line).split()[3:5] == ["512", "512"]
-
-
-def test_log_lines_carry_a_priority_only_in_the_journal(tmp_path):
-    with (tmp_path / "log").open("w") as log:
-        own = os.fstat(log.fileno())
-        for inode in (own.st_ino, own.st_ino + 1):
-            env = {"JOURNAL_STREAM": f"{own.st_dev}:{inode}"}
-            Daemon({"w": B}, env=env, stderr=log).close()
-    stops = [line for line in (tmp_path / "log").read_text().splitlines() if line.endswith("stopped")]
-    assert stops == ["<6>stopped", "matmuld: stopped"]
+@every_transport
+def test_a_lost_device_fails_accepted_work(device, mock_daemon, caller):
+    with caller(mock_daemon) as client:
+        device.cause("illegal_access")
+        answer = client.call(A)
+        assert (answer.code, answer.retry, mock_daemon.wait()) == ("device_failed", True, 70)

@@ -11,7 +11,8 @@ import pytest
 
 from harness import frame, gemm_frame, random_rows, wait_until
 from harness.bystander import bystander, holdings, resident_bytes, wait_for_holdings
-from harness.kserve import connect, error_of, infer_bytes, receive, result_of
+from harness.callers import HttpCaller, SocketCaller
+from harness.kserve import infer_bytes
 from harness.machine import PATIENCE_S
 
 MIB = 1 << 20
@@ -33,27 +34,9 @@ def daemon(start_shared_daemon):
     wait_for_holdings(daemon, before)
 
 
-class Caller:
-    """Sends a request in parts. Its answer is the result, or None for `overloaded`."""
-
-    def __init__(self, daemon, way):
-        self._wire = None if way == "http" else daemon.connect()
-        self._socket = connect(daemon.http_port) if way == "http" else self._wire.socket
-        self.send, self.close = self._socket.sendall, self._socket.close
-
-    def answer(self):
-        if self._wire is not None:
-            reply = self._wire.receive()
-            return None if reply.code == "overloaded" else reply.array
-        response = receive(self._socket)
-        return (
-            None if response.status == 503 and error_of(response)[1] == "overloaded" else result_of(response)
-        )
-
-
 def request_of(way, a, matrix="w"):
     if way == "json":
-        return json.dumps({"op": "gemm", "matrix": matrix, "a": a.tolist()}).encode() + b"\n"
+        return json.dumps({"op": "gemm", "matrix": matrix, "a": a.tolist(), "dtype": "f16"}).encode() + b"\n"
     return infer_bytes(matrix, a) if way == "http" else gemm_frame(a, matrix=matrix)
 
 
@@ -66,11 +49,11 @@ def test_at_ten_times_capacity_memory_stays_within_the_limit(daemon, mix):
     ways = mix * 13
 
     def flood(way):
-        with contextlib.closing(Caller(daemon, way)) as caller:
+        with (HttpCaller if way == "http" else SocketCaller)(daemon) as caller:
             for _ in range(2):
-                caller.send(requests[way])
-                result = caller.answer()
-                assert result.astype("f2").tobytes() == expected * (sizes[way] // A.nbytes)
+                caller.socket.sendall(requests[way])
+                result = caller.answer().array
+                assert result.tobytes() == expected * (sizes[way] // A.nbytes)
 
     peak_bytes = 0
     for way in sizes:  # so that the code and the threads that serve it are resident
@@ -91,9 +74,9 @@ def test_the_buffers_of_unread_http_replies_are_within_the_limit(start_daemon):
     options = {"limits.memory_bytes": 32 * MIB, "limits.wait_ms": 0, "http.infer": True}
     daemon = start_daemon({"wide": "random:512x64"}, options=options, http=True)
     request = infer_bytes("wide", np.zeros((256, 64), "f2"))
-    with contextlib.closing(Caller(daemon, "http")) as caller:
-        caller.send(request)
-        assert caller.answer() is not None
+    with HttpCaller(daemon) as caller:
+        caller.socket.sendall(request)
+        assert caller.answer().code is None
     base_bytes = resident_bytes(daemon) - daemon.call("stats")["memory_bytes"]
     with contextlib.ExitStack() as stack:
         webs = [stack.enter_context(socket.socket()) for _ in range(160)]

@@ -216,3 +216,24 @@ def test_a_client_may_fill_the_memory_without_reading(tight_daemon):
     with tight_daemon.connect() as wire:
         wire.send_raw(gemm_frame(random_rows(100, 8), matrix="tall") * 600)
         assert {wire.receive().code for _ in range(600)} == {None, "overloaded"}
+
+
+def test_overloaded_leaves_before_its_payload_has_come_in_its_order_and_once(tight_daemon):
+    request = gemm_frame(rows_of(8 * MIB), id=2, matrix="w")
+    with tight_daemon.connect() as wire, exhausted(tight_daemon):
+        wire.send_raw(gemm_frame(A, id=1, matrix="w") + request[:MIB])
+        first, refusal = wire.receive(), wire.receive()
+        assert (first["id"], refusal["id"], refusal.code) == (1, 2, "overloaded")
+        wire.send_raw(request[MIB:] + frame({"op": "health", "id": 3}) + request[:-5])
+        assert (wire.receive().check()["id"], wire.receive().code) == (3, "overloaded")
+        wire.half_close()
+        last = wire.receive()
+        assert (last.code, "id" in last, " 5 bytes" in last.message) == ("bad_frame", False, True)
+
+
+@pytest.mark.cpu_only
+def test_a_config_that_sets_a_limit_which_is_gone_still_opens(start_daemon):
+    daemon = start_daemon(MATRICES, config={"limits": {"skip_percent": 10, "regions": 7}})
+    limits = daemon.call("info")["limits"]
+    assert (limits["regions"], "skip_percent" in limits) == (7, False)
+    assert "limits.skip_percent is ignored" in daemon.log

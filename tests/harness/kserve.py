@@ -7,15 +7,15 @@ import socket
 import numpy as np
 
 from harness.machine import PATIENCE_S
-from harness.wire import DTYPES, dtype_name
+from harness.wire import DTYPES
 
-DATATYPES = {"f16": "FP16", "bf16": "BF16", "f32": "FP32"}
+DATATYPES = {DTYPES["f16"]: "FP16", DTYPES["bf16"]: "BF16", DTYPES["f32"]: "FP32", np.dtype("<f8"): "FP64"}
 JSON_LENGTH = "Inference-Header-Content-Length"
 
 
 def infer_body(a, binary=True, output=None, **parameters):
     """The body and headers of a request. Its result comes the way that A goes."""
-    tensor = {"name": "A", "shape": list(a.shape), "datatype": DATATYPES[dtype_name(a)]}
+    tensor = {"name": "A", "shape": list(a.shape), "datatype": DATATYPES[a.dtype]}
     if binary:
         tensor["parameters"] = {"binary_data_size": a.nbytes}
     else:
@@ -60,7 +60,7 @@ def result_of(response):
     assert response.status == 200, response.body
     length = int(response.headers.get(JSON_LENGTH, len(response.body)))
     (output,) = json.loads(response.body[:length])["outputs"]
-    dtype = next(DTYPES[name] for name, datatype in DATATYPES.items() if datatype == output["datatype"])
+    dtype = next(dtype for dtype, datatype in DATATYPES.items() if datatype == output["datatype"])
     if "data" in output:
         return np.array([float(x) for x in output["data"]]).astype(dtype).reshape(output["shape"])
     assert output["parameters"]["binary_data_size"] == len(response.body) - length

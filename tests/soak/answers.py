@@ -103,7 +103,9 @@ class Answers:
     def check(self, question, version, result, exact_length=True):
         """`result` holds the bytes of the values and then of any indices. Raises WrongReply."""
         what = f"{question.shape} of {question.dtype} with {question.fields}"
-        tables = self._tables.get((question.matrix, version, question.option))
+        is_wide = question.dtype == "f32" and not OPTIONS[question.option]
+        option = OPTIONS.index({"out_dtype": "f32"}) if is_wide else question.option
+        tables = self._tables.get((question.matrix, version, option))
         if tables is None:
             raise WrongReply(f"{what}: the reply names version {version}, which was never served")
         got = np.frombuffer(result, np.uint16)

@@ -57,9 +57,8 @@ def json_rows(client):
     with client.daemon.connect() as wire:
         for _ in turns(client):
             question = client.answers.question(client.random, 32, ("odd", "layer", "swapped"))
-            reply = wire.request(
-                {"op": "gemm", "a": question.rows().astype(float).tolist(), **question.fields}
-            )
+            rows = question.rows().astype(float).tolist()
+            reply = wire.request({"op": "gemm", "a": rows, "dtype": question.dtype, **question.fields})
             if succeeded(client, reply):
                 indices = reply.indices.tobytes() if "indices" in reply else b""
                 accept(client, question, reply["version"], reply.array.tobytes() + indices)

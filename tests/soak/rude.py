@@ -17,7 +17,7 @@ from soak.polite import accept, ask_on_ring, succeeded
 
 STALL_MS = 10000
 HELD_MAX = 12
-STORM_CONNECTIONS = 600
+BURST_CONNECTIONS = 600
 
 
 def some_frame(client, max_rows=64):
@@ -100,7 +100,7 @@ def frees_a_busy_region(client, wire):
 
 
 def is_stopped_and_killed(client, wire):
-    """The connection's last holder is a child that is stopped with work in flight."""
+    """The connection is left to a child that is stopped with work in flight."""
     start_work_on_a_region(client, wire)
     if (child := os.fork()) == 0:
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -173,9 +173,9 @@ def rude(client):
         client.held.pop(client.random.integers(2, len(client.held))).close()
 
 
-def storm(client, start):
+def connect_in_a_burst(client, start):
     """New HTTP connections as fast as they can be made, each dropped after the start of a long request."""
-    for _ in range(STORM_CONNECTIONS):
+    for _ in range(BURST_CONNECTIONS):
         with contextlib.suppress(ConnectionError), connect(client.daemon.http_port) as connection:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             connection.sendall(start)
@@ -194,7 +194,7 @@ def flood(client):
                 wire.send_raw(data if turn % 2 else memoryview(data)[:-1])
             if client.over:
                 break
-        storm(client, infer_bytes("main", rows)[:1000])
+        connect_in_a_burst(client, infer_bytes("main", rows)[:1000])
         client.count(floods=1)
         client.rest(0.1)
 
@@ -213,7 +213,7 @@ def administer(client):
         if (reply := wire.request({"op": "reload"})).code != "reload_failed":
             raise WrongReply(f"a reload of a missing file got {reply.header}")
         client.daemon.write_config(
-            config | ({"visitor": {"random": "64x48"}} if random.random() < 0.5 else {})
+            config | ({"extra": {"random": "64x48"}} if random.random() < 0.5 else {})
         )
         wire.call("reload")
         client.rest(0.05)

@@ -1,15 +1,13 @@
-"""Regions and rings while the daemon spins, drains, waits for its device or loses it."""
+"""Regions and rings while the daemon spins, waits for its device or loses it."""
 
 import contextlib
-import signal
-import socket
 
 import pytest
 
 from harness import assert_same_bits, random_rows, wait_until
 from harness.bystander import holdings
-from harness.ring import DAEMON_ASLEEP, FAILED, Ring
-from harness.shm_client import MIB, SLOW, B, K, ShmClient, both_transports, gemm_header
+from harness.ring import DAEMON_ASLEEP, FAILED
+from harness.shm_client import MIB, B, K, ShmClient, both_transports, gemm_header
 
 pytest_plugins = ["harness.mock_device"]
 
@@ -24,29 +22,6 @@ def test_a_busy_engine_parks_idle_rings_and_still_hears_them(start_daemon):
                 client.ring.submit(client.write(0, random_rows(1, K, seed=seed)), (client.region, 64), 1, K)
             assert all(client.ring.collect().code is None for client in clients)
             wait_until(lambda: sum(t.ring.word(DAEMON_ASLEEP) for t in clients) == 80 - 16, "parking")
-
-
-@pytest.mark.cpu_only
-def test_a_drain_answers_what_a_ring_had_accepted_and_refuses_the_rest(start_daemon):
-    daemon = start_daemon({"w": B, "slow": f"random:{SLOW}x{SLOW}"}, options={"default_matrix": "w"})
-    with ShmClient(daemon, 2 * MIB) as client, daemon.connect() as unread:
-        places = (client.region, 0), (client.region, 4096), 1, K
-        unread.send_gemm(random_rows(20000, K))  # its reply holds the drain open until it is read
-        unread.socket.recv(1, socket.MSG_PEEK)
-        with Ring(client.wire) as late:
-            client.start_slow_work("ring")
-            client.ring.submit(*places, dtype=0)
-            wait_until(lambda: daemon.call("stats")["errors"] == 1, "the ring to be read")
-            daemon.signal(signal.SIGTERM)
-            wait_until(lambda: client.wire.call("health")["status"] == "draining")
-            refusal = late.call(*places)
-        assert (refusal.code, refusal.retry) == ("unavailable", True)
-        assert client.wire.request({"op": "alloc", "size": 1}).code == "unavailable"
-        unread.receive().check()
-        assert daemon.wait() == 0
-        assert [client.ring.collect().code for _ in range(5)] == [None] * 4 + ["bad_request"]
-        with pytest.raises(EOFError):
-            client.ring.collect()
 
 
 def start_stuck_work(device, client, transport):
@@ -77,19 +52,6 @@ def test_a_region_outlasts_the_work_that_the_device_holds(device, transport, end
         device.mend("endless_kernel")
         wait_until(lambda: holdings(daemon)["mappings"] == (ending == "free"), "the region's end")
         assert_same_bits(client.read(4096, 1), expected)
-
-
-def test_a_ring_entry_times_out_behind_other_work(device):
-    daemon = device.start({"w": B}, options={"health.hang_ms": 60000, "batch.max_rows": 1})
-    with ShmClient(daemon) as client:
-        start_stuck_work(device, client, "ring")
-        for timeout_us in (0, 0, 0, 0, 0, 0, 1000):
-            client.ring.submit((client.region, 0), (client.region, 8192), 1, K, timeout_us=timeout_us)
-        wait_until(lambda: daemon.call("stats")["errors"] == 1, "the timeout")
-        device.mend("endless_kernel")
-        *done, late = [client.ring.collect() for _ in range(8)]
-        assert [completion.code for completion in done] == [None] * 7
-        assert (late.code, late.retry, "timeout_us=1000" in late.text) == ("timeout", True, True)
 
 
 @pytest.mark.parametrize("fault", ["illegal_access", "stuck_driver"])

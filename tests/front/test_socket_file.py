@@ -1,6 +1,5 @@
 """The socket file, who may administer through it, and what its clients see of a drain."""
 
-import contextlib
 import os
 import signal
 import socket
@@ -8,14 +7,15 @@ import stat
 
 import pytest
 
-from harness import StartError, Wire, frame, gemm_frame, random_rows, wait_until
+from harness import StartError, frame, gemm_frame, random_rows, wait_until
+from harness.users import NOBODY, connection_of, needs_root
 
 pytest_plugins = ["harness.mock_device"]
 pytestmark = pytest.mark.cpu_only  # none of this involves the backend
 
 MATRICES = {"w": "random:4096x8"}
 A = random_rows(1, 8)
-NOBODY, GROUP = 65534, 4242
+GROUP = 4242
 
 
 @pytest.fixture
@@ -84,24 +84,7 @@ def test_a_daemon_removes_only_the_socket_that_it_made(start_daemon):
     assert second.status() == "ready"
 
 
-@contextlib.contextmanager
-def connection_of(path, gid, groups):
-    """Connects as an unprivileged user; the kernel notes the credentials at that moment."""
-    own_gid, own_groups = os.getegid(), os.getgroups()
-    os.setgroups(groups)
-    os.setegid(gid)
-    os.seteuid(NOBODY)
-    try:
-        wire = Wire(path)
-    finally:
-        os.seteuid(0)
-        os.setegid(own_gid)
-        os.setgroups(own_groups)
-    with wire:
-        yield wire
-
-
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to connect as another user")
+@needs_root
 def test_who_may_reload_and_put(start_daemon):
     options = {"admin_group": GROUP, "socket_group": NOBODY, "limits.connections": 2}
     daemon = start_daemon({"w": {"random": "1x8", "writable": True}}, options=options)
@@ -152,16 +135,11 @@ def test_drain_ms_ends_the_wait_for_a_client_that_does_not_read(start_daemon):
                 wire.receive()
 
 
-def test_waiting_work_times_out_or_is_cancelled_by_a_full_close_only(start_daemon):
+def test_waiting_work_is_cancelled_by_a_full_close_only(start_daemon):
     daemon = start_daemon(MATRICES, options={"batch.max_delay_us": 1_000_000, "batch.max_rows": 4})
 
     def wait_for_queue(rows):
         wait_until(lambda: daemon.call("stats")["queued_rows"] == rows, f"{rows} queued rows")
-
-    with daemon.connect() as wire:
-        wire.send_gemm(A, timeout_us=1)
-        reply = wire.receive()
-        assert (reply.code, reply["error"]["retry"]) == ("timeout", True)
 
     with daemon.connect() as staying, daemon.connect() as leaving:
         for wire in (staying, leaving):
