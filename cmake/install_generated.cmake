@@ -37,7 +37,7 @@ install_text("${content}" "${prefix}/share/man/man8" matmuld.8)
 
 # Each command that `matmulctl --help` lists gets its own help as a subsection.
 execute_process(COMMAND "${cli}" --help OUTPUT_VARIABLE help COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX MATCHALL "\n  [a-z]+" commands "${help}")
+string(REGEX MATCHALL "\n  [a-z][a-z-]+" commands "${help}")
 list(TRANSFORM commands STRIP)
 foreach(command ${commands})
   execute_process(COMMAND "${cli}" ${command} --help OUTPUT_VARIABLE help COMMAND_ERROR_IS_FATAL ANY)

@@ -30,13 +30,21 @@ class Daemon:
         self.folder = Path(self._folder.name)
         self.socket = self.folder / "socket"
         self._options = options
-        config = self._write_config(matrices)
+        self._command = [built("matmuld"), "--config", self._write_config(matrices), "--socket", self.socket]
         self._log = log
+        self._start()
+
+    def _start(self) -> None:
         self._started = time.monotonic()
-        with log.open("a") as stream:
-            self._process = subprocess.Popen(
-                [built("matmuld"), "--config", config, "--socket", self.socket], stdout=stream, stderr=stream
-            )
+        with self._log.open("a") as stream:
+            self._process = subprocess.Popen(self._command, stdout=stream, stderr=stream)
+
+    def restart(self) -> float:
+        """Returns the seconds from the new start to readiness."""
+        self._process.terminate()
+        self._process.wait()
+        self._start()
+        return self.wait_ready()
 
     def _write_config(self, matrices: Matrices) -> Path:
         path = self.folder / "config.json"

@@ -18,6 +18,7 @@ from suite import (
     python_client,
     rings,
     serving,
+    tables,
 )
 from suite.figures import Figure
 from suite.programs import BenchError, Skipped
@@ -56,6 +57,7 @@ SECTIONS = [
     Section("kernels-shapes", "kernels", kernels.shapes, 90, "the same for seven other shapes"),
     Section("swap", "service", serving.swap, 30, "a 2 kHz client while its matrix is replaced each second"),
     Section("puts", "host", puts.puts, 90, "a durable put, against an unsaved one and a plain write"),
+    Section("tables", "host", tables.tables, 240, "a table's import, restart, memory and writes"),
     Section("http", "service", http_trip.http_trip, 20, "one row over KServe, and what HTTP itself costs"),
     Section("health", "service", health.health, 30, "/health while starting and under load"),
     Section("overload", "limits", overload.overload, 40, "ten times the payloads that its memory holds"),

@@ -21,7 +21,7 @@ set_target_properties(matmuld_static PROPERTIES OUTPUT_NAME matmuld LINKER_LANGU
                                                 ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 target_link_libraries(matmuld_static INTERFACE Threads::Threads m)
 
-foreach(name one_row control_loop)
+foreach(name one_row control_loop search)
   add_executable(example_${name} examples/${name}.c)
   target_include_directories(example_${name} PRIVATE .)
   target_link_libraries(example_${name} PRIVATE matmuld_static)

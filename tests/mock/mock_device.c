@@ -8,11 +8,14 @@
 #include <unistd.h>
 
 #include "daemon/backend/cpu/cpu.h"
+#include "daemon/backend/table.h"
 
 __attribute__((visibility("default"))) backend_open_fn matmuld_backend_open;
 
 static const struct backend_ops *real;
 static struct backend_ops faulty;
+static const struct table_ops *real_tables;
+static struct table_ops faulty_tables;
 static unsigned in_flight, uploads;
 static struct slice newest;
 
@@ -61,6 +64,31 @@ static void flip_a_bit(const struct buffer_ref *result) {
     ((unsigned char *)result->buffer->host)[result->offset + 2] ^= 1;
 }
 
+static bool reserve(struct backend *backend, struct backend_table *table, uint32_t slots, struct error *error) {
+    return has_memory(error) && real_tables->reserve(backend, table, slots, error);
+}
+
+static bool write_submit(struct backend *backend, const struct table_write *write) {
+    in_flight++;
+    newest.segments = NULL;
+    return real_tables->write_submit(backend, write);
+}
+
+static bool search_submit(struct backend *backend, struct search_pass *pass) {
+    in_flight++;
+    newest.segments = NULL;
+    return real_tables->search_submit(backend, pass);
+}
+
+/* A pass that is to be repeated has a wrong result too. */
+static bool search_finish(struct backend *backend, struct search_pass *pass) {
+    static bool repeats;
+    repeats = !repeats && is_on("repeated_search");
+    if (repeats || is_on("wrong_search"))
+        flip_a_bit(&pass->segments[0].ids);
+    return real_tables->search_finish(backend, pass) && !repeats;
+}
+
 static int poll_slices(struct backend *backend, uint64_t now_ns, struct error *error) {
     if (in_flight == 0)
         return 0;
@@ -75,7 +103,7 @@ static int poll_slices(struct backend *backend, uint64_t now_ns, struct error *e
     }
     int completed = real->poll(backend, now_ns, error);
     in_flight -= (unsigned)completed;
-    if (in_flight == 0 && is_on("wrong_result"))
+    if (in_flight == 0 && newest.segments != NULL && is_on("wrong_result"))
         flip_a_bit(&newest.segments[0].c);
     return completed;
 }
@@ -95,5 +123,12 @@ bool matmuld_backend_open(const struct backend_config *config, struct backend **
     faulty.submit = submit;
     faulty.poll = poll_slices;
     (*backend)->ops = &faulty;
+    real_tables = (*backend)->tables;
+    faulty_tables = *real_tables;
+    faulty_tables.reserve = reserve;
+    faulty_tables.write_submit = write_submit;
+    faulty_tables.search_submit = search_submit;
+    faulty_tables.search_finish = search_finish;
+    (*backend)->tables = &faulty_tables;
     return true;
 }
