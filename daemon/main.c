@@ -18,6 +18,7 @@
 #include "daemon/front/socket/server.h"
 #include "daemon/store/state_dir.h"
 #include "daemon/support/systemd.h"
+#include "daemon/table/tables.h"
 #include "proto/clock.h"
 
 enum {
@@ -43,16 +44,30 @@ struct daemon {
     struct supervisor supervisor;
     struct reloader reloader;
     struct load first_load;
+    struct table_job table_load;
+    struct loop_task table_load_ended;
     uv_signal_t signals[3];
     uv_timer_t stop_check; /* ends the loop's turns during a stop, so that its conditions are looked at */
     uint64_t deadline_ms;
-    bool listening, opening, loaded, stop_asked, deadline_passed;
+    bool listening, opening, loading_tables, loaded, stop_asked, deadline_passed;
 };
 
 /* Callbacks only set flags and end the loop's turn, so that the order of things can be read in one place. */
 static void set_flag(struct daemon *daemon, bool *flag) {
     *flag = true;
     uv_stop(&daemon->loop);
+}
+
+static void on_tables_loaded(struct loop_task *task) {
+    struct daemon *daemon = CONTAINER_OF(task, struct daemon, table_load_ended);
+    table_job_clear(&daemon->table_load);
+    daemon->loading_tables = false;
+    uv_stop(&daemon->loop);
+}
+
+static void post_tables_loaded(struct table_job *job) {
+    struct daemon *daemon = CONTAINER_OF(job, struct daemon, table_load);
+    loop_queue_post(&daemon->service.loop_queue, &daemon->table_load_ended);
 }
 
 static void on_loaded(struct load *load) {
@@ -242,6 +257,26 @@ static bool start_device(struct daemon *daemon, struct error *error) {
                      &service->admission.pool, error);
 }
 
+static bool load_tables(struct daemon *daemon, struct error *error) {
+    struct service *service = &daemon->service;
+    struct tables_config config = {.backend = daemon->opener.timed.real,
+                                   .registry = service->registry,
+                                   .engine = service->engine,
+                                   .state_dir = service->state_dir,
+                                   .probe_ms = (uint64_t)service->options->health.probe_ms};
+    if (!tables_open(&config, &service->tables, error))
+        return false;
+    service_set_status(service, HEALTH_STARTING, "loading the tables");
+    daemon->loading_tables = true;
+    daemon->table_load.done = post_tables_loaded;
+    daemon->table_load_ended.run = on_tables_loaded;
+    tables_load(service->tables, &daemon->table_load);
+    while (daemon->loading_tables && !daemon->stop_asked)
+        take_turn(daemon);
+    *error = daemon->loading_tables ? (struct error){0} : daemon->table_load.error;
+    return !daemon->loading_tables && error->status == STATUS_OK;
+}
+
 static bool load_matrices(struct daemon *daemon, struct error *error) {
     service_set_status(&daemon->service, HEALTH_STARTING, "loading the matrices");
     daemon->first_load = (struct load){.kind = LOAD_INITIAL, .done = on_loaded};
@@ -254,10 +289,13 @@ static bool load_matrices(struct daemon *daemon, struct error *error) {
 
 static void announce(struct daemon *daemon, const char *verdict) {
     struct service *service = &daemon->service;
-    size_t count = service_catalog(service)->count;
-    log_line(LEVEL_INFO, "%s after %.2f s: %zu %s on %s (%s backend)", verdict,
+    size_t count = service_catalog(service)->count, table_count = service_catalog(service)->table_count;
+    char tables[48] = "";
+    if (table_count > 0)
+        (void)snprintf(tables, sizeof tables, " and %zu table%s", table_count, table_count == 1 ? "" : "s");
+    log_line(LEVEL_INFO, "%s after %.2f s: %zu %s%s on %s (%s backend)", verdict,
              (double)(clock_now_ns() - service->started_ns) / 1e9, count, count == 1 ? "matrix" : "matrices",
-             service->backend->info.device, service->backend->info.name);
+             tables, service->backend->info.device, service->backend->info.name);
 }
 
 static void serve(struct daemon *daemon) {
@@ -305,11 +343,12 @@ static void on_alarm(int number) {
 static bool is_idle(const struct daemon *daemon) {
     const struct service *service = &daemon->service;
     return daemon->server.table.unfreed_count == 0 && http_server_is_idle(&daemon->http) &&
-           (service->loader == NULL || loader_is_idle(service->loader));
+           !daemon->loading_tables && (service->loader == NULL || loader_is_idle(service->loader));
 }
 
 static void release_device(struct daemon *daemon) {
     struct service *service = &daemon->service;
+    tables_cancel(service->tables);
     while (!is_idle(daemon))
         take_turn(daemon);
     if (service->admission.pool != NULL)
@@ -317,6 +356,7 @@ static void release_device(struct daemon *daemon) {
     while (!is_idle(daemon))
         take_turn(daemon);
     supervisor_stop(&daemon->supervisor);
+    tables_stop(service->tables);
     if (service->engine != NULL)
         engine_stop(service->engine);
     service->engine = NULL;
@@ -325,6 +365,7 @@ static void release_device(struct daemon *daemon) {
     http_server_release(&daemon->http);
     registry_view_close(&service->view);
     registry_destroy(service->registry);
+    tables_close(service->tables);
     if (service->loader != NULL)
         loader_stop(service->loader);
     if (service->backend != NULL)
@@ -367,7 +408,8 @@ static int run_daemon(const struct flags *flags, const struct config *config) {
         _exit(report(&error));
 
     int status = EXIT_SUCCESS;
-    if (start_listening(&daemon, &error) && start_device(&daemon, &error) && load_matrices(&daemon, &error)) {
+    if (start_listening(&daemon, &error) && start_device(&daemon, &error) && load_tables(&daemon, &error) &&
+        load_matrices(&daemon, &error)) {
         if (flags->action == ACTION_CHECK)
             announce(&daemon, "the check passed");
         else

@@ -16,23 +16,36 @@ enum {
     GEMM_FIELDS = TENSOR_FIELDS | BIT(FIELD_A) | BIT(FIELD_OUT) | BIT(FIELD_OUT_DTYPE) |
                   BIT(FIELD_TIMEOUT_US) | BIT(FIELD_VERSION) | BIT(FIELD_TOP_K) | BIT(FIELD_REDUCE),
     PUT_FIELDS = TENSOR_FIELDS | BIT(FIELD_LAYOUT) | BIT(FIELD_VECTORS) | BIT(FIELD_DURABLE),
+    TABLE = BIT(FIELD_TABLE),
+    SEARCH_FIELDS = TABLE | BIT(FIELD_SHAPE) | BIT(FIELD_DTYPE) | BIT(FIELD_IN) | BIT(FIELD_OUT),
 };
 
 static const struct op_row {
     const char *name;
     uint32_t takes, needs;
     bool payload;
+    bool has_more; /* fields, which its operation reads and checks */
 } ops[OP_COUNT] = {
-    [OP_INFO] = {"info", 0, 0, false},
-    [OP_HEALTH] = {"health", 0, 0, false},
-    [OP_STATS] = {"stats", 0, 0, false},
-    [OP_GEMM] = {"gemm", GEMM_FIELDS, 0, true},
-    [OP_ALLOC] = {"alloc", BIT(FIELD_SIZE) | BIT(FIELD_MEMORY), BIT(FIELD_SIZE), false},
-    [OP_FREE] = {"free", BIT(FIELD_REGION), BIT(FIELD_REGION), false},
-    [OP_RING] = {"ring", BIT(FIELD_ENTRIES), 0, false},
-    [OP_RELOAD] = {"reload", 0, 0, false},
-    [OP_PUT] = {"put", PUT_FIELDS, BIT(FIELD_SHAPE) | BIT(FIELD_DTYPE), true},
-    [OP_REVERT] = {"revert", BIT(FIELD_MATRIX), 0, false},
+    [OP_INFO] = {"info", 0, 0, false, false},
+    [OP_HEALTH] = {"health", 0, 0, false, false},
+    [OP_STATS] = {"stats", 0, 0, false, false},
+    [OP_GEMM] = {"gemm", GEMM_FIELDS, 0, true, false},
+    [OP_ALLOC] = {"alloc", BIT(FIELD_SIZE) | BIT(FIELD_MEMORY), BIT(FIELD_SIZE), false, false},
+    [OP_FREE] = {"free", BIT(FIELD_REGION), BIT(FIELD_REGION), false, false},
+    [OP_RING] = {"ring", BIT(FIELD_ENTRIES), 0, false, false},
+    [OP_RELOAD] = {"reload", 0, 0, false, false},
+    [OP_PUT] = {"put", PUT_FIELDS, BIT(FIELD_SHAPE) | BIT(FIELD_DTYPE), true, false},
+    [OP_REVERT] = {"revert", BIT(FIELD_MATRIX), 0, false, false},
+    [OP_SEARCH] = {"search", SEARCH_FIELDS, TABLE, true, true},
+    [OP_CREATE_TABLE] = {"create_table", TABLE, TABLE, false, true},
+    [OP_DROP_TABLE] = {"drop_table", TABLE, TABLE, false, true},
+    [OP_TABLES] = {"tables", TABLE, 0, false, true},
+    [OP_UPSERT] = {"upsert", TABLE, TABLE, true, true},
+    [OP_DELETE] = {"delete", TABLE, TABLE, true, true},
+    [OP_GET] = {"get", TABLE, TABLE, true, true},
+    [OP_IDS] = {"ids", TABLE, TABLE, false, true},
+    [OP_IMPORT] = {"import", TABLE, TABLE, false, true},
+    [OP_BACKUP] = {"backup", TABLE, TABLE, false, true},
 };
 
 struct value {
@@ -168,8 +181,10 @@ static const struct field_row {
     size_t offset;
     const char *wanted;
 } fields[FIELD_COUNT] = {
-    [FIELD_OP] = {"op", read_op, AT(op),
-                  "one of info, health, stats, gemm, alloc, free, ring, reload, put and revert"},
+    [FIELD_OP] =
+        {"op", read_op, AT(op),
+         "one of info, health, stats, gemm, alloc, free, ring, reload, put, revert, search, create_table, "
+         "drop_table, tables, upsert, delete, get, ids, import and backup"},
     [FIELD_ID] = {"id", read_id, AT(id), "an int64 or a string of up to 256 bytes"},
     [FIELD_BYTES] = {"bytes", read_count, AT(bytes), COUNT},
     [FIELD_MATRIX] = {"matrix", read_text, AT(matrix), "a string"},
@@ -192,6 +207,7 @@ static const struct field_row {
     [FIELD_LAYOUT] = {"layout", read_layout, AT(transposed), "\"nk\" or \"kn\""},
     [FIELD_VECTORS] = {"vectors", read_names, AT(vectors), "a list of up to 16 names, of 496 bytes in all"},
     [FIELD_DURABLE] = {"durable", read_boolean, AT(durable), "true or false"},
+    [FIELD_TABLE] = {"table", read_text, AT(matrix), "a string"},
 };
 
 const char *frame_describe(const json_t *value) {
@@ -248,12 +264,15 @@ static bool read_op_fields(struct value header, struct frame *frame, struct erro
         while (field < FIELD_COUNT &&
                (name[0] != fields[field].name[0] || strcmp(name, fields[field].name) != 0))
             field++;
-        if (((op->takes | ANY_OP_FIELDS) & BIT(field)) == 0)
+        bool is_known = ((op->takes | ANY_OP_FIELDS) & BIT(field)) != 0;
+        if (!is_known && !op->has_more)
             return refuse_field(op, name, error);
-        if (!frame_has(frame, field) &&
+        if (is_known && !frame_has(frame, field) &&
             !read_field(field, part_of(header, json_object_iter_value(entry)), frame, error))
             return false;
     }
+    if (op->has_more && header.integers_are_reals)
+        return error_set(error, STATUS_BAD_REQUEST, "an integer in the request does not fit 64 bits");
     uint32_t missing = op->needs & ~frame->given;
     if (missing != 0) {
         const struct field_row *row = &fields[__builtin_ctz(missing)];

@@ -25,6 +25,16 @@ enum frame_op {
     OP_RELOAD,
     OP_PUT,
     OP_REVERT,
+    OP_SEARCH,
+    OP_CREATE_TABLE,
+    OP_DROP_TABLE,
+    OP_TABLES,
+    OP_UPSERT,
+    OP_DELETE,
+    OP_GET,
+    OP_IDS,
+    OP_IMPORT,
+    OP_BACKUP,
     OP_COUNT
 };
 
@@ -51,6 +61,7 @@ enum frame_field {
     FIELD_LAYOUT,
     FIELD_VECTORS,
     FIELD_DURABLE,
+    FIELD_TABLE, /* goes to `matrix` */
     FIELD_COUNT
 };
 

@@ -56,7 +56,9 @@ def median_us(call: Callable[[], object], seconds: float) -> float:
 def upsert_times(daemon: Daemon, table: Any, first_id: int, vectors: Any) -> Iterator[Figure]:
     """The peer commits the same bytes in this process, in turns with the daemon."""
     peer = sqlite3.connect(daemon.folder / "peer.sqlite", isolation_level=None)
-    peer.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; CREATE TABLE t (id INTEGER PRIMARY KEY, v)")
+    peer.executescript(
+        "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; CREATE TABLE t (id INTEGER PRIMARY KEY, v)"
+    )
     with daemon.connect() as connection, connection.makefile("rb") as replies:
 
         def send(frame: bytes) -> None:
@@ -116,7 +118,9 @@ def search_beside_writes(daemon: Daemon, table: Any, vectors: Any, seconds: floa
     rounds, rate = [], context.Value("d", 0)
     for _ in range(3):
         alone = queries_per_s(table, vectors[:QUERIES], seconds)
-        writer = context.Process(target=write_steadily, args=(daemon, len(table), vectors, seconds + 0.2, rate))
+        writer = context.Process(
+            target=write_steadily, args=(daemon, len(table), vectors, seconds + 0.2, rate)
+        )
         writer.start()
         time.sleep(0.1)
         beside = queries_per_s(table, vectors[:QUERIES], seconds)
@@ -132,7 +136,9 @@ def search_beside_writes(daemon: Daemon, table: Any, vectors: Any, seconds: floa
 def save_vectors(path: Path, rows: int) -> None:
     numbers = np.random.default_rng(0)
     with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, DIM)})
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (rows, DIM)}
+        )
         for start in range(0, rows, 10_000):
             file.write(numbers.standard_normal((min(10_000, rows - start), DIM), np.float32).data)
 
@@ -166,11 +172,19 @@ def tables(session: Session) -> Iterator[Figure]:
         yield Figure(f"import of {rows:,} x {DIM}", whole["import"], "s", None, at_most(60))
         yield Figure("ready after a restart", whole["start"], "s", None, at_most(15))
         for name, seconds in whole.items():
-            yield Figure(f"ten times the rows: {name}", 1e3 * seconds, "ms", 1e3 * tenth[name], at_most_times(12))
+            yield Figure(
+                f"ten times the rows: {name}", 1e3 * seconds, "ms", 1e3 * tenth[name], at_most_times(12)
+            )
         host_bytes = daemon.resident_bytes() - empty_bytes
         if not session.on_gpu:
             host_bytes -= daemon.call("tables")["tables"][0]["device_bytes"]
-        yield Figure("host memory beside the device's copy", host_bytes / MIB, "MiB", None, at_most(round(256 + 64 * rows / MIB)))
+        yield Figure(
+            "host memory beside the device's copy",
+            host_bytes / MIB,
+            "MiB",
+            None,
+            at_most(round(256 + 64 * rows / MIB)),
+        )
 
         table = client.table("items")
         daemon.reload({"matrix": {"file": str(daemon.folder / "vectors.npy"), "dtype": "f16"}})

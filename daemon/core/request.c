@@ -162,8 +162,6 @@ bool request_validate_search(const struct gemm_call *call, const struct catalog 
     request->c_row_bytes = call->top_k * sizeof(int64_t);
     request->indices_row_bytes = call->top_k * sizeof(float);
     request->timeout_us = call->timeout_us;
-    request->filter = NULL;
-    request->has_threshold = false;
     request->write = NULL;
     return true;
 }

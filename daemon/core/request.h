@@ -94,8 +94,8 @@ struct request {
 MUST_CHECK bool request_validate(const struct gemm_call *call, const struct catalog *catalog,
                                  uint64_t tensor_bytes, struct request *request, struct error *error);
 
-/* The same for a search, of which `call` has the table as `matrix`, and k as `top_k`. It leaves the request
- * with no filter and no threshold. */
+/* The same for a search, of which `call` has the table as `matrix`, and k as `top_k`. The filter and the
+ * threshold are the caller's to set. */
 MUST_CHECK bool request_validate_search(const struct gemm_call *call, const struct catalog *catalog,
                                         uint64_t tensor_bytes, struct request *request, struct error *error);
 

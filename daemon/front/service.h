@@ -10,6 +10,7 @@
 #include "daemon/front/work_queue.h"
 
 struct rings;
+struct tables;
 
 /* The status only ever moves down this list. */
 enum health { HEALTH_STARTING, HEALTH_READY, HEALTH_DRAINING, HEALTH_FAILED };
@@ -35,6 +36,7 @@ struct service {
     struct backend *backend;
     struct engine *engine;
     struct loader *loader;
+    struct tables *tables;
 
     _Atomic(enum health) status;      /* any thread may read it */
     char reason[ERROR_MESSAGE_BYTES]; /* for people; empty when ready */

@@ -197,10 +197,6 @@ static bool apply_settings(const struct flags *flags, struct config *config, str
 
 /* What can be judged only once the file and the flags have both had their say. */
 static bool check_whole(const struct flags *flags, const struct config *config, struct error *error) {
-    if (config->matrix_count == 0)
-        return error_set(error, STATUS_BAD_REQUEST,
-                         "there is no matrix to serve; add one under \"matrices\" in the config, or give "
-                         "--matrix NAME=FILE or --matrix NAME=random:2048x4096");
     const char *fallback = config->options.default_matrix;
     if (fallback[0] != '\0' && !config_require_matrix(config, fallback, error))
         return error_prefix(error, "default_matrix: ");

@@ -72,6 +72,8 @@ const struct option_row option_table[] = {
     {OPTION(http.token_file, PATH), .help = "A file with the bearer token that HTTP products need."},
     {OPTION(http.open_to_local_users, BOOLEAN), .initial = "false",
      .help = "Serve HTTP products on a loopback address without a token, to every user of the machine."},
+    {OPTION(http.table_writes, BOOLEAN), .initial = "false",
+     .help = "Let HTTP callers that have the token create, change and drop tables."},
     {OPTION(log.level, CHOICE), .initial = "info", .choices = "error|warning|info|debug", .reloads = true,
      .help = "The least urgent lines to log."},
     {OPTION(health.probe_ms, INTEGER), .initial = "2000", .min = 1, .max = DAY_MS,

@@ -45,7 +45,7 @@ struct options {
     } limits;
     struct {
         char listen[OPTION_TEXT_BYTES]; /* HOST:PORT, as given */
-        bool infer, open_to_local_users;
+        bool infer, open_to_local_users, table_writes;
         char token_file[PATH_MAX];
     } http;
     struct {

@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+enum { DICTIONARY_ENTRY_BYTES = 64 }; /* beside the text, at most */
+
 /* Starts as `{PTHREAD_MUTEX_INITIALIZER}`. */
 struct dictionary {
     pthread_mutex_t lock;

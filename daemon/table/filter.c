@@ -105,6 +105,7 @@ bool filter_string_key(struct filter *filter, const char *text, size_t bytes, in
     if (bytes > TABLE_STRING_MAX)
         return error_set(error, STATUS_TOO_LARGE, "a string may have %d bytes, got %zu", TABLE_STRING_MAX,
                          bytes);
+    filter->string_bytes += DICTIONARY_ENTRY_BYTES + bytes;
     *key = dictionary_hold(filter->dictionary, text, bytes);
     if (*key == 0)
         return table_out_of_memory(error);

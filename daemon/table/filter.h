@@ -15,6 +15,7 @@ struct filter {
     struct filter_test *tests;
     int64_t *values, *strings; /* `strings` are the keys that it holds */
     uint32_t string_count;
+    size_t string_bytes; /* that those may take in the dictionary */
     uint32_t test_capacity, value_capacity, string_capacity;
 };
 

@@ -43,6 +43,7 @@ bool search_set_filter(struct request *request, const json_t *arguments, struct 
     struct device_copy *copy = &table_of(request->matrix)->copy;
     const json_t *params = json_object_get(arguments, "params");
     const char *where = NULL;
+    request->filter = NULL;
     struct filter filter = {.dictionary = &copy->dictionary};
     bool ok = set_threshold(request, json_object_get(arguments, "threshold"), error) &&
               arguments_text(arguments, "where", &where, error) &&
@@ -59,6 +60,15 @@ bool search_set_filter(struct request *request, const json_t *arguments, struct 
     *kept = filter;
     request->filter = &kept->program;
     return true;
+}
+
+size_t search_filter_bytes(const struct request *request) {
+    if (request->filter == NULL)
+        return 0;
+    const struct filter *filter = CONTAINER_OF(request->filter, struct filter, program);
+    return filter->test_capacity * sizeof *filter->tests +
+           ((size_t)filter->value_capacity + filter->string_capacity) * sizeof(int64_t) +
+           filter->string_bytes;
 }
 
 void search_free_filter(struct request *request) {

@@ -27,14 +27,6 @@ static const struct op_row {
     [TABLE_BACKUP] = {"backup", "table ", KEEPER, keeper_back_up},
 };
 
-const char *table_op_name(enum table_op op) {
-    return ops[op].name;
-}
-
-bool table_op_is_restricted(enum table_op op) {
-    return ops[op].runner == KEEPER || ops[op].runner == WRITER;
-}
-
 bool tables_open(const struct tables_config *config, struct tables **opened, struct error *error) {
     struct tables *tables = calloc(1, sizeof *tables);
     if (tables == NULL)
@@ -100,8 +92,6 @@ static bool route(struct table_job *job, const struct catalog *catalog) {
     const struct op_row *op = &ops[job->op];
     if (!arguments_check_names(job->request.arguments, op->name, op->fields, &job->error))
         return false;
-    if (job->name == NULL && job->op != TABLE_LIST)
-        return error_set(&job->error, STATUS_BAD_REQUEST, "%s needs \"table\": the table's name", op->name);
     if (op->runner == KEEPER)
         return table_worker_post(&job->tables->keeper, &job->work);
     struct catalog chosen = *catalog;

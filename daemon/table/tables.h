@@ -28,10 +28,6 @@ void tables_close(struct tables *tables);
 
 /* The rest is for any thread, and never waits for the disk or the device. */
 
-/* The operation's name in the protocol, and whether it is for administrators only. */
-const char *table_op_name(enum table_op op);
-bool table_op_is_restricted(enum table_op op);
-
 /* A table's writes run in the order submitted. After a job that creates or drops one, refresh registry views.
  */
 void tables_submit(struct tables *tables, struct table_job *job);

@@ -57,7 +57,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct request request = {0};
     struct region *used[2] = {0};
     struct error error = {0};
-    if (ring_decode(&slot.entry, &slot.target, &scope, &OWNER, &request, used, &error)) {
+    if (ring_decode(&slot.entry, &slot.target, (char[RING_TEXT_BYTES]){0}, &scope, &OWNER, &request, used,
+                    &error)) {
         require_placed(&request, used);
         matrix_release(request.matrix);
     } else {

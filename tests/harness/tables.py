@@ -58,12 +58,18 @@ class WireTable:
             payload = None if size is None else reply.payload[at : at + size]
             at += size or 0
             if reply["found"][row]:
-                rows[int(ids[row])] = (reply.payload[row * row_bytes : (row + 1) * row_bytes], attributes, payload)
+                rows[int(ids[row])] = (
+                    reply.payload[row * row_bytes : (row + 1) * row_bytes],
+                    attributes,
+                    payload,
+                )
         return rows
 
     def search(self, queries, k, **fields):
         """Scores and ids."""
-        reply = self.call("search", queries.tobytes(), shape=list(queries.shape), dtype=dtype_name(queries), k=k, **fields)
+        reply = self.call(
+            "search", queries.tobytes(), shape=list(queries.shape), dtype=dtype_name(queries), k=k, **fields
+        )
         return search_results(reply.payload, len(queries), k)
 
     def passing(self, **fields):
@@ -73,7 +79,7 @@ class WireTable:
 
 
 def _fused(a, b, c):
-    """a * b + c in f32 with one rounding. The f64 sum is rounded to odd, which makes the second one harmless."""
+    """a * b + c in f32 with one rounding. Rounding the f64 sum to odd makes the second harmless."""
     product, addend = a.astype("f8") * b, c.astype("f8")
     total = product + addend
     part = total - product

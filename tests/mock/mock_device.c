@@ -64,7 +64,8 @@ static void flip_a_bit(const struct buffer_ref *result) {
     ((unsigned char *)result->buffer->host)[result->offset + 2] ^= 1;
 }
 
-static bool reserve(struct backend *backend, struct backend_table *table, uint32_t slots, struct error *error) {
+static bool reserve(struct backend *backend, struct backend_table *table, uint32_t slots,
+                    struct error *error) {
     return has_memory(error) && real_tables->reserve(backend, table, slots, error);
 }
 

@@ -21,12 +21,14 @@ static const mmd_column columns[] = {
     {"b", MMD_BOOL, (const uint8_t[]){1, 0, 1}, NULL},
 };
 static const mmd_payload payloads[] = {{"a\0b", 3}, {NULL, 0}, {"", 0}};
-static const mmd_rows all_rows = {sizeof all_rows, MMD_F32, 2, 3, ids, vectors, columns, 4, payloads, NULL, 0};
+static const mmd_rows all_rows = {sizeof all_rows, MMD_F32, 2,        3,    ids, vectors,
+                                  columns,         4,       payloads, NULL, 0};
 
 static int set_up(void **state) {
     mmd_client *client = NULL;
     OK(mmd_connect(&(mmd_options){.size = sizeof(mmd_options), .spin_us = MMD_SPIN_NEVER}, &client));
-    OK(mmd_table_create(client, &(mmd_table){sizeof(mmd_table), .name = "c", .dim = 2, .attributes = columns, .attribute_count = 4}));
+    OK(mmd_table_create(client, &(mmd_table){sizeof(mmd_table), .name = "c", .dim = 2, .attributes = columns,
+                                             .attribute_count = 4}));
     OK(mmd_table_upsert(client, "c", &all_rows));
     *state = client;
     return 0;
@@ -50,7 +52,8 @@ static void rows_come_back_as_they_went_in(void **state) {
     const char *const *texts = rows.attributes[2].values;
     assert_true(strcmp(texts[0], "\"é\\\n") == 0 && strcmp(texts[1], "") == 0 && texts[2] == NULL);
     assert_memory_equal(rows.attributes[3].values, "\1\0\1", 3);
-    assert_true(rows.payloads[0].bytes == 3 && rows.payloads[1].data == NULL && rows.payloads[2].data != NULL);
+    assert_true(rows.payloads[0].bytes == 3 && rows.payloads[1].data == NULL &&
+                rows.payloads[2].data != NULL);
     assert_memory_equal(rows.payloads[0].data, "a\0b", 3);
 
     mmd_table table = {.size = sizeof table};
@@ -69,10 +72,12 @@ static void searches_are_collected_in_order(void **state) {
         float scores[2];
     } results[4];
     static int64_t many[1000] = {5};
-    mmd_search_request plain = {sizeof plain, .table = "c", .m = 1, .dim = 2, .dtype = MMD_F32, .k = 2, .queries = query};
+    mmd_search_request plain = {sizeof plain,     .table = "c", .m = 1,          .dim = 2,
+                                .dtype = MMD_F32, .k = 2,       .queries = query};
     mmd_search_request searches[] = {plain, plain, plain, plain};
     searches[1].where = "s in @s and x < @x";
-    searches[1].params = (const mmd_param[]){{"s", MMD_STR, 1, columns[2].values, 2}, {"x", MMD_FLOAT, 0, &(double){0.1}, 0}};
+    searches[1].params =
+        (const mmd_param[]){{"s", MMD_STR, 1, columns[2].values, 2}, {"x", MMD_FLOAT, 0, &(double){0.1}, 0}};
     searches[1].param_count = 2;
     searches[2].flags = MMD_ONLY;
     searches[2].only = many;

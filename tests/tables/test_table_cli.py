@@ -43,7 +43,12 @@ def table(daemon, ctl):
 
 
 def fill(table):
-    columns = {"price": [0.1, "-Infinity", None, 3] * 10, "shop": ["é\n", None] * 20, "stock": IDS, "new": [True, False] * 20}
+    columns = {
+        "price": [0.1, "-Infinity", None, 3] * 10,
+        "shop": ["é\n", None] * 20,
+        "stock": IDS,
+        "new": [True, False] * 20,
+    }
     table.upsert(IDS, VECTORS, [b"text", None, b"\0\xff", b""] * 10, attributes=columns)
     return table.get(IDS)
 
@@ -60,10 +65,24 @@ def test_the_manuals_commands(ctl, tmp_path):
 def test_search_and_get(ctl, table, tmp_path):
     fill(table)
     np.save(tmp_path / "q.npy", np.asfortranarray(VECTORS[:2].astype(">f8")))
-    filters = ["--where", "stock < @most and shop == @s", "--param", "most=200", "--param", "s=é\n", "--exclude", "-"]
+    filters = [
+        "--where",
+        "stock < @most and shop == @s",
+        "--param",
+        "most=200",
+        "--param",
+        "s=é\n",
+        "--exclude",
+        "-",
+    ]
     reply = json.loads(ctl("search", "t", "q.npy", "-k", 12, *filters, "--json", input="0\n20"))
     scores, ids = table.search(VECTORS[:2], 12, only=list(range(40, 200, 20)))
-    assert (reply["ids"], reply["scores"][1][:8]) == (ids.tolist(), scores[1, :8].tolist())
+    assert (reply["ids"], np.float32(reply["scores"][1][:8]).tolist()) == (
+        ids.tolist(),
+        scores[1, :8].tolist(),
+    )
+    ctl("upsert", "t", '{"id":0,"attributes":{"price":0.12345678901234568}}')
+    assert json.loads(ctl("get", "t", 0))["attributes"]["price"] == 0.12345678901234568
     assert "no row with id 5" in ctl("get", "t", "0,5", status=1)
     assert "an id is an integer" in ctl("delete", "t", "1,x", status=2)
 
@@ -86,7 +105,12 @@ def test_what_is_exported_imports_as_it_was(ctl, table, tmp_path, name):
 
 def test_lines_as_people_save_them_change_only_what_they_give(ctl, table):
     rows = fill(table)
-    lines = ['{"id":0,"attributes":{"stock":5}}', "", '{"id":10,"payload":"new"}', ' {"vector":[1,2,3],"id":1}']
+    lines = [
+        '{"id":0,"attributes":{"stock":5}}',
+        "",
+        '{"id":10,"payload":"new"}',
+        ' {"vector":[1,2,3],"id":1}',
+    ]
     ctl("import", "t", "-", input="\ufeff" + "\r\n".join(lines))
     assert table.get([0, 10, 1]) == {
         0: (rows[0][0], {**rows[0][1], "stock": 5}, rows[0][2]),

@@ -1,4 +1,4 @@
-"""No acknowledged write is lost and no part of another is seen: through kill -9, a full disk and a full device.
+"""No acknowledged write is lost and no part of another is seen, through kill -9 and a full disk or device.
 
 MATMULD_TABLE_KILLS sets the number of kills.
 """
@@ -6,7 +6,6 @@ MATMULD_TABLE_KILLS sets the number of kills.
 import contextlib
 import os
 import random
-import resource
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +24,7 @@ HISTORY = 10**12  # each upsert also adds a row from here on, which nothing over
 
 
 class Writer:
-    """Each write gives all of its ROWS a new stamp, in their vectors, attributes and payloads, or deletes them."""
+    """Each write deletes all of its ROWS, or stamps their vectors, attributes and payloads anew."""
 
     def __init__(self, number):
         self.number, self.rng = number, random.Random(number)
@@ -37,7 +36,9 @@ class Writer:
     def upsert(self, table, ids, **fields):
         attributes = {"writer": [self.number] * len(ids), "stamp": [str(self.sent)] * len(ids)}
         payloads = [b"%d" % self.sent * 40] * len(ids)
-        table.upsert(ids, np.full((len(ids), DIM), self.sent, "f4"), payloads, attributes=attributes, **fields)
+        table.upsert(
+            ids, np.full((len(ids), DIM), self.sent, "f4"), payloads, attributes=attributes, **fields
+        )
 
     def write(self, table):
         self.counter += 1
@@ -68,14 +69,16 @@ class Writer:
         self.sent = self.stamp
         assert {i for i in all_ids if i // HISTORY == self.number + 1} == self.history
         row = (np.full(DIM, stamp or 0, "f4").tobytes(), {"writer": self.number, "stamp": str(stamp)})
-        wanted = {i: (*row, b"%d" % stamp * 40) for i in self.ids} if stamp else {}
+        wanted = dict.fromkeys(self.ids, (*row, b"%d" % stamp * 40)) if stamp else {}
         assert table.get(self.ids) == wanted
         assert table.passing(where="stamp == @s", params={"s": str(stamp)}, only=self.ids) == list(wanted)
 
 
 def searched_stamp(table, writer):
     """Fails if the search sees part of a write."""
-    scores, ids = table.search(np.eye(1, DIM, dtype="f4"), ROWS, where=f"writer == {writer.number} and id < {HISTORY}")
+    scores, ids = table.search(
+        np.eye(1, DIM, dtype="f4"), ROWS, where=f"writer == {writer.number} and id < {HISTORY}"
+    )
     assert len(set(scores[0].tolist())) == 1, (scores, ids)
     return int(scores[0, 0]) if ids[0, 0] >= 0 else None
 
@@ -135,7 +138,12 @@ def test_a_full_disk_refuses_writes_and_loses_nothing(start_daemon, tmp_path):
     if run(*on_a_small_disk, "true").returncode != 0:
         pytest.skip("a small disk needs the right to make namespaces")
     # The mount lasts as long as its namespace, so a shell starts the daemon again inside it.
-    again = ["sh", "-c", 'for run in 1 2; do "$@" & echo $! >"$0"; wait $!; done', tmp_path.with_suffix(".pid")]
+    again = [
+        "sh",
+        "-c",
+        'for run in 1 2; do "$@" & echo $! >"$0"; wait $!; done',
+        tmp_path.with_suffix(".pid"),
+    ]
     daemon = start_daemon(options={"state_dir": tmp_path}, prefix=[*on_a_small_disk, *again])
 
     def signal_daemon(number):
@@ -150,10 +158,10 @@ def test_a_full_disk_refuses_writes_and_loses_nothing(start_daemon, tmp_path):
         assert_same_results(table.search(vectors[:2], 4000), wanted)
 
     try:
-        with pytest.raises(WireError, match="storage_failed.*full"):
+        with pytest.raises(WireError, match=r"storage_failed.*full"):
             table.upsert(range(4000), vectors)
         number = {"import": table.call("import", step="begin")["import"]}
-        with pytest.raises(WireError, match="storage_failed.*No space"):
+        with pytest.raises(WireError, match=r"storage_failed.*No space"):
             table.upsert(range(4000), vectors, **number)
         for step in [100] * 25 + [1] * 60:
             with contextlib.suppress(WireError):
@@ -191,7 +199,10 @@ def test_a_write_is_synced_before_its_reply(start_daemon, tmp_path):
     calls = "trace=fdatasync,fsync,pwrite64,write,writev,sendmsg,sendto"
     with ThreadPoolExecutor() as threads:
         tracer = threads.submit(run, need("strace"), "-fy", "-e", calls, "-o", trace, "-p", daemon.pid)
-        wait_until(lambda: tracer.done() or (table.describe() and trace.exists() and "tables" in trace.read_text()), "strace")
+        wait_until(
+            lambda: tracer.done() or (table.describe() and trace.exists() and "tables" in trace.read_text()),
+            "strace",
+        )
         if tracer.done():
             pytest.skip(f"strace cannot attach: {tracer.result().stderr}")
         table.delete([0])
@@ -206,7 +217,7 @@ def test_a_full_device_refuses_the_write_and_goes_on_serving(device):
     table = WireTable(daemon.connect()).create(4)
     table.upsert([1, 2], np.eye(2, 4, dtype="f4"))
     device.cause("no_memory")
-    with pytest.raises(WireError, match="too_large.*no room for 3 rows"):
+    with pytest.raises(WireError, match=r"too_large.*no room for 3 rows"):
         table.upsert([2, 3], np.ones((2, 4), "f4"))
     assert table.delete([1]) == 1
     table.upsert([4], np.eye(1, 4, 3, dtype="f4"))  # into the place that was freed
@@ -235,7 +246,11 @@ def test_a_pass_that_the_device_asks_to_repeat_is_repeated(device):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("offset", "damage", "message"),
-    [(0, b"not SQLite", "not a database"), (63, b"\2", "has format 2"), (3 * 16384, b"\xff" * 16, "malformed")],
+    [
+        (0, b"not SQLite", "not a database"),
+        (63, b"\2", "has format 2"),
+        (3 * 16384, b"\xff" * 16, "malformed"),
+    ],
 )
 def test_a_damaged_file_stops_the_start_and_is_left_alone(start_daemon, offset, damage, message):
     daemon = start_daemon()
@@ -252,7 +267,7 @@ def test_a_damaged_file_stops_the_start_and_is_left_alone(start_daemon, offset, 
 
 
 def test_the_state_folder_of_0_2_0_opens(start_daemon, tmp_path):
-    """The folder was left by a daemon that was killed, so the last write is only in the log. Never rewrite it."""
+    """A daemon that was killed left it, so the last write is only in the log. Never rewrite it."""
     shutil.unpack_archive(ROOT / "tests/tables/state-0.2.0.tar.gz", tmp_path)
     table = WireTable(start_daemon(options={"state_dir": tmp_path, "state_name": "state"}).connect(), "items")
     types = {"n": "int", "x": "float", "s": "str", "b": "bool"}
@@ -260,7 +275,11 @@ def test_the_state_folder_of_0_2_0_opens(start_daemon, tmp_path):
     assert table.get([1, 2, 3, 2**63 - 1]) == {
         1: (np.array([1, 2, 3], "f2").tobytes(), {"n": -7, "x": 0.1, "s": "é", "b": True}, b"\0\xff"),
         3: (np.array([0, 0, 0], "f2").tobytes(), dict.fromkeys(types), None),
-        2**63 - 1: (np.array([4, 5, 6], "f2").tobytes(), {"n": 2**62, "x": "Infinity", "s": "", "b": False}, b""),
+        2**63 - 1: (
+            np.array([4, 5, 6], "f2").tobytes(),
+            {"n": 2**62, "x": "Infinity", "s": "", "b": False},
+            b"",
+        ),
     }
     scores, ids = table.search(np.ones((1, 3), "f4"), 3, where="s == 'é' or x > 1")
     assert (scores.tolist(), ids.tolist()) == ([[5, 50, np.inf]], [[1, 2**63 - 1, -1]])

@@ -112,8 +112,12 @@ class Model:
         vectors = self.vectors(len(ids)) if with_vectors else None
         names = self.rng.sample(list(TYPES), self.rng.randint(0, 4))
         columns = {name: self.rng.choices([*VALUES[name], None, {}], k=len(ids)) for name in names}
-        payloads = self.rng.choice([None, self.rng.choices([None, b"", b"\0\xff", b"text" * 5000], k=len(ids))])
-        attributes = {name: [v if v == {} else as_json(v) for v in values] for name, values in columns.items()}
+        payloads = self.rng.choice(
+            [None, self.rng.choices([None, b"", b"\0\xff", b"text" * 5000], k=len(ids))]
+        )
+        attributes = {
+            name: [v if v == {} else as_json(v) for v in values] for name, values in columns.items()
+        }
         self.table.upsert(ids, vectors, payloads, attributes=attributes, **fields)
         for i, row_id in enumerate(ids):
             row = rows[row_id] = dict(rows.get(row_id) or dict.fromkeys([*TYPES, "payload"]))
@@ -202,7 +206,13 @@ class Model:
 )
 def test_the_daemon_agrees_with_the_model(start_daemon, backend, metric, dtype, dim):
     model = Model(start_daemon(options={"spin_us": 0}), SEED * 1000 + dim, metric, dtype, dim)
-    weights = {model.upsert: 20, model.update: 8, model.failing_upsert: 2, model.import_rows: 3, model.delete: 8}
+    weights = {
+        model.upsert: 20,
+        model.update: 8,
+        model.failing_upsert: 2,
+        model.import_rows: 3,
+        model.delete: 8,
+    }
     weights |= {model.read_back: 3, model.filter: 15, model.search: 30}
     weights[model.restart] = 1 if backend == "cpu" else 0.1
     for step in model.rng.choices(list(weights), list(weights.values()), k=STEPS):

@@ -66,7 +66,10 @@ def search(**fields):
         (two_rows(payload=["a", "b"]), 'upsert has no field "payload"'),
         (two_rows(**{"import": 5}), "import 5 is not under way"),
         ({"op": "upsert", "rows": 2}, "the payload is shorter"),
-        ({"op": "upsert", "ids": [0, 300], "attributes": {"price": [5, 5]}}, r"row 1 \(id 300\).*needs a vector"),
+        (
+            {"op": "upsert", "ids": [0, 300], "attributes": {"price": [5, 5]}},
+            r"row 1 \(id 300\).*needs a vector",
+        ),
         ({"op": "delete", "ids": [0, -1]}, "row 1: an id must be 0 or more"),
         ({"op": "delete"}, "give the ids"),
         ({"op": "import", "step": "end"}, "step must be"),
@@ -78,10 +81,13 @@ def search(**fields):
         ({"op": "create_table", "table": "x" * 64, "dim": 8}, "1 to 63 bytes"),
         ({"op": "create_table", "table": "x", "dim": 16385}, "from 1 to 16384"),
         ({"op": "create_table", "table": "x", "dim": 1, "metric": "ip"}, "metric must be"),
-        ({"op": "create_table", "table": "x", "dim": 1, "attributes": {"a b": "int"}}, "letters, digits and _"),
+        (
+            {"op": "create_table", "table": "x", "dim": 1, "attributes": {"a b": "int"}},
+            "letters, digits and _",
+        ),
         ({"op": "create_table", "table": "x", "dim": 1, "attributes": {"ID": "int"}}, "a meaning in filters"),
         (search(k=65537), "from 1 to 65536"),
-        (search(queries=[[1, 2]]), "shape_mismatch: table .* has dim=8"),
+        (search(queries=[[1, 2]]), "shape_mismatch: query 0: the table has dim=8"),
         (search(queries=[*ONE, [1e30] * 8]), "bad_request: query 1 .*could overflow"),
         (search(filter="x"), 'search has no field "filter"'),
         (search(only=[1, "2"]), r"only\[1\]: an id must be"),
@@ -113,7 +119,12 @@ def test_a_bad_request_names_its_cause_and_changes_nothing(table, header, error)
 
 @pytest.mark.parametrize(
     ("dtype", "value", "error"),
-    [("f16", 1e5, "too large for f16"), ("f16", 1e-7, "too small for f16"), ("f32", np.nan, "NaN"), ("bf16", np.inf, "NaN")],
+    [
+        ("f16", 1e5, "too large for f16"),
+        ("f16", 1e-7, "too small for f16"),
+        ("f32", np.nan, "NaN"),
+        ("bf16", np.inf, "NaN"),
+    ],
 )
 def test_a_vector_that_the_table_would_ruin_is_refused(new_table, dtype, value, error):
     with pytest.raises(WireError, match=rf"row 1 \(id 6\).*{error}"):
@@ -140,7 +151,9 @@ def test_rows_in_json_come_back_as_they_went_in(new_table):
     payloads = ["é", None, *({"base64": text} for text in ("AA==", "/wA=", "//4A"))]
     columns = {name: [i, None, -i, 2**63 - 1, 0] for i, name in enumerate(names)}
     new_table.create(1, attributes=dict.fromkeys(names, "int"))
-    new_table.call("upsert", ids=[4, 3, 2, 1, 2**63 - 1], vectors=[[0.5]] * 5, attributes=columns, payloads=payloads)
+    new_table.call(
+        "upsert", ids=[4, 3, 2, 1, 2**63 - 1], vectors=[[0.5]] * 5, attributes=columns, payloads=payloads
+    )
     new_table.call("upsert", ids=[4, 3], payloads=[{}, None], attributes={"a63": [{}, None]})
     reply = new_table.call("get", ids=[4, 3, 2, 1, 2**63 - 1, -1])
     assert (reply["found"], reply["vectors"]) == ([True] * 5 + [False], [[0.5]] * 5 + [None])
@@ -224,7 +237,9 @@ def test_a_ring_carries_searches(table):
         def call(text, flags=7):
             at = ring.texts_at + 1024 * (ring.submitted % ring.entries)
             ring.memory[at : at + len(text)] = text
-            return ring.call((region, 0), (region, 1024), 3, 8, target=("t", None, None), flags=flags, dtype=2, top_k=5)
+            return ring.call(
+                (region, 0), (region, 1024), 3, 8, target=("t", None, None), flags=flags, dtype=2, top_k=5
+            )
 
         for text, flags, ids in [(b"", 3, range(300)), (b'{"where":"shop == \'b\'"}\0', 7, range(1, 300, 3))]:
             assert call(text, flags).code is None
@@ -251,7 +266,7 @@ def test_a_matrix_cannot_take_a_tables_name(start_daemon):
     assert daemon.gemm(random_rows(1, 8)).shape == (1, 4)  # still the only matrix
     assert [entry["name"] for entry in daemon.call("info")["tables"]] == ["t"]
     daemon.write_config({"t": random_rows(4, 8)})
-    with pytest.raises(WireError, match='reload_failed.*cannot both be named "t"'):
+    with pytest.raises(WireError, match=r'reload_failed.*cannot both be named "t"'):
         daemon.call("reload")
     checked = run(MATMULD, *daemon.command[1:], "--set", f"state_dir={daemon.state_dir}", "--check")
     assert (checked.returncode, "cannot both be named" in checked.stderr) == (78, True)
@@ -263,7 +278,9 @@ def post(daemon, path, fields, token=None):
 
 
 def test_http_searches_and_reads_but_does_not_write(daemon):
-    status, reply = post(daemon, "/v2/tables/t/search", {"queries": VECTORS[:2].tolist(), "k": 3, "where": "price < 9"})
+    status, reply = post(
+        daemon, "/v2/tables/t/search", {"queries": VECTORS[:2].tolist(), "k": 3, "where": "price < 9"}
+    )
     wanted = reference_search("dot", VECTORS[:2], range(9), VECTORS[:9], 3)
     assert (status, reply["scores"], reply["ids"]) == (200, wanted[0].tolist(), wanted[1].tolist())
     assert post(daemon, "/v2/tables/t/get", {"ids": [1]})[1]["attributes"]["shop"] == ["b"]
@@ -290,5 +307,7 @@ def test_http_writes_need_their_option_and_the_token(start_daemon, tmp_path):
     for op in ("get", "ids", "search"):  # which need http.infer
         assert post(daemon, f"/v2/tables/t/{op}", {}, token)[0] == 403
     assert post(daemon, "/v2/tables/t/drop", {}, token)[0] == 200
-    refused = run(MATMULD, "--backend", "cpu", "--check", "--http", "127.0.0.1:0", "--set", "http.table_writes=true")
+    refused = run(
+        MATMULD, "--backend", "cpu", "--check", "--http", "127.0.0.1:0", "--set", "http.table_writes=true"
+    )
     assert (refused.returncode, "http.token_file" in refused.stderr) == (78, True)

@@ -33,7 +33,9 @@ def client(daemon):
 def items(client):
     table = client.create_table("items", dim=6, metric="l2", attributes=TYPES)
     attributes = {"price": np.arange(50) / 2, "shop": np.array(["a", "b"] * 25), "new": [np.True_] * 50}
-    table.upsert(np.arange(50, dtype="u2"), VECTORS, attributes=attributes, payloads=[f"é{i}" for i in range(50)])
+    table.upsert(
+        np.arange(50, dtype="u2"), VECTORS, attributes=attributes, payloads=[f"é{i}" for i in range(50)]
+    )
     return table
 
 
@@ -43,18 +45,29 @@ def test_search(daemon, items, transport):
         table = client.table("items")
         for fields, ids in [
             ({}, range(50)),
-            ({"where": "price < @most and shop in @shops", "params": {"most": np.float32(5), "shops": {"b"}}}, range(1, 10, 2)),
+            (
+                {
+                    "where": "price < @most and shop in @shops",
+                    "params": {"most": np.float32(5), "shops": {"b"}},
+                },
+                range(1, 10, 2),
+            ),
             ({"only": np.arange(7, 3000), "exclude": [49, -1]}, range(7, 49)),  # too long for a ring's slot
             ({"only": []}, range(0)),
         ]:
-            assert_same_results(table.search(VECTORS[:3], 7, **fields), reference_search("l2", VECTORS[:3], ids, VECTORS[ids], 7))
+            assert_same_results(
+                table.search(VECTORS[:3], 7, **fields),
+                reference_search("l2", VECTORS[:3], ids, VECTORS[ids], 7),
+            )
         assert table.search(VECTORS[:6].reshape(2, 3, 6), 5000).ids.shape == (2, 3, 5000)
         assert table.search(VECTORS[:0], 2).scores.shape == (0, 2)
         assert table.search(VECTORS[4].tolist(), 2, threshold=0).ids.tolist() == [4, -1]
 
 
 def test_writes_and_reads(client, items):
-    items.upsert([1, 2], None, attributes={"price": [None, np.inf], "stock": [2**63 - 1, 0]}, payloads=[None, b"\0"])
+    items.upsert(
+        [1, 2], None, attributes={"price": [None, np.inf], "stock": [2**63 - 1, 0]}, payloads=[None, b"\0"]
+    )
     items.upsert(60, VECTORS[0].astype("f8"), attributes={"shop": "c"}, payloads="one")
     items.upsert([], [])
     assert (items.delete(range(3, 55)), items.delete([]), len(items)) == (47, 0, 4)
@@ -145,7 +158,9 @@ def test_asyncio(daemon, client):
                 *(table.search(VECTORS[:2], 1 + i, where="n >= @i", params={"i": i}) for i in range(20))
             )
             for i, result in enumerate(results):
-                assert_same_results(result, reference_search("dot", VECTORS[:2], range(i, 20), VECTORS[i:20], 1 + i))
+                assert_same_results(
+                    result, reference_search("dot", VECTORS[:2], range(i, 20), VECTORS[i:20], 1 + i)
+                )
             assert await table.delete(range(2, 20)) == 18
             daemon.stop()
             daemon.start()

@@ -48,6 +48,8 @@ def test_the_search_guide(backend, tmp_path):
     pytest.importorskip("tokenizers")
     for name in ("onnx/model.onnx", "tokenizer.json"):
         model_file("Xenova/all-MiniLM-L6-v2", name)
-    program = "".join(doc_blocks("search.md", "python")).replace('start("index")', f'start("index", backend={backend!r})')
+    program = "".join(doc_blocks("search.md", "python")).replace(
+        'start("index")', f'start("index", backend={backend!r})'
+    )
     output = run_python("-c", program, cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"}, timeout=120)
     assert output == "".join(doc_blocks("search.md", "text"))

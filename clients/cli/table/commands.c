@@ -104,6 +104,12 @@ bool command_delete(struct cli *cli) {
     return ok;
 }
 
+/* print_json keeps only the digits of an f32, and attributes are f64. */
+static void print_exactly(const json_t *json) {
+    (void)json_dumpf(json, stdout, JSON_COMPACT);
+    putchar('\n');
+}
+
 /* As a line that import reads. */
 static void print_row(json_t *reply, json_t *id, size_t row) {
     json_t *attributes = json_object(), *list;
@@ -114,7 +120,7 @@ static void print_row(json_t *reply, json_t *id, size_t row) {
     json_t *line = json_pack("{sOsOsosO}", "id", id, "vector",
                              json_array_get(json_object_get(reply, "vectors"), row), "attributes", attributes,
                              "payload", json_array_get(json_object_get(reply, "payloads"), row));
-    print_json(line);
+    print_exactly(line);
     json_decref(line);
 }
 
@@ -123,7 +129,7 @@ bool command_get(struct cli *cli) {
            *ids = json_object_get(fields, "ids");
     bool ok = reply != NULL;
     if (ok && cli->json)
-        print_json(reply);
+        print_exactly(reply);
     for (size_t i = 0; reply != NULL && !cli->json && i < json_array_size(ids); i++) {
         if (json_is_true(json_array_get(json_object_get(reply, "found"), i)))
             print_row(reply, json_array_get(ids, i), i);

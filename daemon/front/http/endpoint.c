@@ -110,6 +110,9 @@ bool endpoint_configure(struct endpoint *endpoint, const struct options *options
         return false;
     if (options->http.token_file[0] != '\0')
         return read_token(endpoint, options->http.token_file, error);
+    if (options->http.table_writes)
+        return error_set(error, STATUS_BAD_REQUEST,
+                         "http.table_writes needs a bearer token; set http.token_file");
     if (options->http.infer && !endpoint->loopback)
         return error_set(error, STATUS_BAD_REQUEST,
                          "http.infer on %s, which is not a loopback address, needs a bearer token; set "

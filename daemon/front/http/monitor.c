@@ -4,6 +4,7 @@
 
 #include "daemon/front/http/request.h"
 #include "daemon/support/metrics.h"
+#include "daemon/table/tables.h"
 #include "proto/clock.h"
 
 static void reply(struct exchange *exchange, bool healthy, json_t *json) {
@@ -15,22 +16,24 @@ static double checked_age_s(const struct engine *engine) {
     return (double)engine_vitals(engine, clock_now_ns()).checked_age_ns / 1e9;
 }
 
-static json_t *list_names(const struct catalog *catalog) {
+static json_t *list_names(struct matrix *const *entries, size_t count) {
     json_t *names = json_array();
-    for (size_t i = 0; i < catalog->count; i++)
-        json_array_append_new(names, json_string(catalog->matrices[i]->name));
+    for (size_t i = 0; i < count; i++)
+        json_array_append_new(names, json_string(entries[i]->name));
     return names;
 }
 
 static void write_health(struct exchange *exchange) {
     struct service *service = exchange->session->service;
+    const struct catalog *catalog = service_catalog(service);
     char reason[ERROR_MESSAGE_BYTES];
     (void)log_escape(service->reason, reason, sizeof reason);
     reply(exchange, service->status == HEALTH_READY,
-          json_pack("{s:s, s:s, s:s, s:s?, s:o, s:o?}", "status", health_name(service->status), "reason",
+          json_pack("{s:s, s:s, s:s, s:s?, s:o, s:o, s:o?}", "status", health_name(service->status), "reason",
                     reason, "backend", service->options->backend, "device",
                     service->backend != NULL ? service->backend->info.device : NULL, "matrices",
-                    list_names(service_catalog(service)), "checked_age_s",
+                    list_names(catalog->matrices, catalog->count), "tables",
+                    list_names(catalog->tables, catalog->table_count), "checked_age_s",
                     service->engine != NULL ? json_real(checked_age_s(service->engine)) : NULL));
 }
 
@@ -166,6 +169,7 @@ static void write_metrics(struct exchange *exchange) {
         write_histograms(out, &total);
         write_gauges(out, service, &total);
         write_matrices(out, service_catalog(service));
+        tables_write_metrics(service_catalog(service), out);
         if (service->engine != NULL)
             write_device(out, service);
         write_process(out, service);

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "daemon/support/systemd.h"
+#include "daemon/table/tables.h"
 #include "proto/clock.h"
 
 enum {
@@ -36,6 +37,17 @@ static void report_progress(struct supervisor *supervisor) {
         service_set_status(service, HEALTH_STARTING, "%s", text);
     else
         systemd_report(SYSTEMD_LOADING, text);
+}
+
+static void report_table_progress(struct supervisor *supervisor) {
+    struct service *service = supervisor->service;
+    struct tables_progress progress;
+    if (service->status != HEALTH_STARTING || service->tables == NULL ||
+        !tables_progress(service->tables, &progress) || progress.steps == supervisor->table_steps)
+        return;
+    supervisor->table_steps = progress.steps;
+    service_set_status(service, HEALTH_STARTING, "loading table \"%s\": %" PRIu64 " rows", progress.table,
+                       progress.rows);
 }
 
 static void declare_hung(struct supervisor *supervisor, const char *what, uint64_t stuck_ms) {
@@ -92,6 +104,7 @@ static void on_tick(uv_timer_t *timer) {
     if (service->status == HEALTH_FAILED)
         return;
     report_progress(supervisor);
+    report_table_progress(supervisor);
     for (enum call_kind kind = 0; service->engine != NULL && kind < CALL_KINDS; kind++)
         watch_loader(supervisor, kind);
     bool alive = service->engine != NULL ? watch_engine(supervisor) : watch_opening(supervisor);

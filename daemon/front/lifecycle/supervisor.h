@@ -16,7 +16,7 @@ struct supervisor {
     uint64_t period_ms;
     /* These are counted in ticks, so that a process that was paused does not seem stuck. */
     uint64_t stuck_ms, loader_stuck_ms[CALL_KINDS];
-    uint64_t loader_call[CALL_KINDS], load_steps;
+    uint64_t loader_call[CALL_KINDS], load_steps, table_steps;
     bool loading, watchdog;
 };
 

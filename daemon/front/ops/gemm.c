@@ -51,12 +51,10 @@ static bool validate(struct exchange *exchange, struct error *error) {
     return true;
 }
 
-bool gemm_plan(struct exchange *exchange, struct error *error) {
+void gemm_describe_tensors(struct exchange *exchange) {
     const struct gemm *gemm = exchange->task;
     const struct request *request = &gemm->request;
     struct reservation *memory = &exchange->memory;
-    if (!validate(exchange, error))
-        return false;
     if (!frame_has(&exchange->frame, FIELD_IN))
         tensor_describe(&memory->body, request->rows,
                         request->a_row_bytes * (gemm->rows_form == ROWS_F64_IN_BODY ? 2 : 1));
@@ -64,6 +62,14 @@ bool gemm_plan(struct exchange *exchange, struct error *error) {
         tensor_describe(&memory->results[0], request->rows, request->c_row_bytes);
         tensor_describe(&memory->results[1], request->rows, request->indices_row_bytes);
     }
+}
+
+bool gemm_plan(struct exchange *exchange, struct error *error) {
+    const struct gemm *gemm = exchange->task;
+    const struct request *request = &gemm->request;
+    if (!validate(exchange, error))
+        return false;
+    gemm_describe_tensors(exchange);
     if (gemm->rows_form != ROWS_AS_STATED)
         exchange->work_bytes = request->a_row_bytes + request->rows * sizeof *gemm->exponents;
     return true;

@@ -25,6 +25,8 @@ struct gemm {
 MUST_CHECK bool gemm_plan(struct exchange *exchange, struct error *error);
 MUST_CHECK bool gemm_run(struct exchange *exchange, struct error *error);
 void gemm_release(struct exchange *exchange);
+/* The part of the plan that follows from a validated request. */
+void gemm_describe_tensors(struct exchange *exchange);
 
 /* gemm_numbers.c: rows and results that travel as JSON or as f64. Any thread. */
 

@@ -3,6 +3,7 @@
 
 #include "daemon/epilogue/epilogue.h"
 #include "daemon/front/ops/ops.h"
+#include "daemon/table/tables.h"
 #include "proto/clock.h"
 
 static void add_if_set(struct text *text, const char *name, const char *value) {
@@ -48,7 +49,7 @@ static void add_libraries(struct text *text) {
 
 static void add_features(struct text *text, const struct backend_info *backend) {
     text_add(text, ",\"features\":[\"regions\",\"rings\",\"reload\",\"put\",\"durable_put\",\"epilogue\","
-                   "\"top_k\",\"reduce\"");
+                   "\"top_k\",\"reduce\",\"tables\"");
     text_add(text, backend->kernel_ir != NULL ? ",\"epilogue_ir\"" : "");
     text_add(text, backend->device_memory ? ",\"device_memory\"]" : "]");
 }
@@ -93,7 +94,8 @@ static void write_info(struct exchange *exchange) {
     text_add(text, ",\"matrices\":[");
     for (size_t i = 0; i < catalog->count; i++)
         add_matrix(text, i == 0 ? "" : ",", catalog->matrices[i]);
-    text_add(text, "]");
+    text_add(text, "],\"tables\":");
+    text_add_json(text, tables_describe(catalog));
 }
 
 static void write_health(struct exchange *exchange) {

@@ -1,6 +1,11 @@
 #include "daemon/front/shm/ring_decode.h"
 
 #include <inttypes.h>
+#include <string.h>
+
+#include "daemon/front/json/document.h"
+#include "daemon/table/arguments.h"
+#include "daemon/table/search.h"
 
 static bool check_target(const struct ring_target *target, struct error *error) {
     if ((target->flags & ~(uint64_t)(RING_HAS_MATRIX | RING_HAS_LABEL | RING_HAS_VERSION)) != 0)
@@ -14,7 +19,8 @@ static bool check_target(const struct ring_target *target, struct error *error) 
 }
 
 static bool check_entry(const struct ring_entry *entry, struct error *error) {
-    if ((entry->flags & ~RING_NEW_TARGET) != 0)
+    if ((entry->flags & ~(RING_NEW_TARGET | (entry->flags & RING_SEARCH ? RING_SEARCH | RING_FILTER : 0))) !=
+        0)
         return error_set(error, STATUS_BAD_REQUEST, "the ring entry has unknown flags %#x", entry->flags);
     if (entry->dtype == DTYPE_NONE || entry->dtype > DTYPE_F32)
         return error_set(error, STATUS_BAD_REQUEST, "dtype must be 1 (f16), 2 (bf16) or 3 (f32), got %u",
@@ -33,15 +39,42 @@ static bool place(const struct ring_entry *entry, const struct ring_scope *scope
                   struct request *request, struct region *regions[2], struct error *error) {
     struct frame_range in = {entry->in_region, entry->in_offset, UINT64_MAX};
     struct frame_range out = {entry->out_region, entry->out_offset, entry->out_size};
-    if (region_place(scope->regions, owner, &in, &out, request, regions, error))
-        return true;
-    matrix_release(request->matrix);
-    return false;
+    return region_place(scope->regions, owner, &in, &out, request, regions, error);
+}
+
+static bool decode_filter(const struct ring_entry *entry, const char shared_text[RING_TEXT_BYTES],
+                          struct request *request, struct error *error) {
+    if (!(entry->flags & RING_FILTER))
+        return search_set_filter(request, NULL, error);
+    char text[RING_TEXT_BYTES];
+    memcpy(text, shared_text, sizeof text);
+    /* Keeps the compiler from reading the shared bytes again in place of the copy. */
+    atomic_signal_fence(memory_order_seq_cst);
+    struct document document;
+    bool ok = document_parse(&document, text, strnlen(text, sizeof text), false, error) &&
+              arguments_check_names(document.root, "a filter", SEARCH_FILTER_FIELDS, error) &&
+              (!document.integers_are_reals ||
+               error_set(error, STATUS_BAD_REQUEST, "an integer in the filter does not fit 64 bits")) &&
+              search_set_filter(request, document.root, error);
+    document_release(&document);
+    if (!ok && error->status == STATUS_BAD_FRAME)
+        error->status = STATUS_BAD_REQUEST;
+    return ok;
+}
+
+static bool validate(const struct ring_entry *entry, const struct gemm_call *call,
+                     const struct ring_scope *scope, struct request *request, struct error *error) {
+    if (!(entry->flags & RING_SEARCH))
+        return request_validate(call, scope->catalog, scope->tensor_bytes, request, error);
+    if (call->label != NULL || call->has_version || call->reduce != REDUCE_NONE ||
+        call->out_dtype != DTYPE_NONE)
+        return error_set(error, STATUS_BAD_REQUEST, "a search has no label, version, reduce or out_dtype");
+    return request_validate_search(call, scope->catalog, scope->tensor_bytes, request, error);
 }
 
 bool ring_decode(const struct ring_entry *entry, const struct ring_target *target,
-                 const struct ring_scope *scope, const void *owner, struct request *request,
-                 struct region *regions[2], struct error *error) {
+                 const char text[RING_TEXT_BYTES], const struct ring_scope *scope, const void *owner,
+                 struct request *request, struct region *regions[2], struct error *error) {
     if (!check_target(target, error) || !check_entry(entry, error)) {
         request_count_refusal(NULL, scope->catalog, error->status);
         return false;
@@ -59,9 +92,12 @@ bool ring_decode(const struct ring_entry *entry, const struct ring_target *targe
         .reduce = (enum reduce)entry->reduce,
         .timeout_us = entry->timeout_us,
     };
-    if (request_validate(&call, scope->catalog, scope->tensor_bytes, request, error) &&
-        place(entry, scope, owner, request, regions, error))
-        return true;
+    if (validate(entry, &call, scope, request, error)) {
+        if (place(entry, scope, owner, request, regions, error) &&
+            (!(entry->flags & RING_SEARCH) || decode_filter(entry, text, request, error)))
+            return true;
+        matrix_release(request->matrix);
+    }
     request_count_refusal(&call, scope->catalog, error->status);
     return false;
 }

@@ -3,11 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/table/search.h"
 #include "proto/utf8.h"
 
 enum {
-    SHARE = 32,       /* entries from one ring before the next has its turn */
-    REFUSAL_COST = 8, /* formatting a message takes as long as accepting several entries */
+    SHARE = 32, /* entries from one ring before the next has its turn */
+    REFUSAL_COST =
+        8, /* formatting a message, or reading a filter, takes as long as accepting several entries */
     PREFETCH_ENTRIES = 8,
 };
 
@@ -83,6 +85,7 @@ static void publish(struct ring_queue *queue, uint32_t number) {
 }
 
 static void release(struct ring_slot *slot, struct loop_queue *loop_queue) {
+    search_free_filter(&slot->request);
     matrix_release(slot->request.matrix);
     for (size_t i = 0; i < COUNT_OF(slot->regions); i++) {
         struct region *region = slot->regions[i];
@@ -166,8 +169,9 @@ static bool take_entry(struct ring_queue *queue, uint64_t now_ns) {
     struct error error;
     slot->queue = queue;
     slot->finished = false;
-    slot->accepted = admits(context, &error) && ring_decode(&entry, &queue->target, &context->scope,
-                                                            queue->owner, request, slot->regions, &error);
+    slot->accepted =
+        admits(context, &error) && ring_decode(&entry, &queue->target, queue->view.texts[index],
+                                               &context->scope, queue->owner, request, slot->regions, &error);
     if (!slot->accepted) {
         request->status = error.status;
         write_text(queue, index, error.message);
@@ -194,7 +198,8 @@ unsigned ring_queue_take(struct ring_queue *queue, uint64_t now_ns) {
     unsigned work = 0;
     while (work < SHARE && ring_queue_has_entry(queue)) {
         prefetch_entry(queue, PREFETCH_ENTRIES);
-        work += take_entry(queue, now_ns) ? 1 : REFUSAL_COST;
+        bool has_filter = queue->view.entries[queue->taken & queue->view.mask].flags & RING_FILTER;
+        work += take_entry(queue, now_ns) && !has_filter ? 1 : REFUSAL_COST;
     }
     return work;
 }
