@@ -56,6 +56,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} serves its old matrices, and may not survive a restart. See its log."
 
+      - alert: MatmuldTableRefusesWrites
+        expr: increase(matmuld_table_failed_writes_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Table {{ $labels.table }} on {{ $labels.instance }} may have filled its disk or device. See the log."
+
       - alert: MatmuldReplicasDiffer
         expr: count by (job, matrix) (count by (job, matrix, version) (matmuld_matrix_info)) > 1
         for: 15m

@@ -25,7 +25,7 @@ dev_demo() {
     demo_folder=$(mktemp -d)
     export MATMULD_SOCKET=$demo_folder/socket
     say "matmuld --backend $backend --matrix demo=random:2048x4096"
-    "$build/bin/matmuld" --backend "$backend" --matrix demo=random:2048x4096 &
+    "$build/bin/matmuld" --backend "$backend" --matrix demo=random:2048x4096 --set state_dir="$demo_folder" &
     demo_daemon=$!
     trap 'kill "$demo_daemon" 2>/dev/null && wait "$demo_daemon"; rm -rf "$demo_folder"' EXIT
     until "$build/bin/matmulctl" health >/dev/null 2>&1; do
@@ -33,6 +33,15 @@ dev_demo() {
         sleep 0.1
     done
     demo_step bench --heights 1,8,64,256 --clients 4 --seconds 1 --random-seed 0
+    demo_step create-table fruit --dim 2 --metric l2 --attribute price=float
+    demo_step import fruit - <<'END'
+{"id": 1, "vector": [0, 0], "attributes": {"price": 4.5}, "payload": "cherry"}
+{"id": 2, "vector": [1, 1], "attributes": {"price": 1.2}, "payload": "apple"}
+{"id": 3, "vector": [3, 4], "attributes": {"price": 0.8}, "payload": "banana"}
+END
+    demo_step search fruit '[0, 0]' -k 2 --where 'price < 2' | tee "$demo_folder/found"
+    [[ $(<"$demo_folder/found") == '2:2 3:25' ]] || die "the search should have found 2:2 3:25"
+    demo_step get fruit 2
     demo_step stats
     kill "$demo_daemon"
     wait "$demo_daemon"

@@ -139,7 +139,7 @@ void tables_write_metrics(const struct catalog *catalog, FILE *out) {
         {"matmuld_table_failed_writes_total", "counter",
          "Writes refused for their size, a full device or the disk."},
     };
-    for (size_t family = 0; catalog->table_count > 0 && family < COUNT_OF(families); family++) {
+    for (size_t family = 0; family < COUNT_OF(families); family++) {
         metrics_family(out, families[family].name, families[family].type, families[family].help);
         for (size_t i = 0; i < catalog->table_count; i++) {
             const struct matrix *matrix = catalog->tables[i];

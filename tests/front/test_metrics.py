@@ -99,6 +99,7 @@ ALERT_CASES = {
         (f"matmuld_host_memory_limit_bytes{{{OWN}}}", "100x30", "100x30"),
     ],
     "MatmuldReloadFailed": [(f"matmuld_last_reload_failed{{{OWN}}}", "1x20 0x10", "1x30")],
+    "MatmuldTableRefusesWrites": [(f"matmuld_table_failed_writes_total{{{OWN}}}", "7x30", "0+1x30")],
     "MatmuldReplicasDiffer": [
         (f'matmuld_matrix_info{{{OWN},matrix="w",version="1"}}', "1x30", "1x30"),
         ('matmuld_matrix_info{job="matmuld",instance="b",matrix="w",version="1"}', "1x30", "_x30"),

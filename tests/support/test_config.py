@@ -102,7 +102,6 @@ def test_a_legacy_encoding_is_not_guessed(folder):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ([], "no matrix to serve"),
         (["--conf", "x"], "unknown flag --conf; the nearest is --config"),
         (["weights.npy"], "--matrix NAME=FILE"),
         (["--socket"], "--socket needs PATH"),

@@ -1,7 +1,5 @@
 """Tables on a public model's embeddings: against Faiss, and the search guide as it is written."""
 
-import os
-
 import numpy as np
 import pytest
 from safetensors import safe_open
@@ -51,5 +49,5 @@ def test_the_search_guide(backend, tmp_path):
     program = "".join(doc_blocks("search.md", "python")).replace(
         'start("index")', f'start("index", backend={backend!r})'
     )
-    output = run_python("-c", program, cwd=tmp_path, env={**os.environ, "HF_HUB_OFFLINE": "1"}, timeout=120)
+    output = run_python("-c", program, cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"}, timeout=120)
     assert output == "".join(doc_blocks("search.md", "text"))
