@@ -9,8 +9,8 @@ enum {
     /* Passes with slices still to submit. The other slots stay free for passes of one slice. */
     OPEN_PASSES_MAX = BACKEND_PASSES - BACKEND_IN_FLIGHT,
     CANCEL_CHECK_NS = 10 * 1000 * 1000,
-    /* The pause after a cull, for each request that it looked at, which keeps culling to a small share. */
-    CULL_PAUSE_NS = 400,
+    /* The pause after pruning, for each request that it looked at, which keeps pruning to a small share. */
+    PRUNE_PAUSE_NS = 400,
 };
 
 struct submitted_slice {
@@ -33,7 +33,7 @@ struct batcher {
     uint32_t oldest, in_flight;
 
     uint64_t deadline_ns; /* no waiting request times out sooner */
-    uint64_t cancel_check_ns, cull_pause_ends_ns;
+    uint64_t cancel_check_ns, prune_pause_ends_ns;
 
     struct pass passes[BACKEND_PASSES];
 };
@@ -66,10 +66,10 @@ static void answer(struct request *request, uint64_t now_ns) {
     request->done(request);
 }
 
-static void answer_ended(const struct culling *culling) {
-    for (struct request *request = culling->ended, *next; request != NULL; request = next) {
+static void answer_ended(const struct pruning *pruning) {
+    for (struct request *request = pruning->ended, *next; request != NULL; request = next) {
         next = request->next;
-        answer(request, culling->now_ns);
+        answer(request, pruning->now_ns);
     }
 }
 
@@ -175,12 +175,12 @@ static void set_open(struct batcher *batcher, struct pass *pass) {
 
 /* Leaves the pass in `queue.open`, unless every waiting request turned out to be obsolete. */
 static void open_pass(struct batcher *batcher, struct model *model, uint32_t rows, uint32_t slot,
-                      struct culling *culling) {
+                      struct pruning *pruning) {
     struct pass *pass = &batcher->passes[slot];
     pass->slice = first_slice(model, pass->segments, slot);
     pass->model = model;
     pass->matrix = queue_peek(&model->queue)->matrix;
-    pass->started_ns = culling->now_ns;
+    pass->started_ns = pruning->now_ns;
     pass->results = pass->tests = pass->values = 0;
     if (pass->matrix->table != NULL) {
         pass->write = NULL;
@@ -189,7 +189,7 @@ static void open_pass(struct batcher *batcher, struct model *model, uint32_t row
                                             .slot = (uint32_t)__builtin_ctz(~batcher->held_searches)};
     }
     uint64_t rows_before = model->queue.rows;
-    queue_take(&model->queue, pass, rows, culling);
+    queue_take(&model->queue, pass, rows, pruning);
     if (pass->slice.rows > 0) {
         set_open(batcher, pass);
         if (pass->matrix->table != NULL)
@@ -214,7 +214,7 @@ static void open_write(struct batcher *batcher, struct model *model, uint32_t sl
 
 /* Opens a table's next pass, if the slots that it needs are free. */
 static void open_table_pass(struct batcher *batcher, struct model *model, uint32_t slot,
-                            struct culling *culling) {
+                            struct pruning *pruning) {
     struct model_queue *queue = &model->queue;
     if (queue->repeats.first != NULL && !queue->half_written) {
         struct pass *pass = CONTAINER_OF(queue->repeats.first, struct pass, in_repeats);
@@ -226,7 +226,7 @@ static void open_table_pass(struct batcher *batcher, struct model *model, uint32
         open_write(batcher, model, slot);
     } else if (batcher->held_searches != (1U << SEARCH_PASSES) - 1) {
         uint32_t rows = batcher->backend->tables->search_rows(queue_peek(queue)->matrix->table);
-        open_pass(batcher, model, (uint32_t)least(rows, batcher->max_rows), slot, culling);
+        open_pass(batcher, model, (uint32_t)least(rows, batcher->max_rows), slot, pruning);
     }
 }
 
@@ -258,17 +258,17 @@ static const struct slice *next_slice(struct batcher *batcher, struct model *mod
 }
 
 /* The first model in turn that has, or can be given, an open pass. */
-static struct model *choose_model(struct batcher *batcher, struct culling *culling) {
+static struct model *choose_model(struct batcher *batcher, struct pruning *pruning) {
     uint32_t slot = (uint32_t)__builtin_ctz(~batcher->held_passes);
     for (struct list_node *turn = batcher->turns.first, *next; turn != NULL; turn = next) {
         next = turn->next;
         struct model *model = model_at(turn);
         if (model->queue.open != NULL)
             return model;
-        if (culling->now_ns < due_ns(batcher, &model->queue))
+        if (pruning->now_ns < due_ns(batcher, &model->queue))
             continue;
         if (has_table_work(&model->queue) || queue_peek(&model->queue)->matrix->table != NULL) {
-            open_table_pass(batcher, model, slot, culling);
+            open_table_pass(batcher, model, slot, pruning);
             if (model->queue.open != NULL)
                 return model;
             continue;
@@ -283,7 +283,7 @@ static struct model *choose_model(struct batcher *batcher, struct culling *culli
             return NULL;
         if (batcher->open_passes >= OPEN_PASSES_MAX && !fits_one_slice(batcher, model, rows, slot))
             continue;
-        open_pass(batcher, model, rows, slot, culling);
+        open_pass(batcher, model, rows, slot, pruning);
         if (model->queue.open != NULL)
             return model;
     }
@@ -293,10 +293,10 @@ static struct model *choose_model(struct batcher *batcher, struct culling *culli
 const struct slice *batcher_next(struct batcher *batcher, uint64_t now_ns) {
     if (batcher->turns.first == NULL || batcher->in_flight == BACKEND_IN_FLIGHT)
         return NULL;
-    struct culling culling = {.now_ns = now_ns};
-    struct model *model = choose_model(batcher, &culling);
+    struct pruning pruning = {.now_ns = now_ns};
+    struct model *model = choose_model(batcher, &pruning);
     const struct slice *slice = model != NULL ? next_slice(batcher, model) : NULL;
-    answer_ended(&culling);
+    answer_ended(&pruning);
     return slice;
 }
 
@@ -343,44 +343,44 @@ bool batcher_complete(struct batcher *batcher, uint64_t now_ns) {
     return !pass->slice.probe;
 }
 
-static void abandon_passes_and_writes(struct model_queue *queue, struct culling *culling) {
+static void abandon_passes_and_writes(struct model_queue *queue, struct pruning *pruning) {
     queue->open = NULL;
     queue->repeats = (struct list){0};
     while (queue->first_write != NULL) {
         struct request *request = queue->first_write;
         queue->first_write = request->next;
         request->status = STATUS_DEVICE_FAILED;
-        request->next = culling->ended;
-        culling->ended = request;
+        request->next = pruning->ended;
+        pruning->ended = request;
     }
 }
 
-static void cull_queues(struct batcher *batcher, bool thorough, uint64_t now_ns) {
-    struct culling culling = {.now_ns = now_ns, .failed = batcher->failed, .next_deadline_ns = UINT64_MAX};
+static void prune_queues(struct batcher *batcher, bool thorough, uint64_t now_ns) {
+    struct pruning pruning = {.now_ns = now_ns, .failed = batcher->failed, .next_deadline_ns = UINT64_MAX};
     for (struct list_node *turn = batcher->turns.first, *next; turn != NULL; turn = next) {
         next = turn->next;
         struct model *model = model_at(turn);
         uint64_t rows_before = model->queue.rows;
         if (batcher->failed)
-            abandon_passes_and_writes(&model->queue, &culling);
-        queue_cull(&model->queue, thorough, &culling);
+            abandon_passes_and_writes(&model->queue, &pruning);
+        queue_prune(&model->queue, thorough, &pruning);
         settle(batcher, model, rows_before);
     }
     if (thorough)
-        batcher->deadline_ns = culling.next_deadline_ns;
+        batcher->deadline_ns = pruning.next_deadline_ns;
     batcher->cancel_check_ns = now_ns + CANCEL_CHECK_NS;
-    batcher->cull_pause_ends_ns = now_ns + culling.visited * CULL_PAUSE_NS;
-    answer_ended(&culling);
+    batcher->prune_pause_ends_ns = now_ns + pruning.visited * PRUNE_PAUSE_NS;
+    answer_ended(&pruning);
 }
 
-static uint64_t cull_due_ns(const struct batcher *batcher) {
+static uint64_t prune_due_ns(const struct batcher *batcher) {
     uint64_t wanted_ns = least(batcher->deadline_ns, batcher->cancel_check_ns);
-    return wanted_ns > batcher->cull_pause_ends_ns ? wanted_ns : batcher->cull_pause_ends_ns;
+    return wanted_ns > batcher->prune_pause_ends_ns ? wanted_ns : batcher->prune_pause_ends_ns;
 }
 
-void batcher_cull(struct batcher *batcher, uint64_t now_ns) {
-    if (batcher->turns.first != NULL && now_ns >= cull_due_ns(batcher))
-        cull_queues(batcher, now_ns >= batcher->deadline_ns, now_ns);
+void batcher_prune(struct batcher *batcher, uint64_t now_ns) {
+    if (batcher->turns.first != NULL && now_ns >= prune_due_ns(batcher))
+        prune_queues(batcher, now_ns >= batcher->deadline_ns, now_ns);
 }
 
 void batcher_hurry(struct batcher *batcher) {
@@ -390,7 +390,7 @@ void batcher_hurry(struct batcher *batcher) {
 void batcher_fail(struct batcher *batcher, uint64_t now_ns) {
     batcher->failed = true;
     batcher->in_flight = batcher->open_passes = 0;
-    cull_queues(batcher, true, now_ns);
+    prune_queues(batcher, true, now_ns);
     while (batcher->held_passes != 0)
         end_pass(batcher, &batcher->passes[__builtin_ctz(batcher->held_passes)], now_ns);
 }
@@ -402,7 +402,7 @@ uint32_t batcher_in_flight(const struct batcher *batcher) {
 uint64_t batcher_due_ns(const struct batcher *batcher) {
     if (batcher->turns.first == NULL)
         return UINT64_MAX;
-    uint64_t soonest_ns = cull_due_ns(batcher);
+    uint64_t soonest_ns = prune_due_ns(batcher);
     for (const struct list_node *turn = batcher->turns.first; turn != NULL; turn = turn->next)
         soonest_ns = least(soonest_ns, due_ns(batcher, &model_at(turn)->queue));
     return soonest_ns;

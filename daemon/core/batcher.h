@@ -23,7 +23,7 @@ const struct slice *batcher_next(struct batcher *batcher, uint64_t now_ns);
 bool batcher_complete(struct batcher *batcher, uint64_t now_ns);
 
 /* Answers waiting requests that have timed out or been cancelled. Cheap enough for every turn. */
-void batcher_cull(struct batcher *batcher, uint64_t now_ns);
+void batcher_prune(struct batcher *batcher, uint64_t now_ns);
 
 /* Holds no batch open from now on. */
 void batcher_hurry(struct batcher *batcher);
@@ -33,7 +33,7 @@ void batcher_fail(struct batcher *batcher, uint64_t now_ns);
 
 uint32_t batcher_in_flight(const struct batcher *batcher);
 
-/* With nothing in flight: when batcher_next or batcher_cull next has work. UINT64_MAX if nothing waits. */
+/* With nothing in flight: when batcher_next or batcher_prune next has work. UINT64_MAX if nothing waits. */
 uint64_t batcher_due_ns(const struct batcher *batcher);
 
 #endif

@@ -168,7 +168,7 @@ static bool take_turn(struct engine *engine) {
         check_probe(engine);
     if (engine->now_ns >= engine->probe_due_ns && !engine->stopping)
         start_probe(engine);
-    batcher_cull(engine->batcher, engine->now_ns);
+    batcher_prune(engine->batcher, engine->now_ns);
     take_requests(engine);
     return submit_slices(engine) || busy;
 }

@@ -1,5 +1,5 @@
 /* No wakeup is lost because both sides use sequentially consistent operations in opposite order: a sender
- * stores its news and then reads `asleep`; the engine stores `asleep` and then looks for news. */
+ * stores its request or flag and then reads `asleep`; the engine stores `asleep` and then looks for those. */
 #include "daemon/core/inbox.h"
 
 #include <errno.h>
@@ -19,7 +19,7 @@ void inbox_close(struct inbox *inbox) {
         close(inbox->fd);
 }
 
-static void wake(struct inbox *inbox) {
+static void end_sleep(struct inbox *inbox) {
     if (atomic_load(&inbox->asleep) && atomic_exchange(&inbox->asleep, false))
         (void)eventfd_write(inbox->fd, 1);
 }
@@ -29,12 +29,12 @@ void inbox_post(struct inbox *inbox, struct request *request) {
     do
         request->next = newest;
     while (!atomic_compare_exchange_weak(&inbox->newest, &newest, request));
-    wake(inbox);
+    end_sleep(inbox);
 }
 
 void inbox_signal(struct inbox *inbox) {
     atomic_store(&inbox->signalled, true);
-    wake(inbox);
+    end_sleep(inbox);
 }
 
 struct request *inbox_take(struct inbox *inbox) {

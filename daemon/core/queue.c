@@ -2,63 +2,65 @@
 
 #include "proto/arithmetic.h"
 
-enum { LIGHT_ROWS = 16 };
+enum { FEW_ROWS = 16 };
 
-static struct request *lane_head(const struct list_node *in_queue) {
-    return CONTAINER_OF(in_queue, struct request, lane.in_queue);
+static struct request *subqueue_head(const struct list_node *in_queue) {
+    return CONTAINER_OF(in_queue, struct request, subqueue.in_queue);
 }
 
 static struct list *list_for(struct model_queue *queue, uint64_t rows) {
-    return rows <= LIGHT_ROWS ? &queue->light : &queue->heavy;
+    return rows <= FEW_ROWS ? &queue->small : &queue->large;
 }
 
-/* Makes the chain from `head` to `last` a lane, and the last of its list. */
-static void open_lane(struct model_queue *queue, struct request *head, struct request *last, uint64_t rows) {
-    head->lane.last = last;
-    head->lane.rows = rows;
-    list_append(list_for(queue, rows), &head->lane.in_queue);
-    list_append(&head->flow->lanes, &head->lane.in_flow);
+/* Makes the chain from `head` to `last` a subqueue, and the last of its list. */
+static void open_subqueue(struct model_queue *queue, struct request *head, struct request *last,
+                          uint64_t rows) {
+    head->subqueue.last = last;
+    head->subqueue.rows = rows;
+    list_append(list_for(queue, rows), &head->subqueue.in_queue);
+    list_append(&head->flow->subqueues, &head->subqueue.in_flow);
     queue->rows += rows;
 }
 
-static void close_lane(struct model_queue *queue, struct request *head) {
-    list_remove(list_for(queue, head->lane.rows), &head->lane.in_queue);
-    list_remove(&head->flow->lanes, &head->lane.in_flow);
-    queue->rows -= head->lane.rows;
+static void close_subqueue(struct model_queue *queue, struct request *head) {
+    list_remove(list_for(queue, head->subqueue.rows), &head->subqueue.in_queue);
+    list_remove(&head->flow->subqueues, &head->subqueue.in_flow);
+    queue->rows -= head->subqueue.rows;
 }
 
-static struct lane *find_lane(const struct request *request) {
-    for (struct list_node *node = request->flow->lanes.last; node != NULL; node = node->previous) {
-        struct request *head = CONTAINER_OF(node, struct request, lane.in_flow);
+static struct subqueue *find_subqueue(const struct request *request) {
+    for (struct list_node *node = request->flow->subqueues.last; node != NULL; node = node->previous) {
+        struct request *head = CONTAINER_OF(node, struct request, subqueue.in_flow);
         if (head->matrix == request->matrix)
-            return &head->lane;
+            return &head->subqueue;
     }
     return NULL;
 }
 
 void queue_add(struct model_queue *queue, struct request *request) {
     request->next = NULL;
-    struct lane *lane = find_lane(request);
-    if (lane == NULL) {
-        open_lane(queue, request, request, request->rows);
+    struct subqueue *subqueue = find_subqueue(request);
+    if (subqueue == NULL) {
+        open_subqueue(queue, request, request, request->rows);
         return;
     }
-    if (lane->rows <= LIGHT_ROWS && lane->rows + request->rows > LIGHT_ROWS) {
-        list_remove(&queue->light, &lane->in_queue);
-        list_append(&queue->heavy, &lane->in_queue);
+    if (subqueue->rows <= FEW_ROWS && subqueue->rows + request->rows > FEW_ROWS) {
+        list_remove(&queue->small, &subqueue->in_queue);
+        list_append(&queue->large, &subqueue->in_queue);
     }
-    lane->last->next = request;
-    lane->last = request;
-    lane->rows += request->rows;
+    subqueue->last->next = request;
+    subqueue->last = request;
+    subqueue->rows += request->rows;
     queue->rows += request->rows;
 }
 
 const struct request *queue_peek(const struct model_queue *queue) {
-    if (queue->light.first == NULL || queue->heavy.first == NULL)
-        return lane_head(queue->light.first != NULL ? queue->light.first : queue->heavy.first);
-    /* A pass serves one version. Where the two kinds of lane want different ones, they alternate. */
-    const struct request *light = lane_head(queue->light.first), *heavy = lane_head(queue->heavy.first);
-    return light->matrix != heavy->matrix && queue->favour_light ? heavy : light;
+    if (queue->small.first == NULL || queue->large.first == NULL)
+        return subqueue_head(queue->small.first != NULL ? queue->small.first : queue->large.first);
+    /* A pass serves one version. Where the two kinds of subqueue want different ones, they alternate. */
+    const struct request *small = subqueue_head(queue->small.first),
+                         *large = subqueue_head(queue->large.first);
+    return small->matrix != large->matrix && queue->favour_small ? large : small;
 }
 
 uint64_t queue_deadline_ns(const struct request *request) {
@@ -74,26 +76,26 @@ static bool is_cancelled(const struct request *request) {
     return atomic_load_explicit(&request->flow->cancelled, memory_order_relaxed);
 }
 
-static enum status reason_to_drop(const struct request *request, const struct culling *culling) {
+static enum status reason_to_drop(const struct request *request, const struct pruning *pruning) {
     if (request->status != STATUS_OK)
         return request->status;
-    if (culling->failed)
+    if (pruning->failed)
         return STATUS_DEVICE_FAILED;
     if (is_cancelled(request))
         return STATUS_UNAVAILABLE;
-    return culling->now_ns >= queue_deadline_ns(request) ? STATUS_TIMEOUT : STATUS_OK;
+    return pruning->now_ns >= queue_deadline_ns(request) ? STATUS_TIMEOUT : STATUS_OK;
 }
 
 /* Gives up a request's waiting rows if they need not run, and returns their number. Overwrites `next`. */
-static uint64_t drop_if_obsolete(struct request *request, struct culling *culling) {
-    request->status = reason_to_drop(request, culling);
+static uint64_t drop_if_obsolete(struct request *request, struct pruning *pruning) {
+    request->status = reason_to_drop(request, pruning);
     if (request->status == STATUS_OK)
         return 0;
     uint64_t rows = request->rows - request->taken_rows;
     request->open_rows -= rows;
     if (request->open_rows == 0) {
-        request->next = culling->ended;
-        culling->ended = request;
+        request->next = pruning->ended;
+        pruning->ended = request;
     }
     return rows;
 }
@@ -160,81 +162,82 @@ static uint32_t add_segment(struct pass *pass, struct request *request, uint32_t
     return segment->rows;
 }
 
-static void take_lane(struct model_queue *queue, struct request *request, struct pass *pass,
-                      uint32_t limit_rows, struct culling *culling) {
-    struct request *last = request->lane.last;
-    uint64_t rows = request->lane.rows;
-    close_lane(queue, request);
+static void take_subqueue(struct model_queue *queue, struct request *request, struct pass *pass,
+                          uint32_t limit_rows, struct pruning *pruning) {
+    struct request *last = request->subqueue.last;
+    uint64_t rows = request->subqueue.rows;
+    close_subqueue(queue, request);
     while (request != NULL && room_for(pass, request, limit_rows) > 0) {
         struct request *next = request->next;
-        uint64_t dropped_rows = drop_if_obsolete(request, culling);
+        uint64_t dropped_rows = drop_if_obsolete(request, pruning);
         rows -= dropped_rows > 0 ? dropped_rows : add_segment(pass, request, limit_rows);
         if (dropped_rows > 0 || request->taken_rows == request->rows)
             request = next;
     }
     if (request != NULL)
-        open_lane(queue, request, last, rows);
+        open_subqueue(queue, request, last, rows);
 }
 
-/* A lane that the pass has no room for keeps its place, and so is first in a later one. */
-static void take_lanes(struct model_queue *queue, const struct list *lanes, struct pass *pass,
-                       uint32_t limit_rows, struct culling *culling) {
-    for (struct list_node *node = lanes->first, *next; node != NULL && pass->slice.rows < limit_rows;
+/* A subqueue that the pass has no room for keeps its place, and so is first in a later one. */
+static void take_subqueues(struct model_queue *queue, const struct list *subqueues, struct pass *pass,
+                           uint32_t limit_rows, struct pruning *pruning) {
+    for (struct list_node *node = subqueues->first, *next; node != NULL && pass->slice.rows < limit_rows;
          node = next) {
         next = node->next;
-        if (lane_head(node)->matrix == pass->matrix && room_for(pass, lane_head(node), limit_rows) > 0)
-            take_lane(queue, lane_head(node), pass, limit_rows, culling);
+        if (subqueue_head(node)->matrix == pass->matrix &&
+            room_for(pass, subqueue_head(node), limit_rows) > 0)
+            take_subqueue(queue, subqueue_head(node), pass, limit_rows, pruning);
     }
 }
 
-void queue_take(struct model_queue *queue, struct pass *pass, uint32_t rows, struct culling *culling) {
-    /* Each kind of lane is sure of half the pass, and they take turns at the odd row. */
-    queue->favour_light = !queue->favour_light;
-    uint32_t light_rows = queue->heavy.first != NULL ? (rows + queue->favour_light) / 2 : rows;
+void queue_take(struct model_queue *queue, struct pass *pass, uint32_t rows, struct pruning *pruning) {
+    /* Each kind of subqueue is sure of half the pass, and they take turns at the odd row. */
+    queue->favour_small = !queue->favour_small;
+    uint32_t small_rows = queue->large.first != NULL ? (rows + queue->favour_small) / 2 : rows;
     /* They also take turns at a pass's room for results and filters. */
-    if (!queue->favour_light && queue->heavy.first != NULL &&
-        lane_head(queue->heavy.first)->options.top_k != 0)
-        take_lanes(queue, &queue->heavy, pass, rows - light_rows, culling);
-    take_lanes(queue, &queue->light, pass, light_rows, culling);
-    take_lanes(queue, &queue->heavy, pass, rows, culling);
-    take_lanes(queue, &queue->light, pass, rows, culling);
+    if (!queue->favour_small && queue->large.first != NULL &&
+        subqueue_head(queue->large.first)->options.top_k != 0)
+        take_subqueues(queue, &queue->large, pass, rows - small_rows, pruning);
+    take_subqueues(queue, &queue->small, pass, small_rows, pruning);
+    take_subqueues(queue, &queue->large, pass, rows, pruning);
+    take_subqueues(queue, &queue->small, pass, rows, pruning);
 }
 
-static void cull_lane(struct model_queue *queue, struct request *request, struct culling *culling) {
+static void prune_subqueue(struct model_queue *queue, struct request *request, struct pruning *pruning) {
     struct request *head = NULL;
     struct request *last = NULL;
-    uint64_t rows = request->lane.rows;
-    close_lane(queue, request);
+    uint64_t rows = request->subqueue.rows;
+    close_subqueue(queue, request);
     for (struct request *next; request != NULL; request = next) {
         next = request->next;
-        culling->visited++;
-        uint64_t dropped_rows = drop_if_obsolete(request, culling);
+        pruning->visited++;
+        uint64_t dropped_rows = drop_if_obsolete(request, pruning);
         rows -= dropped_rows;
         if (dropped_rows > 0)
             continue;
-        if (queue_deadline_ns(request) < culling->next_deadline_ns)
-            culling->next_deadline_ns = queue_deadline_ns(request);
+        if (queue_deadline_ns(request) < pruning->next_deadline_ns)
+            pruning->next_deadline_ns = queue_deadline_ns(request);
         request->next = NULL;
         *(last != NULL ? &last->next : &head) = request;
         last = request;
     }
     if (head != NULL)
-        open_lane(queue, head, last, rows);
+        open_subqueue(queue, head, last, rows);
 }
 
-/* A culled lane goes to the back, so a thorough walk leaves the order as it was. */
-static void cull_lanes(struct model_queue *queue, const struct list *lanes, bool thorough,
-                       struct culling *culling) {
-    const struct list_node *last = lanes->last;
-    for (struct list_node *node = lanes->first, *next; node != NULL; node = next) {
+/* A pruned subqueue goes to the back, so a thorough walk leaves the order as it was. */
+static void prune_subqueues(struct model_queue *queue, const struct list *subqueues, bool thorough,
+                            struct pruning *pruning) {
+    const struct list_node *last = subqueues->last;
+    for (struct list_node *node = subqueues->first, *next; node != NULL; node = next) {
         next = node == last ? NULL : node->next;
-        culling->visited++;
-        if (thorough || is_cancelled(lane_head(node)))
-            cull_lane(queue, lane_head(node), culling);
+        pruning->visited++;
+        if (thorough || is_cancelled(subqueue_head(node)))
+            prune_subqueue(queue, subqueue_head(node), pruning);
     }
 }
 
-void queue_cull(struct model_queue *queue, bool thorough, struct culling *culling) {
-    cull_lanes(queue, &queue->light, thorough, culling);
-    cull_lanes(queue, &queue->heavy, thorough, culling);
+void queue_prune(struct model_queue *queue, bool thorough, struct pruning *pruning) {
+    prune_subqueues(queue, &queue->small, thorough, pruning);
+    prune_subqueues(queue, &queue->large, thorough, pruning);
 }

@@ -1,7 +1,8 @@
 /* The rows that wait for one model, and whose turn it is among them. Engine thread only, for the batcher.
  *
- * Each flow's requests for one version form a lane. Lanes with few rows go first, so that one row joins the
- * very next pass however many streams are running; the others take what is left, a pass each in turn. */
+ * Each flow's requests for one version form a subqueue. Subqueues with few rows go first, so that one row
+ * joins the very next pass however many streams are running; the others take what is left, a pass each in
+ * turn. */
 #ifndef DAEMON_CORE_QUEUE_H
 #define DAEMON_CORE_QUEUE_H
 
@@ -26,12 +27,12 @@ struct pass {
 };
 
 /* What a walk over a queue needs in order to drop requests, and what it found. */
-struct culling {
+struct pruning {
     uint64_t now_ns;
     bool failed;               /* drop everything */
     struct request *ended;     /* dropped with no rows running, linked by `next`: the caller answers them */
-    uint64_t next_deadline_ns; /* lowered by queue_cull to the earliest among the requests that it keeps */
-    uint64_t visited;          /* requests that queue_cull looked at */
+    uint64_t next_deadline_ns; /* lowered by queue_prune to the earliest among the requests that it keeps */
+    uint64_t visited;          /* requests that queue_prune looked at */
 };
 
 /* When a request times out unless it has begun; UINT64_MAX for never. */
@@ -46,9 +47,9 @@ const struct request *queue_peek(const struct model_queue *queue);
 void queue_segment(const struct request *request, uint64_t rows, struct segment *segment);
 
 /* Moves the rows that wait for `pass->matrix` into `pass`, until it has `rows` of them or none is left. */
-void queue_take(struct model_queue *queue, struct pass *pass, uint32_t rows, struct culling *culling);
+void queue_take(struct model_queue *queue, struct pass *pass, uint32_t rows, struct pruning *pruning);
 
 /* Drops the requests of cancelled flows and, if `thorough`, all others that need not run. */
-void queue_cull(struct model_queue *queue, bool thorough, struct culling *culling);
+void queue_prune(struct model_queue *queue, bool thorough, struct pruning *pruning);
 
 #endif

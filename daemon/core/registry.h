@@ -12,11 +12,11 @@
 /* The rows that wait for one model. The batcher's own. */
 struct model_queue {
     struct list_node turn;    /* among the models that have work */
-    struct list light, heavy; /* lanes with few rows, and with many */
+    struct list small, large; /* subqueues with few rows, and with many */
     uint64_t rows;
-    uint64_t due_ns;   /* until then, the rows may wait for company */
+    uint64_t due_ns;   /* until then, the rows may wait for more */
     struct pass *open; /* the pass that has slices still to submit */
-    bool listed, favour_light;
+    bool listed, favour_small;
 
     /* Of a table. */
     struct request *first_write, *last_write; /* waiting, linked by `next`; they go before every search */

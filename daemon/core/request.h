@@ -44,11 +44,11 @@ static inline struct buffer_ref row_store_at(const struct row_store *store, size
  * It starts zeroed, and stays in place until the last of its requests is done. */
 struct flow {
     atomic_bool cancelled; /* set from any thread: work not yet begun ends with STATUS_UNAVAILABLE */
-    struct list lanes;     /* the batcher's own */
+    struct list subqueues; /* the batcher's own */
 };
 
 /* One flow's waiting requests for one matrix, in order. It lives in the first of them. The batcher's own. */
-struct lane {
+struct subqueue {
     struct list_node in_queue, in_flow;
     struct request *last;
     uint64_t rows;
@@ -86,7 +86,7 @@ struct request {
     uint64_t taken_rows; /* given to passes */
     uint64_t open_rows;  /* waiting or running */
     uint64_t started_ns;
-    struct lane lane;
+    struct subqueue subqueue;
 };
 
 /* Checks `call` against the catalog and `limits.tensor_bytes`, and fills the first group of `request`.

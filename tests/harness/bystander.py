@@ -45,9 +45,9 @@ def bystander(daemon, matrix, k, transports=None):
 def exhausted(daemon):
     """All but the pool's first slab goes to regions."""
     before_bytes = daemon.call("stats")["region_bytes"]
-    with daemon.connect() as hog:
+    with daemon.connect() as wire:
         for size in (8 << 20, 1 << 20, 64 << 10, 4096):
-            while hog.request({"op": "alloc", "size": size})["ok"]:
+            while wire.request({"op": "alloc", "size": size})["ok"]:
                 pass
         yield
     wait_until(lambda: daemon.call("stats")["region_bytes"] <= before_bytes, "the regions to go")

@@ -207,7 +207,7 @@ static inline void rig_close(void) {
         }
         uint64_t due_ns = batcher_due_ns(rig.batcher);
         rig.now_ns = due_ns > rig.now_ns ? due_ns : rig.now_ns + 1;
-        batcher_cull(rig.batcher, rig.now_ns);
+        batcher_prune(rig.batcher, rig.now_ns);
     }
     uint64_t rows = 0;
     for (uint32_t i = 0; i < rig.job_count; i++) {
@@ -215,7 +215,7 @@ static inline void rig_close(void) {
         rows += rig.jobs[i].request.status == STATUS_OK ? rig.jobs[i].request.rows : 0;
     }
     for (uint32_t i = 0; i < RIG_FLOWS; i++)
-        assert_null(rig.flows[i].lanes.first);
+        assert_null(rig.flows[i].subqueues.first);
     assert_int_equal(rig_report().requests, rig.job_count);
     assert_int_equal(rig_report().rows, rows);
     assert_int_equal(rig_report().queued_rows, 0);

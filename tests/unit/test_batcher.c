@@ -144,11 +144,11 @@ static void held_requests_time_out_and_are_cancelled_without_running(void **stat
 
     rig.now_ns += 100000;
     assert_int_equal(batcher_due_ns(rig.batcher), rig.now_ns);
-    batcher_cull(rig.batcher, rig.now_ns);
+    batcher_prune(rig.batcher, rig.now_ns);
     assert_true(late->answers == 1 && late->request.status == STATUS_TIMEOUT);
     rig.flows[1].cancelled = true;
     rig.now_ns = batcher_due_ns(rig.batcher);
-    batcher_cull(rig.batcher, rig.now_ns);
+    batcher_prune(rig.batcher, rig.now_ns);
     assert_true(cancelled->answers == 1 && cancelled->request.status == STATUS_UNAVAILABLE);
     assert_int_equal(kept->answers + patient->answers, 0);
     patient->request.timeout_us = 0;
@@ -207,7 +207,7 @@ static void run_random_traffic(uint64_t seed) {
         else if (choice < 900 && rig.in_flight > 0)
             rig_complete();
         else if (choice < 995)
-            batcher_cull(rig.batcher, rig.now_ns);
+            batcher_prune(rig.batcher, rig.now_ns);
         else if (choice < 999)
             rig.flows[random_below(&seed, RIG_FLOWS)].cancelled = true;
         else

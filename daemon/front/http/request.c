@@ -112,8 +112,7 @@ static bool reserve(struct http_request *request, uint64_t bytes) {
 
 #define REFUSE(request, ...) (error_set(&(request)->exchange.error, __VA_ARGS__), on_loop(request, fail_step))
 
-struct http_request *http_request_create(struct http_shared *shared,
-                                         struct MHD_Connection *library_connection,
+struct http_request *http_request_create(struct http_shared *shared, struct MHD_Connection *mhd_connection,
                                          struct http_connection *connection) {
     static const struct transport transport = {write_reply, on_changed, keep_exchange};
     struct http_request *request = calloc(1, sizeof *request);
@@ -124,7 +123,7 @@ struct http_request *http_request_create(struct http_shared *shared,
     exchange_init(&request->exchange, &request->session, &transport);
     request->exchange.alone = true;
     request->shared = shared;
-    request->library_connection = library_connection;
+    request->mhd_connection = mhd_connection;
     request->connection = connection;
     request->content_type = "application/json";
     request->task.run = take_step;
@@ -219,7 +218,7 @@ static uint64_t most_body_bytes(const struct http_request *request) {
 bool http_request_take_headers(struct http_request *request, const char *method, const char *target) {
     struct exchange *exchange = &request->exchange;
     struct framing framing = {0};
-    MHD_get_connection_values(request->library_connection, MHD_HEADER_KIND, note_framing, &framing);
+    MHD_get_connection_values(request->mhd_connection, MHD_HEADER_KIND, note_framing, &framing);
     if (framing.ambiguous)
         return !REFUSE(request, STATUS_BAD_REQUEST,
                        "the headers give the body's length in ways that differ; send one Content-Length, or "

@@ -32,7 +32,7 @@ struct http_request {
     struct exchange exchange;
     struct session session;
     struct http_shared *shared;
-    struct MHD_Connection *library_connection;
+    struct MHD_Connection *mhd_connection;
     struct http_connection *connection;
 
     /* Of the reply, for a route or an operation to set. */
@@ -58,7 +58,7 @@ static inline struct http_request *http_request_of(struct exchange *exchange) {
 
 /* NULL if the request has none of that name. */
 static inline const char *http_header(const struct http_request *request, const char *name) {
-    return MHD_lookup_connection_value(request->library_connection, MHD_HEADER_KIND, name);
+    return MHD_lookup_connection_value(request->mhd_connection, MHD_HEADER_KIND, name);
 }
 
 /* `name` is a constant, and `value` is not a client's text. */
@@ -70,8 +70,7 @@ static inline void http_set_header(struct http_request *request, const char *nam
 /* The library's calls for one request. False closes the connection. */
 
 /* NULL if memory ran out. */
-struct http_request *http_request_create(struct http_shared *shared,
-                                         struct MHD_Connection *library_connection,
+struct http_request *http_request_create(struct http_shared *shared, struct MHD_Connection *mhd_connection,
                                          struct http_connection *connection);
 MUST_CHECK bool http_request_take_headers(struct http_request *request, const char *method,
                                           const char *target);

@@ -66,7 +66,7 @@ bool http_respond(struct http_request *request, bool then_close) {
     bool queued = add_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, request->content_type) &&
                   add_header(response, request->header_name, request->header_value) &&
                   add_header(response, then_close ? MHD_HTTP_HEADER_CONNECTION : NULL, "close") &&
-                  MHD_queue_response(request->library_connection,
+                  MHD_queue_response(request->mhd_connection,
                                      request->code != 0 ? request->code : code_for(exchange->error.status),
                                      response) == MHD_YES;
     MHD_destroy_response(response);

@@ -11,29 +11,29 @@ enum {
     STACK_BYTES = 512 << 10,  /* jansson recurses 2,048 deep */
 };
 
-static struct http_connection *connection_of(struct MHD_Connection *library_connection) {
-    return MHD_get_connection_info(library_connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+static struct http_connection *connection_of(struct MHD_Connection *mhd_connection) {
+    return MHD_get_connection_info(mhd_connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
 }
 
-static void on_connection(void *server, struct MHD_Connection *library_connection, void **slot,
+static void on_connection(void *server, struct MHD_Connection *mhd_connection, void **slot,
                           enum MHD_ConnectionNotificationCode event) {
     if (event == MHD_CONNECTION_NOTIFY_STARTED)
         *slot = http_connection_add(
             &((struct http_server *)server)->shared.connections,
-            MHD_get_connection_info(library_connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
+            MHD_get_connection_info(mhd_connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
     else if (*slot != NULL)
         http_connection_remove(*slot);
 }
 
-static void *on_request_line(void *server, const char *target, struct MHD_Connection *library_connection) {
+static void *on_request_line(void *server, const char *target, struct MHD_Connection *mhd_connection) {
     (void)server, (void)target;
-    if (connection_of(library_connection) != NULL)
-        http_connection_enter(connection_of(library_connection), HTTP_READING);
+    if (connection_of(mhd_connection) != NULL)
+        http_connection_enter(connection_of(mhd_connection), HTTP_READING);
     return NULL;
 }
 
 /* The library calls this with the headers, with each piece of the body, and at the body's end. */
-static enum MHD_Result on_request(void *server, struct MHD_Connection *library_connection, const char *target,
+static enum MHD_Result on_request(void *server, struct MHD_Connection *mhd_connection, const char *target,
                                   const char *method, const char *version, const char *bytes, size_t *count,
                                   void **slot) {
     (void)version;
@@ -41,17 +41,17 @@ static enum MHD_Result on_request(void *server, struct MHD_Connection *library_c
     if (*slot != NULL) {
         goes_on = *count > 0 ? http_request_take_body(*slot, bytes, *count) : http_request_take_end(*slot);
         *count = 0;
-    } else if (connection_of(library_connection) != NULL) {
-        *slot = http_request_create(&((struct http_server *)server)->shared, library_connection,
-                                    connection_of(library_connection));
+    } else if (connection_of(mhd_connection) != NULL) {
+        *slot = http_request_create(&((struct http_server *)server)->shared, mhd_connection,
+                                    connection_of(mhd_connection));
         goes_on = *slot != NULL && http_request_take_headers(*slot, method, target);
     }
     return goes_on ? MHD_YES : MHD_NO;
 }
 
-static void on_completed(void *server, struct MHD_Connection *library_connection, void **slot,
+static void on_completed(void *server, struct MHD_Connection *mhd_connection, void **slot,
                          enum MHD_RequestTerminationCode why) {
-    (void)server, (void)library_connection, (void)why;
+    (void)server, (void)mhd_connection, (void)why;
     if (*slot != NULL)
         http_request_finish(*slot);
     *slot = NULL;
@@ -103,13 +103,13 @@ bool http_server_start(struct http_server *server, struct service *service, size
                  : -1;
     if (fd < 0)
         return false;
-    server->library = MHD_start_daemon(
+    server->mhd = MHD_start_daemon(
         MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC, 0, NULL, NULL, on_request,
         server, MHD_OPTION_LISTEN_SOCKET, fd, MHD_OPTION_NOTIFY_CONNECTION, on_connection, server,
         MHD_OPTION_URI_LOG_CALLBACK, on_request_line, server, MHD_OPTION_NOTIFY_COMPLETED, on_completed,
         server, MHD_OPTION_CONNECTION_LIMIT, (unsigned)descriptors, MHD_OPTION_CONNECTION_MEMORY_LIMIT,
         (size_t)BUFFER_BYTES, MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES, MHD_OPTION_END);
-    if (server->library == NULL)
+    if (server->mhd == NULL)
         return error_set(error, STATUS_BAD_REQUEST, "libmicrohttpd %s did not start", MHD_get_version());
     log_address(fd);
     uint64_t check_ms = least(service->options->limits.stall_ms / 8 + 1, CHECK_MS);
@@ -119,25 +119,25 @@ bool http_server_start(struct http_server *server, struct service *service, size
 }
 
 /* On a worker, since it joins threads that may still need the loop. */
-static void stop_library(uv_work_t *stop) {
-    MHD_stop_daemon(CONTAINER_OF(stop, struct http_server, stop)->library);
+static void stop_mhd(uv_work_t *stop) {
+    MHD_stop_daemon(CONTAINER_OF(stop, struct http_server, stop)->mhd);
 }
 
 static void on_stopped(uv_work_t *stop, int status) {
     (void)status;
-    CONTAINER_OF(stop, struct http_server, stop)->library = NULL;
+    CONTAINER_OF(stop, struct http_server, stop)->mhd = NULL;
 }
 
 void http_server_stop(struct http_server *server) {
-    if (server->library == NULL)
+    if (server->mhd == NULL)
         return;
     http_connections_check(&server->shared.connections, true);
     uv_close((uv_handle_t *)&server->check, NULL);
-    uv_queue_work(server->check.loop, &server->stop, stop_library, on_stopped);
+    uv_queue_work(server->check.loop, &server->stop, stop_mhd, on_stopped);
 }
 
 bool http_server_is_idle(const struct http_server *server) {
-    return server->library == NULL && server->shared.requests == 0;
+    return server->mhd == NULL && server->shared.requests == 0;
 }
 
 void http_server_release(struct http_server *server) {

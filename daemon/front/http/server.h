@@ -9,7 +9,7 @@ enum { HTTP_DESCRIPTORS_MAX = 1280 };
 
 struct http_server {
     struct http_shared shared;
-    struct MHD_Daemon *library; /* NULL unless it runs */
+    struct MHD_Daemon *mhd; /* NULL unless it runs */
     uv_timer_t check;
     uv_work_t stop;
 };

@@ -1,5 +1,5 @@
 /* The socket's entry in the file system: made with its mode and group before anyone can connect, put in place
- * of a stale one and of nothing else, and removed only while it is still ours. Its holder owns it. One
+ * of a stale one and of nothing else, and removed only while it is still ours. The caller owns it. One
  * thread. */
 #ifndef DAEMON_FRONT_SOCKET_SOCKET_FILE_H
 #define DAEMON_FRONT_SOCKET_SOCKET_FILE_H

@@ -1,4 +1,4 @@
-#include "daemon/front/lifecycle/supervisor.h"
+#include "daemon/front/supervision/supervisor.h"
 
 #include <inttypes.h>
 

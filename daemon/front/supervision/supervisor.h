@@ -1,10 +1,10 @@
 /* Watches the other threads from the loop: reports loading progress, notices a thread that is stuck in the
- * driver, and feeds systemd's watchdog while all is well. Its holder owns it. Loop thread only. */
-#ifndef DAEMON_FRONT_LIFECYCLE_SUPERVISOR_H
-#define DAEMON_FRONT_LIFECYCLE_SUPERVISOR_H
+ * driver, and feeds systemd's watchdog while all is well. The caller owns it. Loop thread only. */
+#ifndef DAEMON_FRONT_SUPERVISION_SUPERVISOR_H
+#define DAEMON_FRONT_SUPERVISION_SUPERVISOR_H
 
-#include "daemon/front/lifecycle/timed_backend.h"
 #include "daemon/front/service.h"
+#include "daemon/front/supervision/timed_backend.h"
 
 struct supervisor {
     struct service *service;

@@ -1,4 +1,4 @@
-#include "daemon/front/lifecycle/timed_backend.h"
+#include "daemon/front/supervision/timed_backend.h"
 
 static struct timed_backend *timed_of(const struct backend *backend) {
     return CONTAINER_OF(backend, struct timed_backend, backend);

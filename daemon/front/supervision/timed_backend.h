@@ -1,7 +1,7 @@
 /* The backend as the loader uses it, with each blocking call on show, so that the supervisor can tell
- * a hung driver from a slow disk. It lacks the engine's operations. Its holder owns it. */
-#ifndef DAEMON_FRONT_LIFECYCLE_TIMED_BACKEND_H
-#define DAEMON_FRONT_LIFECYCLE_TIMED_BACKEND_H
+ * a hung driver from a slow disk. It lacks the engine's operations. The caller owns it. */
+#ifndef DAEMON_FRONT_SUPERVISION_TIMED_BACKEND_H
+#define DAEMON_FRONT_SUPERVISION_TIMED_BACKEND_H
 
 #include <stdatomic.h>
 

@@ -1,4 +1,4 @@
-#include "daemon/front/lifecycle/reloader.h"
+#include "daemon/front/supervision/reloader.h"
 
 #include "daemon/support/systemd.h"
 

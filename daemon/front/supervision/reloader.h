@@ -1,7 +1,7 @@
 /* The reloads that SIGHUP asks for. Signals that come during one, or during the start, make one more.
- * Its holder owns it, and keeps it until the loader is idle. Loop thread only. */
-#ifndef DAEMON_FRONT_LIFECYCLE_RELOADER_H
-#define DAEMON_FRONT_LIFECYCLE_RELOADER_H
+ * The caller owns it, and keeps it until the loader is idle. Loop thread only. */
+#ifndef DAEMON_FRONT_SUPERVISION_RELOADER_H
+#define DAEMON_FRONT_SUPERVISION_RELOADER_H
 
 #include "daemon/front/service.h"
 

@@ -1,4 +1,4 @@
-#include "daemon/front/lifecycle/opener.h"
+#include "daemon/front/supervision/opener.h"
 
 #include "daemon/front/shm/rings.h"
 

@@ -1,10 +1,10 @@
 /* Opens the backend and starts the engine on a thread of libuv's pool, since that takes seconds and health
- * must answer meanwhile. Its holder owns it, for as long as the engine runs. Loop thread only. */
-#ifndef DAEMON_FRONT_LIFECYCLE_OPENER_H
-#define DAEMON_FRONT_LIFECYCLE_OPENER_H
+ * must answer meanwhile. The caller owns it, for as long as the engine runs. Loop thread only. */
+#ifndef DAEMON_FRONT_SUPERVISION_OPENER_H
+#define DAEMON_FRONT_SUPERVISION_OPENER_H
 
-#include "daemon/front/lifecycle/timed_backend.h"
 #include "daemon/front/service.h"
+#include "daemon/front/supervision/timed_backend.h"
 
 struct opener {
     struct service *service;
