@@ -60,7 +60,7 @@ const struct option_row option_table[] = {
     {OPTION(limits.pipeline_bytes, SIZE), .initial = "64MiB", .min = 1, .max = GIB(1024),
      .help = "The bytes of those requests and their replies."},
     {OPTION(limits.connections, INTEGER), .initial = "4096", .min = 1, .max = 1 << 20,
-     .help = "Connections to the socket. The next is refused as overloaded."},
+     .help = "Connections to the socket, of which one user may have seven eighths."},
     {OPTION(limits.stall_ms, INTEGER), .initial = "30000", .min = 1, .max = DAY_MS,
      .help = "How long a client may stop in the middle of a frame or a reply."},
     {OPTION(limits.wait_ms, INTEGER), .initial = "10000", .max = DAY_MS,

@@ -118,6 +118,7 @@ def test_each_limit_refuses_just_past_its_value(daemon):
     assert "limits.tensor_bytes" in refusal(daemon.http("/v2/models/w/infer", "POST", None, unsent))
 
 
+@pytest.mark.plain_build
 def test_a_crowd_of_idle_connections_cannot_shut_health_out(daemon):
     with contextlib.ExitStack() as stack:
         webs = [stack.enter_context(connect(daemon.http_port)) for _ in range(CONNECTIONS_MAX + 20)]
@@ -128,19 +129,18 @@ def test_a_crowd_of_idle_connections_cannot_shut_health_out(daemon):
 
 @pytest.mark.usefixtures("shared_daemon")
 @pytest.mark.cpu_only
+@pytest.mark.plain_build
 def test_products_past_the_limit_are_refused_and_the_rest_answered(device):
     daemon = device.start({"w": B[:8]}, options={"health.hang_ms": 600_000})
     device.cause("endless_kernel")
     with contextlib.ExitStack() as stack:
-        webs = [stack.enter_context(connect(daemon.http_port)) for _ in range(PRODUCTS_MAX)]
+        webs = [stack.enter_context(connect(daemon.http_port)) for _ in range(PRODUCTS_MAX + 5)]
         for web in webs:
             web.sendall(infer_bytes("w", A))
-        wait_until(lambda: infer(daemon, "w", A[:, 1:]).status == 503, "every place to be taken")
-        assert error_of(infer(daemon, "w", A)) == (503, "overloaded")
+        wait_until(lambda: daemon.call("stats")["errors"] == 5, "every place to be taken")
         assert daemon.http("/health").status == 200
         device.mend("endless_kernel")
-        statuses = [receive(web).status for web in webs]
-    assert statuses.count(200) >= PRODUCTS_MAX - 1  # a probing request may have had the last place
+        assert sorted(receive(web).status for web in webs) == [200] * PRODUCTS_MAX + [503] * 5
 
 
 def test_health_answers_when_the_descriptors_are_gone():

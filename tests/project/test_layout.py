@@ -1,11 +1,12 @@
 """The layout's rules: includes are written from the root, and point one way."""
 
+import collections
 import graphlib
 import re
 
 import pytest
 
-from harness import ROOT
+from harness import BUILD, ROOT, need, run
 
 pytestmark = pytest.mark.plain_build
 
@@ -98,3 +99,22 @@ def test_the_fronts_folders_include_each_other_in_no_circle():
 )
 def test_a_wrong_include_is_caught(path, include):
     assert len(list(wrong_includes(path, f"#include <stdio.h>\n#include {include}\n"))) == 1
+
+
+@pytest.mark.parametrize("folder", ["CMakeFiles/daemon.dir/daemon/front"])
+def test_source_files_call_each_other_in_no_circle(folder):
+    need("nm")
+    objects = list((BUILD / folder).rglob("*.c.o"))
+    if not objects:
+        pytest.skip("needs the build's object files")
+    home, wants = {}, collections.defaultdict(set)
+    for line in run("nm", "--print-file-name", "--extern-only", *objects).stdout.splitlines():
+        file, _, entry = line.partition(":")
+        kind, symbol = entry.split()[-2:]
+        if kind == "U":
+            wants[file].add(symbol)
+        else:
+            home[symbol] = file
+    uses = {file: {home[symbol] for symbol in wanted if symbol in home} for file, wanted in wants.items()}
+    assert any(uses.values())
+    graphlib.TopologicalSorter(uses).prepare()  # raises CycleError, naming the files

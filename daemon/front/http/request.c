@@ -187,11 +187,13 @@ static bool expect_body(struct http_request *request, uint64_t body_bytes) {
     size_t most = request->shared->connections.most - request->shared->connections.most / 16;
     const char *encoding = http_header(request, MHD_HTTP_HEADER_CONTENT_ENCODING);
     const char *length = http_header(request, HTTP_JSON_LENGTH);
-    request->takes_body = true;
-    if (++request->shared->bodies > most) /* the other connections are left for health */
+    request->takes_body = ++request->shared->bodies <= most; /* the other connections are left for health */
+    if (!request->takes_body) {
+        request->shared->bodies--;
         return REFUSE(request, STATUS_OVERLOADED,
                       "%zu HTTP requests are under way, which is the most there can be; try again shortly",
                       most);
+    }
     if (encoding != NULL && strcmp(encoding, "identity") != 0)
         return REFUSE(request, STATUS_BAD_REQUEST,
                       "the body must not be compressed, got Content-Encoding: %.40s", encoding);
