@@ -1,6 +1,7 @@
 """Sections on the single rows that people bring, each against the best trip in process on the same shape."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from suite.figures import Figure, at_most_times, geometric_mean, worst
 from suite.scale import shape_text
@@ -18,7 +19,7 @@ def shapes(session: Session) -> Iterator[Figure]:
             name,
             session.bench(SECONDS, matrix=name, random_seed=0)[0]["p50_us"],
             "us",
-            *session.best_trips(shape, "f16", [f"trip:1:{SECONDS / 4}"]),
+            session.best_trips(shape, "f16", [f"trip:1:{SECONDS / 4}"])[0],
         )
         for name, shape in names.items()
     ]
@@ -35,11 +36,12 @@ def kinds(session: Session) -> Iterator[Figure]:
             "words": {"random": shape_text(words)},
         }
     )
-    for name, flags in {
+    cases: dict[str, dict[str, Any]] = {
         "one f32 row": {"dtype": "f32", "random_seed": 0},
         "one row on two matrices in turn": {"matrix": [REFERENCE, "other"]},
         "one normalised row": {"matrix": "unit"},
-    }.items():
+    }
+    for name, flags in cases.items():
         (run,) = session.bench(SECONDS, **flags)
         yield Figure(name, run["p50_us"], "us", session.cublas_us(1), at_most_times(0.7))
     (run,) = session.bench(SECONDS, matrix="words", top_k=10, random_seed=0)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from suite import gpu
-from suite.figures import Figure, at_least_times, at_most, at_most_times
+from suite.figures import Figure, at_least_times, at_most
 from suite.programs import listed, script
 from suite.session import Session
 

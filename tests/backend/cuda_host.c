@@ -91,8 +91,8 @@ static struct resident_request posted(void) {
 static void submit(struct backend_matrix *matrix, uint32_t rows, enum reduce reduce,
                    const struct backend_buffer *buffer) {
     enum dtype dtype = matrix->shape.dtype;
-    f.segment = (struct segment){.a = {buffer},
-                                 .c = {buffer},
+    f.segment = (struct segment){.a = {buffer, 0},
+                                 .c = {buffer, 0},
                                  .rows = rows,
                                  .options = {.a_dtype = dtype, .out_dtype = dtype, .reduce = reduce}};
     assert_int_not_equal(pipeline_pass_rows(&f.pipeline, matrix, rows), 0);

@@ -13,8 +13,8 @@ from harness.shm_client import MIB, ShmClient
 
 pytestmark = pytest.mark.cuda_only
 
-# N, K, dtype, and rows that the kernel takes at once on any card. Their weights stay in shared memory or stream
-# through it, in one tile for each block or in many.
+# N, K, dtype, and rows that the kernel takes at once on any card. Their weights stay in shared memory or
+# stream through it, in one tile for each block or in many.
 SHAPES = {
     "reference": (2048, 4096, "f16", 64),
     "ragged": (1001, 520, "bf16", 256),
