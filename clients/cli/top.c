@@ -68,11 +68,12 @@ static void free_sample(struct sample *sample) {
     json_decref(sample->by_name);
 }
 
-static double values_bytes(const json_t *entry) {
+/* A table's entry says what it takes. */
+static double memory_bytes(const json_t *entry) {
+    if (json_object_get(entry, "device_bytes") != NULL)
+        return number(entry, "device_bytes");
     const json_t *shape = json_object_get(entry, "shape");
-    double count = shape != NULL ? json_number_value(json_array_get(shape, 0)) *
-                                       json_number_value(json_array_get(shape, 1))
-                                 : number(entry, "rows") * number(entry, "dim");
+    double count = json_number_value(json_array_get(shape, 0)) * json_number_value(json_array_get(shape, 1));
     return count * (strcmp(text(entry, "dtype"), "f32") == 0 ? 4 : 2);
 }
 
@@ -102,7 +103,7 @@ static struct top_row measure(const json_t *entry, const char *kind, const struc
                                 [WAIT] = mean(wait_us, change(counters, "succeeded")),
                                 [BATCH] = mean(change(counters, "rows"), change(counters, "batches")),
                                 [QUEUED] = number(counters[1], "queued_rows"),
-                                [MEMORY] = values_bytes(entry),
+                                [MEMORY] = memory_bytes(entry),
                             }};
 }
 
@@ -166,9 +167,12 @@ static void print_as_table(const json_t *info, const json_t *stats, const struct
 
 static bool report(struct cli *cli, const struct sample *before, const struct sample *now) {
     json_t *info = ask(cli, mmd_info);
-    if (info == NULL)
+    json_t *listed = info != NULL ? ask(cli, mmd_tables) : NULL;
+    if (listed == NULL) {
+        json_decref(info);
         return false;
-    const json_t *matrices = json_object_get(info, "matrices"), *tables = json_object_get(info, "tables");
+    }
+    const json_t *matrices = json_object_get(info, "matrices"), *tables = json_object_get(listed, "tables");
     struct top_row *rows = calloc(json_array_size(matrices) + json_array_size(tables) + 1, sizeof *rows);
     bool ok = rows != NULL;
     if (ok) {
@@ -184,6 +188,7 @@ static bool report(struct cli *cli, const struct sample *before, const struct sa
             print_as_table(info, now->stats, rows, count);
     }
     free(rows);
+    json_decref(listed);
     json_decref(info);
     return ok || cli_fail(cli, FAILURE_SYSTEM, "out of memory");
 }

@@ -41,6 +41,7 @@ dev_test() {
     rm -rf "$build/reports"
     need_packages "${build_packages[@]}" "${test_packages[@]}" "${fuzz_packages[@]}"
     need_python tests/requirements.txt
+    need_python tests/requirements-integrations.txt
     need_python tests/requirements-perf-analyzer.txt --no-deps --upgrade --target .venv/perf_analyzer
     dev_build
     if (($# == 0)) && need_torch; then

@@ -160,7 +160,12 @@ class Pool:
     def _trim_later(self) -> None:
         self.will_trim = True
         reference = weakref.ref(self)
-        timer = threading.Timer(IDLE_S, lambda: (pool := reference()) and pool._trim())
+
+        def trim() -> None:
+            if (pool := reference()) is not None:
+                pool._trim()
+
+        timer = threading.Timer(IDLE_S, trim)
         timer.daemon = True
         with contextlib.suppress(RuntimeError):  # the interpreter is ending
             timer.start()

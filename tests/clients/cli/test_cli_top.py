@@ -35,3 +35,13 @@ def test_top_reports_each_interval_by_name(start_daemon):
     assert lines[1].split()[-3:] == ["MIB", "KIND", "NAME"]
     assert lines[2].endswith("matrix a\\x85idle")
     assert lines[3].split() == ["0", "0", "0.0", "-", "-", "-", "0", "1.0", "matrix", "busy"]
+
+
+def test_top_shows_a_table(start_daemon):
+    daemon = start_daemon()
+    daemon.call("create_table", table="items", dim=2)
+    daemon.call("upsert", table="items", ids=[1], vectors=[[1, 2]])
+    result = run(MATMULCTL, "top", "--socket", daemon.socket, "--interval", 0.01, "--count", 1, "--json")
+    (row,) = json.loads(result.stdout)["by_name"]
+    assert (row["name"], row["kind"]) == ("items", "table")
+    assert row["bytes"] == daemon.call("tables")["tables"][0]["device_bytes"] > 0

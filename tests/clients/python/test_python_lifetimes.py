@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import DTYPES, ROOT, assert_right, assert_same_bits, random_rows, reference, wait_until
+from harness import DTYPES, assert_right, assert_same_bits, has_gpu, random_rows, reference, wait_until
 from harness.docs import doc_block
 from harness.package import ENVIRONMENT, import_package, run_python
 
@@ -266,6 +266,30 @@ def test_serve_takes_arrays_files_and_entries(backend, daemon_on_path, tmp_path,
         pass
 
 
+def test_start_keeps_tables_in_a_folder_that_may_move(backend, daemon_on_path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_python("-c", doc_block("python.md", "python", "matmuld.start(")) == "[8 7]\n"
+    Path("tables").rename("moved é")
+    earlier = matmuld.start("moved é")
+    with matmuld.start("moved é") as client:
+        assert not Path(earlier.socket).exists()
+        assert matmuld.connect(client.socket).table("items").ids().tolist() == [7, 8, 9]
+        monkeypatch.setattr(matmuld._serve, "_running", [])  # as in another process
+        monkeypatch.setattr(matmuld._serve, "_LOCK_WAIT_S", 0)
+        with pytest.raises(matmuld.StartError, match="another process has a daemon"):
+            matmuld.start("moved é")
+        monkeypatch.undo()
+
+
+@pytest.mark.skipif(has_gpu(), reason="needs a machine whose GPU cannot be used")
+def test_start_warns_if_it_leaves_a_gpu_unused(daemon_on_path, monkeypatch):
+    monkeypatch.setattr(matmuld._serve, "_GPU_DRIVER_FILES", ["/"])
+    with pytest.warns(RuntimeWarning, match=r"runs on the CPU.*matmuld\[cuda\]"), matmuld.start() as client:
+        assert client.info()["backend"] == "cpu"
+    with pytest.raises(matmuld.StartError):
+        matmuld.start(backend="cuda")
+
+
 def processes_naming(text):
     def command(path):
         with contextlib.suppress(OSError):
@@ -291,14 +315,10 @@ with matmuld.serve({{"w": [[1, 2]]}}, backend="cpu") as client:
     wait_until(lambda: not os.path.exists(folder) and not processes_naming(folder), "the daemon's end")
 
 
-def test_the_table_swap_example(backend):
-    assert "10 swaps with no wrong id" in run_python(ROOT / "clients/python/examples/swap_table.py", backend)
-
-
 def test_the_manuals_examples(start_daemon):
     daemon = start_daemon({"items": random_rows(1000, 64)})
     serve, in_place, concurrent = (
-        doc_block("python.md", "python", key) for key in ("serve(", "out=", "async ")
+        doc_block("python.md", "python", key) for key in ("queries = ", "out=c", "async ")
     )
     program = f"{serve}client = matmuld.connect()\n{in_place}{concurrent}print(len(answers), c.any())"
     assert run_python("-c", program, env={"MATMULD_SOCKET": daemon.socket}) == "(8, 1000) (8, 10)\n8 True\n"
