@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <sqlite3.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "daemon/epilogue/builder.h"
 
@@ -11,7 +12,6 @@ enum { BUSY_MS = 5000 };
 enum statement {
     BEGIN,
     COMMIT,
-    SIZE,
     UPDATE,
     INSERT,
     DELETE,
@@ -33,7 +33,6 @@ static const struct statement_text {
 } texts[STATEMENTS] = {
     [BEGIN] = {"BEGIN"},
     [COMMIT] = {"COMMIT"},
-    [SIZE] = {"SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"},
     [UPDATE] = {"UPDATE rows SET vector = coalesce(?2, vector)", ", a# = iif(?3 >> # & 1, ?$, a#)",
                 " WHERE id = ?1"},
     [INSERT] = {"INSERT INTO rows VALUES (?1, ?2", ", ?$", ")"},
@@ -235,10 +234,9 @@ void database_trim_log(struct database *database) {
 }
 
 uint64_t database_bytes(struct database *database) {
-    sqlite3_stmt *size = database->statements[SIZE];
-    int64_t bytes = sqlite3_step(size) == SQLITE_ROW ? sqlite3_column_int64(size, 0) : 0;
-    sqlite3_reset(size);
-    return (uint64_t)bytes;
+    struct stat status;
+    return stat(sqlite3_db_filename(database->connection, "main"), &status) == 0 ? (uint64_t)status.st_size
+                                                                                 : 0;
 }
 
 static sqlite3_stmt *with_id(struct database *database, enum statement which, int64_t id) {

@@ -115,8 +115,16 @@ const char *attribute_wanted(enum attribute_type type) {
 
 bool definition_takes(const struct definition *definition, const void *vector, float *scratch) {
     dtype_widen(definition->dtype, vector, scratch, definition->dim);
-    double squares = 0;
-    for (uint32_t i = 0; i < definition->dim; i++)
+    /* Several sums, which the processor works on side by side. */
+    double sums[8] = {0}, squares = 0;
+    size_t whole = definition->dim - definition->dim % COUNT_OF(sums);
+    for (size_t i = 0; i < whole; i += COUNT_OF(sums)) {
+        for (size_t j = 0; j < COUNT_OF(sums); j++)
+            sums[j] += (double)scratch[i + j] * scratch[i + j];
+    }
+    for (size_t i = whole; i < definition->dim; i++)
         squares += (double)scratch[i] * scratch[i];
+    for (size_t j = 0; j < COUNT_OF(sums); j++)
+        squares += sums[j];
     return score_takes(definition->metric, squares);
 }

@@ -119,9 +119,12 @@ static bool commit(struct import *import, struct table *table, bool replace, str
     bool ok = transaction_begin(&transaction, table, error) &&
               (fseek(import->file, 0, SEEK_SET) == 0 || fail(error)) &&
               (!replace || transaction_clear(&transaction, error));
-    for (uint64_t i = 0; ok && i < import->requests; i++)
+    for (uint64_t i = 0; ok && i < import->requests; i++) {
         ok = table_goes_on(table, error) && replay_request(import->file, &transaction, error);
-    (void)!ftruncate(fileno(import->file), 0); /* the commit may need that room */
+        /* What has been read makes room for the log, on file systems that have holes. */
+        (void)fallocate(fileno(import->file), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+                        ftello(import->file));
+    }
     int64_t repeated = ok ? id_list_sort(&transaction.written) : -1;
     if (repeated >= 0)
         ok = error_set(error, STATUS_BAD_REQUEST, "the id %" PRId64 " comes twice", repeated);

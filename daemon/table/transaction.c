@@ -48,7 +48,6 @@ static bool update_device(struct transaction *transaction, struct error *error) 
         ok = database_find(database, written->ids[i], &row, error) &&
              (row.id < 0 || device_copy_set(copy, &row, written->count - i, error));
     }
-    transaction->table->figures.disk_bytes = database_bytes(database);
     database_rollback(database);
     if (ok)
         device_copy_publish(copy);
@@ -78,6 +77,7 @@ bool transaction_end(struct transaction *transaction, bool ok, struct error *err
     }
     if ((!ok && error->status == STATUS_STORAGE_FAILED) || transaction->written.count >= LARGE_WRITE_ROWS)
         database_trim_log(table->writer_database);
+    table->figures.disk_bytes = database_bytes(table->writer_database);
     free(transaction->written.ids);
     free(transaction->removed.ids);
     return ok;
