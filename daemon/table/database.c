@@ -7,7 +7,7 @@
 
 #include "daemon/epilogue/builder.h"
 
-enum { BUSY_MS = 5000 };
+enum { BUSY_MS = 5000, CANCEL_CHECK_STEPS = 10000 };
 
 enum statement {
     BEGIN,
@@ -395,6 +395,12 @@ bool database_ids(struct database *database, int64_t from, int64_t count, struct
     return result == SQLITE_DONE || fail(database->connection, error);
 }
 
-bool database_back_up(struct database *database, const char *path, struct error *error) {
+static int is_set(void *flag) {
+    return *(const atomic_bool *)flag;
+}
+
+bool database_back_up(struct database *database, const char *path, const atomic_bool *cancelled,
+                      struct error *error) {
+    sqlite3_progress_handler(database->connection, CANCEL_CHECK_STEPS, is_set, (void *)cancelled);
     return run_once(database->connection, (struct statement_text){.start = "VACUUM INTO ?1"}, 0, path, error);
 }

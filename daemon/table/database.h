@@ -4,6 +4,8 @@
 #ifndef DAEMON_TABLE_DATABASE_H
 #define DAEMON_TABLE_DATABASE_H
 
+#include <stdatomic.h>
+
 #include "daemon/table/rows.h"
 
 struct database;
@@ -57,7 +59,9 @@ MUST_CHECK bool database_payload(struct database *database, int64_t id, struct r
 MUST_CHECK bool database_ids(struct database *database, int64_t from, int64_t count, struct id_list *ids,
                              struct error *error);
 
-/* Writes a snapshot to a new file. Writers on other connections go on meanwhile. */
-MUST_CHECK bool database_back_up(struct database *database, const char *path, struct error *error);
+/* Writes a snapshot to a new file. Writers on other connections go on meanwhile. It fails soon after
+ * `*cancelled` is set. */
+MUST_CHECK bool database_back_up(struct database *database, const char *path, const atomic_bool *cancelled,
+                                 struct error *error);
 
 #endif

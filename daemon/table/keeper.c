@@ -333,7 +333,8 @@ void keeper_back_up(struct table_work *work) {
     bool ok = find_for(job) != NULL &&
               database_open(path_of(job->tables, job->name, SUFFIX, path), true, &database, &job->error);
     if (ok) {
-        ok = database_back_up(database, path_of(job->tables, "backup", TEMPORARY, copy), &job->error) &&
+        ok = database_back_up(database, path_of(job->tables, "backup", TEMPORARY, copy),
+                              &job->tables->cancelled, &job->error) &&
              (((job->fd = open(copy, O_RDONLY | O_CLOEXEC)) >= 0 && fstat(job->fd, &status) == 0) ||
               fail(&job->error, "open", copy));
         (void)unlink(copy);

@@ -20,7 +20,7 @@ MUST_CHECK bool tables_open(const struct tables_config *config, struct tables **
 /* Serves the tables that the state folder has. Of the job, only `done` need be set. */
 void tables_load(struct tables *tables, struct table_job *job);
 
-/* A stop goes in this order: tables_cancel, which ends a load or an import's commit with STATUS_UNAVAILABLE;
+/* A stop goes in this order: tables_cancel, which ends a load, a backup or an import's commit early;
  * wait for every job; tables_stop; engine_stop; registry_destroy; tables_close. Each ignores NULL. */
 void tables_cancel(struct tables *tables);
 void tables_stop(struct tables *tables);

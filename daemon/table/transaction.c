@@ -12,10 +12,8 @@ bool transaction_begin(struct transaction *transaction, struct table *table, str
 }
 
 bool transaction_upsert(struct transaction *transaction, const struct rows *rows, struct error *error) {
-    struct table *table = transaction->table;
     return id_list_append(&transaction->written, rows->ids.ids, rows->ids.count, error) &&
-           database_upsert(table->writer_database, rows, &transaction->rows, error) &&
-           device_copy_reserve(&table->copy, transaction->rows, error);
+           database_upsert(transaction->table->writer_database, rows, &transaction->rows, error);
 }
 
 bool transaction_delete(struct transaction *transaction, const struct id_list *ids, uint64_t *count,
@@ -67,7 +65,9 @@ bool transaction_end(struct transaction *transaction, bool ok, struct error *err
     struct table *table = transaction->table;
     ok = ok && (!engine_vitals(table->copy.device->engine, 0).failed ||
                 error_set(error, STATUS_DEVICE_FAILED, "the device failed, and the daemon is about to exit"));
-    ok = ok && database_commit(table->writer_database, error);
+    /* All at once, so that a write which the device has no room for keeps none of its memory. */
+    ok = ok && device_copy_reserve(&table->copy, transaction->rows, error) &&
+         database_commit(table->writer_database, error);
     if (ok) {
         ok = update_device(transaction, error) || give_up(table, error);
         table->figures.rows = transaction->rows;

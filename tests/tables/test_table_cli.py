@@ -1,21 +1,26 @@
 """Tables through matmulctl, and through the C library."""
 
 import json
+import os
 import shlex
+import signal
 import sqlite3
+import subprocess
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
-from harness import BUILD, MATMULCTL, run
+from harness import BUILD, MATMULCTL, SANITIZER, run, wait_until
 from harness.docs import doc_blocks
 from harness.tables import WireTable
 
+pytestmark = pytest.mark.skipif(SANITIZER == "thread", reason="the clients here have one thread")
+
 TYPES = {"price": "float", "shop": "str", "stock": "int", "new": "bool"}
-VECTORS = np.random.default_rng(0).standard_normal((40, 3)).astype("f4") * [[1, 1, 0]]
-VECTORS = VECTORS.astype("f4")
+VECTORS = (np.random.default_rng(0).standard_normal((40, 3)) * [1, 1, 0]).astype("f4")  # with both zeros
 IDS = [*range(0, 390, 10), 2**63 - 1]
 
 
@@ -135,6 +140,22 @@ def test_a_bad_line_is_named_and_nothing_is_imported(ctl, table, line, message):
     good = '{"id":1,"vector":[1,2,3]}\n{"id":2,"vector":[1,2,3]}\n'
     assert message in ctl("import", "t", "-", input=good + line, status=1)
     assert table.ids() == []
+
+
+def test_an_input_that_fails_or_is_interrupted_changes_nothing(daemon, ctl, table):
+    fill(table)
+    assert "no rows" in ctl("import", "t", "-", "--replace", input="", status=1)
+
+    def staged_files():
+        files = (os.path.realpath(fd) for fd in Path(f"/proc/{daemon.pid}/fd").iterdir())
+        return [file for file in files if "/import-" in file]
+
+    command = [MATMULCTL, "import", "t", "-", "--socket", daemon.socket]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as importing:
+        wait_until(staged_files, "the import to begin")
+        importing.send_signal(signal.SIGINT)
+        assert "interrupted" in importing.communicate('{"id":1,"vector":[1,2,3]}')[1]
+    assert (staged_files(), table.ids()) == ([], IDS)
 
 
 def test_arrays(ctl, table, tmp_path):

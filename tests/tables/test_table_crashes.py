@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from harness import ROOT, StartError, WireError, need, run, wait_until
+from harness import ROOT, SANITIZER, StartError, WireError, need, run, wait_until
 from harness.tables import WireTable, assert_same_results, reference_search
 
 pytest_plugins = ["harness.mock_device"]
 
-KILLS = int(os.environ.get("MATMULD_TABLE_KILLS", "4"))
+KILLS = int(os.environ.get("MATMULD_TABLE_KILLS", "1" if SANITIZER else "4"))
 WRITERS, ROWS, DIM = 4, 24, 256
 HISTORY = 10**12  # each upsert also adds a row from here on, which nothing overwrites
 
@@ -132,6 +132,7 @@ def test_kills_at_random_moments(start_daemon):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.plain_build
 def test_a_full_disk_refuses_writes_and_loses_nothing(start_daemon, tmp_path):
     script = 'mount -t tmpfs -o size=3m tmpfs "$0" && head -c 1M /dev/zero >"$0/filler" && exec "$@"'
     on_a_small_disk = [need("unshare"), "-rm", "sh", "-c", script, tmp_path]
@@ -227,6 +228,7 @@ def test_a_full_device_refuses_the_write_and_goes_on_serving(device):
     assert 'matmuld_table_failed_writes_total{table="t"} 1' in daemon.http("/metrics").body.decode()
 
 
+@pytest.mark.plain_build
 def test_a_wrong_checked_search_fails_the_daemon(device):
     daemon = device.start({}, options={"health.probe_ms": 20})
     WireTable(daemon.connect()).create(4)

@@ -202,7 +202,12 @@ class Model:
 
 
 @pytest.mark.parametrize(
-    ("metric", "dtype", "dim"), [("dot", "f16", 70), ("cosine", "f32", 33), ("l2", "bf16", 5)]
+    ("metric", "dtype", "dim"),
+    [
+        pytest.param("dot", "f16", 70, marks=pytest.mark.plain_build),
+        pytest.param("cosine", "f32", 33, marks=pytest.mark.plain_build),
+        ("l2", "bf16", 5),
+    ],
 )
 def test_the_daemon_agrees_with_the_model(start_daemon, backend, metric, dtype, dim):
     model = Model(start_daemon(options={"spin_us": 0}), SEED * 1000 + dim, metric, dtype, dim)

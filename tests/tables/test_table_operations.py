@@ -9,6 +9,7 @@ import pytest
 from harness import DTYPES, MATMULD, WireError, frame, random_rows, run, wait_until
 from harness.ring import Ring
 from harness.tables import WireTable, assert_same_results, reference_search, search_results, upsert_request
+from harness.users import NOBODY, connection_of, needs_root
 
 ATTRIBUTES = {"price": "float", "shop": "str", "stock": "int", "new": "bool"}
 VECTORS = np.random.default_rng(0).standard_normal((300, 8)).astype("f4")
@@ -201,6 +202,7 @@ def test_a_bad_query_is_named_among_many(table):
         table.search(queries, 1)
 
 
+@pytest.mark.plain_build
 def test_no_search_sees_part_of_a_write_that_reaches_the_device_in_parts(daemon, new_table):
     rows, seen = 1200, set()
     new_table.create(2048).upsert(range(rows), np.zeros((rows, 2048), "f4"))
@@ -270,6 +272,19 @@ def test_a_matrix_cannot_take_a_tables_name(start_daemon):
         daemon.call("reload")
     checked = run(MATMULD, *daemon.command[1:], "--set", f"state_dir={daemon.state_dir}", "--check")
     assert (checked.returncode, "cannot both be named" in checked.stderr) == (78, True)
+
+
+@needs_root
+@pytest.mark.cpu_only
+def test_anyone_may_read_and_only_administrators_write(start_daemon):
+    daemon = start_daemon(options={"socket_group": NOBODY})
+    daemon.folder.chmod(0o755)
+    WireTable(daemon.connect()).create(8).upsert([1], VECTORS[:1])
+    with connection_of(daemon.socket, NOBODY, []) as wire:
+        for op in ("create_table", "drop_table", "upsert", "delete", "import", "backup"):
+            assert wire.request({"op": op, "table": "t"}).code == "forbidden"
+        table = WireTable(wire)
+        assert table.passing() == table.ids() == list(table.get([1])) == [1]
 
 
 def post(daemon, path, fields, token=None):

@@ -64,7 +64,8 @@ static bool add_lines(struct importer *importer, FILE *file) {
         start += strspn(line + start, " \t\r\n");
         if (number == 1 && start < bytes && (line[start] != '{' || line[start + 1] == '\0'))
             ok = cli_fail(cli, FAILURE_FILE,
-                          "%s is not .npy, safetensors, or JSON lines in UTF-8 with an object on each",
+                          "%s is neither JSON lines in UTF-8, with an object on each, nor an ordinary file "
+                          "of .npy or safetensors",
                           importer->source);
         else if (bytes > LINE_BYTES_MAX)
             ok = cli_fail(cli, FAILURE_FILE, "%s: line %" PRIu64 " is over %d MiB", importer->source, number,
@@ -83,6 +84,8 @@ static bool import_lines(struct cli *cli, const struct table_info *table, FILE *
                          bool replace) {
     struct importer importer;
     bool ok = importer_begin(&importer, cli, table, source, 0) && add_lines(&importer, file);
+    if (ok && replace && importer.sent + importer.rows == 0) /* as when a pipe's writer has failed */
+        ok = cli_fail(cli, FAILURE_FILE, "%s has no rows, so --replace would empty the table", source);
     return importer_end(&importer, ok, replace);
 }
 

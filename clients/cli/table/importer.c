@@ -1,11 +1,30 @@
 #include "clients/cli/table/importer.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "clients/cli/print.h"
 
 enum { PART_BYTES = 8 << 20, PART_TEXT_BYTES = 256 << 10, VALUE_BYTES = 8 };
+
+static volatile sig_atomic_t is_interrupted;
+
+static void note_interrupt(int number) {
+    (void)number;
+    is_interrupted = 1;
+}
+
+/* The first Ctrl-C aborts the import, so that the daemon does not keep its rows until they expire. */
+static void catch_interrupts(void (*handler)(int)) {
+    struct sigaction before;
+    if (sigaction(SIGINT, NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+        sigaction(SIGINT, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_RESETHAND}, NULL);
+}
+
+static bool goes_on(struct importer *importer) {
+    return !is_interrupted || cli_fail(importer->cli, FAILURE_SYSTEM, "interrupted; nothing was imported");
+}
 
 bool importer_begin(struct importer *importer, struct cli *cli, const struct table_info *table,
                     const char *source, uint64_t total) {
@@ -21,6 +40,7 @@ bool importer_begin(struct importer *importer, struct cli *cli, const struct tab
                                   .attributes = json_object()};
     if (importer->ids == NULL || importer->vectors == NULL)
         return table_no_memory(cli);
+    catch_interrupts(note_interrupt);
     return cli_check(cli, mmd_table_import_begin(cli->client, table->name, &importer->number));
 }
 
@@ -83,7 +103,8 @@ bool importer_add(struct importer *importer, int64_t id, const float *vector, js
                   json_t *payload) {
     bool is_full = importer->rows == importer->capacity || importer->text_bytes > PART_TEXT_BYTES ||
                    importer->rows * json_object_size(importer->attributes) > PART_TEXT_BYTES;
-    if ((is_full || importer->has_vectors != (vector != NULL)) && !send_part(importer))
+    if (!goes_on(importer) ||
+        ((is_full || importer->has_vectors != (vector != NULL)) && !send_part(importer)))
         return false;
     const char *name;
     json_t *value;
@@ -108,7 +129,8 @@ bool importer_add(struct importer *importer, int64_t id, const float *vector, js
 bool importer_end(struct importer *importer, bool ok, bool replace) {
     struct cli *cli = importer->cli;
     const char *name = importer->table.name;
-    if (ok && send_part(importer)) {
+    catch_interrupts(SIG_DFL);
+    if (goes_on(importer) && ok && send_part(importer)) {
         table_show_progress("committing", importer->sent, 0);
         mmd_import_end how = replace ? MMD_IMPORT_REPLACE : MMD_IMPORT_COMMIT;
         ok = cli_check(cli, mmd_table_import_end(cli->client, name, importer->number, how)) ||
