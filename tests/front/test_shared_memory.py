@@ -116,7 +116,7 @@ def test_the_rings_header_and_options_are_where_the_docs_say(client):
 @pytest.mark.parametrize(
     ("fields", "code", "text"),
     [
-        ({"flags": 2}, "bad_request", "unknown flags"),
+        ({"flags": 8}, "bad_request", "unknown flags"),
         ({"dtype": 0}, "bad_request", "dtype must be"),
         ({"out_dtype": 4}, "bad_request", "out_dtype must be"),
         ({"reduce": 7}, "bad_request", "reduce must be"),

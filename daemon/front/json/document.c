@@ -133,7 +133,7 @@ bool document_parse(struct document *document, const char *text, size_t bytes, b
     if (nul != NULL)
         return error_set(error, STATUS_BAD_FRAME, "wanted a JSON object, got a NUL at byte %td",
                          nul - text + 1);
-    json_error_t syntax;
+    json_error_t syntax = {0};
     if (!load(document, text, bytes, bare_words, &syntax, error))
         return false;
     if (document->root == NULL && json_error_code(&syntax) == json_error_numeric_overflow) {

@@ -252,9 +252,13 @@ static bool take_line(struct connection *connection) {
     return whole;
 }
 
+static bool is_blank(char c) {
+    return c == ' ' || c == '\t' || c == '\r' || c == '\n';
+}
+
 static bool begin_frame(struct connection *connection) {
     struct read_buffer *buffer = &connection->buffer;
-    while (read_buffer_bytes(buffer) > 0 && memchr(" \t\r\n", *read_buffer_front(buffer), 4) != NULL)
+    while (read_buffer_bytes(buffer) > 0 && is_blank(*read_buffer_front(buffer)))
         read_buffer_consume(buffer, 1);
     if (read_buffer_bytes(buffer) == 0)
         return false;
