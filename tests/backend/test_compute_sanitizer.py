@@ -25,13 +25,14 @@ def pid_of_peer(wire):
 
 
 def multiply_in_every_way(wire, name, b):
+    """Four requests suit the resident kernel before one sends it away; after fewer, it would stop coming."""
     for m in HEIGHTS[b.shape]:
         a = random_rows(m, b.shape[1], dtype_name(b), seed=1)
         expected = reference(a, b)
         scores = wire.gemm(a.astype("f4"), matrix=name, out_dtype="f32")
         assert_right(scores, expected)
         assert (wire.gemm(a, matrix=name) == scores.astype(b.dtype)).all()
-        for fields in ({"top_k": min(len(b), 10)}, {"reduce": "max"}):
+        for fields in ({"top_k": 1}, {"top_k": min(len(b), 10)}, {"reduce": "max"}):
             assert (wire.gemm(a, matrix=name, **fields)[:, 0] == scores.max(axis=1)).all()
 
 
@@ -40,7 +41,12 @@ def test_memcheck_finds_nothing(start_daemon, spin_us):
     # The backend learns by failing calls which kernels a GPU has, so those are no finding.
     prefix = [need("compute-sanitizer"), "--report-api-errors", "no", "--error-exitcode", "1"]
     weights = {f"w{n}": random_rows(n, k, "f32" if (n, k) == F32_SHAPE else "f16") for n, k in HEIGHTS}
-    options = {"spin_us": spin_us, "health.hang_ms": 60_000, "log.level": "debug"}
+    options = {
+        "spin_us": spin_us,
+        "health.hang_ms": 60_000,
+        "health.probe_ms": 3_600_000,
+        "log.level": "debug",
+    }
     daemon = start_daemon(weights, prefix=prefix, options=options)
     with daemon.connect() as wire:
         pid = pid_of_peer(wire)
@@ -53,4 +59,5 @@ def test_memcheck_finds_nothing(start_daemon, spin_us):
             assert "ERROR SUMMARY: 0 errors" in daemon.log, daemon.log
     assert status == 0, daemon.log
     served = sum(map(int, re.findall(r"resident kernel leaves after (\d+) slices", daemon.log)))
-    assert served - daemon.log.count("ran out of patience") >= len(HEIGHTS) if spin_us else served == 0
+    served -= daemon.log.count("ran out of patience")
+    assert served >= 4 * len(HEIGHTS) if spin_us else served == 0

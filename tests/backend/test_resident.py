@@ -215,11 +215,11 @@ def test_the_daemon_is_stopped_for_longer_than_the_kernel_waits(daemon, stock):
     logged = len(daemon.log)
     with resident_caller(daemon, stock, "reference") as caller:
         caller.run([[1], [20, 4]] * 10)
-        caller.submit_batch([64])
+        caller.submit_batch([24])  # with the next, few enough for the kernel on any card
         daemon.signal(signal.SIGSTOP)
         try:
             time.sleep(0.5)
-            caller.submit_batch([1, 33])
+            caller.submit_batch([1, 7])
         finally:
             daemon.signal(signal.SIGCONT)
         caller.check_pending()
