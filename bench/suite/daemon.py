@@ -30,7 +30,13 @@ class Daemon:
         self.folder = Path(self._folder.name)
         self.socket = self.folder / "socket"
         self._options = options
-        self._command = [built("matmuld"), "--config", self._write_config(matrices), "--socket", self.socket]
+        self._command: list[str | Path] = [
+            built("matmuld"),
+            "--config",
+            self._write_config(matrices),
+            "--socket",
+            self.socket,
+        ]
         self._log = log
         self._start()
 

@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include "clients/c/process.h"
-#include "clients/c/table_call.h"
 
 enum { DEFAULT_SPIN_US = 10000 }; /* outlasts a big product, to which a wakeup would add percents */
 
@@ -148,7 +147,7 @@ void mmd_close(mmd_client *client) {
     if (client->generation == process_generation() && client->pid == getpid())
         shutdown(client->channel.fd, SHUT_RDWR);
     channel_close(&client->channel);
-    table_call_clear(client);
+    table_reply_clear(&client->control.table);
     ring_client_close(&client->ring);
     if (client->poll_fd >= 0)
         close(client->poll_fd);

@@ -7,6 +7,7 @@
 
 #include "clients/c/heap.h"
 #include "clients/c/ring_client.h"
+#include "clients/c/table_reply.h"
 
 #define CLIENT_NO_DEADLINE UINT64_MAX
 
@@ -32,11 +33,7 @@ struct control {
     size_t slab_bytes, buffer_bytes; /* of an alloc */
     char *reply;                     /* of the others */
     bool abandoned;                  /* its caller stopped waiting */
-    char *result;                    /* the payload of a table operation's reply, in `kept` */
-    size_t result_bytes;
-    struct kept_block *kept;
-    int fd;
-    bool has_fd;
+    struct table_reply table;
     struct exchange exchange;
 };
 

@@ -92,7 +92,7 @@ static mmd_status read_columns(mmd_client *client, struct scan types, mmd_column
     struct scan rest = types, name;
     for (*count = 0; scan_found(scan_next_member(&rest, &name));)
         ++*count;
-    *columns = table_call_keep(client, *count * (sizeof **columns + MMD_NAME_BYTES));
+    *columns = table_reply_alloc(&client->control.table, *count * (sizeof **columns + MMD_NAME_BYTES));
     if (*columns == NULL)
         return out_of_memory();
     for (size_t i = 0; i < *count; i++) {
@@ -205,7 +205,8 @@ mmd_status mmd_table_delete(mmd_client *client, const char *table, const int64_t
 }
 
 static mmd_status read_column(mmd_client *client, struct scan list, mmd_column *column, size_t count) {
-    char *memory = table_call_keep(client, count * (sizeof(int64_t) + 1) + (size_t)(list.end - list.at));
+    char *memory = table_reply_alloc(&client->control.table,
+                                     count * (sizeof(int64_t) + 1) + (size_t)(list.end - list.at));
     if (memory == NULL)
         return out_of_memory();
     column->values = memory;
@@ -217,17 +218,17 @@ static mmd_status read_column(mmd_client *client, struct scan list, mmd_column *
 }
 
 static mmd_status read_payloads(mmd_client *client, size_t offset, mmd_rows *rows) {
-    mmd_payload *payloads = table_call_keep(client, rows->count * sizeof *payloads);
+    mmd_payload *payloads = table_reply_alloc(&client->control.table, rows->count * sizeof *payloads);
     if (payloads == NULL)
         return out_of_memory();
     struct scan sizes = reply_member(client, "payload_sizes");
-    size_t end = client->control.result_bytes;
+    size_t end = client->control.table.payload_bytes;
     for (size_t i = 0; i < rows->count; i++) {
         uint64_t bytes = 0;
         bool present = scan_count(scan_next(&sizes), &bytes);
         if (offset > end || bytes > end - offset)
             return FAIL(MMD_PROTOCOL, "the reply to get is too short");
-        payloads[i] = (mmd_payload){present ? client->control.result + offset : NULL, bytes};
+        payloads[i] = (mmd_payload){present ? client->control.table.payload + offset : NULL, bytes};
         offset += bytes;
     }
     rows->payloads = payloads;
@@ -240,7 +241,8 @@ mmd_status mmd_table_get(mmd_client *client, const char *table, const int64_t *i
     if (status != MMD_OK ||
         (status = call_with_ids(client, "get", table, "{\"binary\":true}", ids, count)) != MMD_OK)
         return status;
-    *rows = (mmd_rows){.size = rows->size, .count = count, .ids = ids, .vectors = client->control.result};
+    *rows =
+        (mmd_rows){.size = rows->size, .count = count, .ids = ids, .vectors = client->control.table.payload};
     const char *reply = client->control.reply;
     uint64_t dim = 0;
     if (!scan_count(reply_member(client, "dim"), &dim) || dim > MATRIX_K_MAX ||
@@ -272,8 +274,8 @@ mmd_status mmd_table_ids(mmd_client *client, const char *table, int64_t from, in
             table_call(client, &(struct table_request){.op = "ids", .table = table, .fields = fields});
         if (status != MMD_OK)
             return status;
-        size_t came = least(client->control.result_bytes / sizeof *ids, room - *count);
-        memcpy(ids + *count, client->control.result, came * sizeof *ids);
+        size_t came = least(client->control.table.payload_bytes / sizeof *ids, room - *count);
+        memcpy(ids + *count, client->control.table.payload, came * sizeof *ids);
         *count += came;
         uint64_t next = 0;
         if (!scan_count(reply_member(client, "next"), &next))
@@ -304,9 +306,9 @@ mmd_status mmd_table_backup(mmd_client *client, const char *table, int *fd) {
     if (fd == NULL)
         return FAIL(MMD_INVALID, "wanted a place for the descriptor, got NULL");
     mmd_status status = table_call(client, &(struct table_request){.op = "backup", .table = table});
-    *fd = status == MMD_OK ? client->control.fd : -1;
+    *fd = status == MMD_OK ? client->control.table.fd : -1;
     if (status == MMD_OK)
-        client->control.has_fd = false;
+        client->control.table.has_fd = false;
     return status;
 }
 

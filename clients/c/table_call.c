@@ -3,33 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
-
-struct kept_block {
-    struct kept_block *next;
-    max_align_t data[];
-};
-
-void *table_call_keep(mmd_client *client, size_t bytes) {
-    struct kept_block *block = bytes < TENSOR_BYTES_MAX ? malloc(sizeof *block + bytes) : NULL;
-    if (block == NULL)
-        return NULL;
-    block->next = client->control.kept;
-    client->control.kept = block;
-    return block->data;
-}
-
-void table_call_clear(mmd_client *client) {
-    struct control *control = &client->control;
-    for (struct kept_block *block = control->kept, *next; block != NULL; block = next) {
-        next = block->next;
-        free(block);
-    }
-    if (control->has_fd)
-        close(control->fd);
-    control->kept = NULL;
-    control->has_fd = false;
-}
 
 static mmd_status on_reply(struct exchange *exchange, struct scan reply) {
     mmd_client *client = control_client(exchange);
@@ -38,19 +11,19 @@ static mmd_status on_reply(struct exchange *exchange, struct scan reply) {
     (void)!scan_count(scan_member(reply, "bytes"), &bytes);
     free(control->reply);
     control->reply = strndup(reply.at, (size_t)(reply.end - reply.at));
-    exchange->reply_payload = control->result = table_call_keep(client, bytes);
-    exchange->reply_capacity = control->result_bytes = bytes;
-    return control->reply != NULL && control->result != NULL
+    exchange->reply_payload = control->table.payload = table_reply_alloc(&client->control.table, bytes);
+    exchange->reply_capacity = control->table.payload_bytes = bytes;
+    return control->reply != NULL && control->table.payload != NULL
                ? MMD_OK
                : FAIL(MMD_NO_RESOURCES, "out of memory for a reply");
 }
 
 static mmd_status on_backup(struct exchange *exchange, struct scan reply) {
     mmd_client *client = control_client(exchange);
-    client->control.fd = channel_take_fd(&client->channel);
-    client->control.has_fd = client->control.fd >= 0;
-    return client->control.has_fd ? on_reply(exchange, reply)
-                                  : FAIL(MMD_NO_RESOURCES, "cannot receive the backup's descriptor");
+    client->control.table.fd = channel_take_fd(&client->channel);
+    client->control.table.has_fd = client->control.table.fd >= 0;
+    return client->control.table.has_fd ? on_reply(exchange, reply)
+                                        : FAIL(MMD_NO_RESOURCES, "cannot receive the backup's descriptor");
 }
 
 mmd_status table_call_send(mmd_client *client, const struct table_request *request, uint64_t deadline_ns) {
@@ -66,7 +39,7 @@ mmd_status table_call_send(mmd_client *client, const struct table_request *reque
         message_add_count(message, "bytes", request->payload_bytes);
     if ((status = message_end_with(message, request->fields)) != MMD_OK)
         return status;
-    table_call_clear(client);
+    table_reply_clear(&client->control.table);
     exchange->payload = request->payload;
     exchange->payload_bytes = request->payload_bytes;
     exchange->on_reply = strcmp(request->op, "backup") == 0 ? on_backup : on_reply;
@@ -105,7 +78,9 @@ mmd_status table_call_end(mmd_client *client, const struct table_request *reques
 }
 
 mmd_status table_call(mmd_client *client, const struct table_request *request) {
-    uint64_t deadline_ns = client != NULL ? wait_deadline(client->timeout_us) : 0;
+    if (client == NULL)
+        return FAIL(MMD_INVALID, "wanted a client, got NULL");
+    uint64_t deadline_ns = wait_deadline(client->timeout_us);
     mmd_status status = table_call_send(client, request, deadline_ns);
     return status == MMD_OK ? table_call_end(client, request, table_call_wait(client, deadline_ns)) : status;
 }

@@ -13,8 +13,7 @@ struct table_request {
     size_t payload_bytes;
 };
 
-/* Leaves the reply in `client->control`: `reply`, `result` and `result_bytes`, and for a backup `fd`. They
- * last until the next call. */
+/* Leaves the reply in `client->control`, as `reply` and `table`, until the next call. */
 MUST_CHECK mmd_status table_call(mmd_client *client, const struct table_request *request);
 
 /* The same in steps. After MMD_INTERRUPTED a send or a wait may be repeated. A send that succeeded needs
@@ -24,10 +23,5 @@ MUST_CHECK mmd_status table_call_send(mmd_client *client, const struct table_req
 MUST_CHECK mmd_status table_call_wait(mmd_client *client, uint64_t deadline_ns);
 MUST_CHECK mmd_status table_call_end(mmd_client *client, const struct table_request *request,
                                      mmd_status status);
-
-/* Memory that lasts as long as the reply; NULL if there is none. */
-void *table_call_keep(mmd_client *client, size_t bytes);
-/* Frees what the last call left. */
-void table_call_clear(mmd_client *client);
 
 #endif

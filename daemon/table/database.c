@@ -31,18 +31,18 @@ enum { PARAMETER_ID = 1, PARAMETER_VECTOR, PARAMETER_GIVEN, PARAMETER_A0 };
 static const struct statement_text {
     const char *start, *each, *end;
 } texts[STATEMENTS] = {
-    [BEGIN] = {"BEGIN"},
-    [COMMIT] = {"COMMIT"},
+    [BEGIN] = {.start = "BEGIN"},
+    [COMMIT] = {.start = "COMMIT"},
     [UPDATE] = {"UPDATE rows SET vector = coalesce(?2, vector)", ", a# = iif(?3 >> # & 1, ?$, a#)",
                 " WHERE id = ?1"},
     [INSERT] = {"INSERT INTO rows VALUES (?1, ?2", ", ?$", ")"},
-    [DELETE] = {"DELETE FROM rows WHERE id = ?1"},
+    [DELETE] = {.start = "DELETE FROM rows WHERE id = ?1"},
     [FIND] = {"SELECT id, vector", ", a#", " FROM rows WHERE id = ?1"},
     [SCAN] = {"SELECT id, vector", ", a#", " FROM rows"},
-    [IDS] = {"SELECT id FROM rows WHERE id >= ?1 ORDER BY id LIMIT ?2"},
-    [SET_PAYLOAD] = {"REPLACE INTO payloads VALUES (?1, ?2)"},
-    [DELETE_PAYLOAD] = {"DELETE FROM payloads WHERE id = ?1"},
-    [FIND_PAYLOAD] = {"SELECT payload FROM payloads WHERE id = ?1"},
+    [IDS] = {.start = "SELECT id FROM rows WHERE id >= ?1 ORDER BY id LIMIT ?2"},
+    [SET_PAYLOAD] = {.start = "REPLACE INTO payloads VALUES (?1, ?2)"},
+    [DELETE_PAYLOAD] = {.start = "DELETE FROM payloads WHERE id = ?1"},
+    [FIND_PAYLOAD] = {.start = "SELECT payload FROM payloads WHERE id = ?1"},
 };
 
 struct database {

@@ -101,7 +101,9 @@ def test_a_wrong_include_is_caught(path, include):
     assert len(list(wrong_includes(path, f"#include <stdio.h>\n#include {include}\n"))) == 1
 
 
-@pytest.mark.parametrize("folder", ["CMakeFiles/daemon.dir/daemon/front"])
+@pytest.mark.parametrize(
+    "folder", ["CMakeFiles/daemon.dir/daemon/table", "clients/c", "CMakeFiles/daemon.dir/daemon/front"]
+)
 def test_source_files_call_each_other_in_no_circle(folder):
     need("nm")
     objects = list((BUILD / folder).rglob("*.c.o"))

@@ -180,19 +180,21 @@ def test_pipelined_writes_keep_their_order_and_fail_alone(daemon, new_table):
     assert int(metrics['matmuld_table_commits_total{table="new"}']) < 199
 
 
-def test_searches_with_different_filters_and_k_share_passes(daemon, table):
-    """Together they are over every limit of one pass."""
+def test_searches_with_different_filters_and_k_share_passes(start_daemon):
+    """Together they have more tests and more results than one pass takes."""
+    daemon = start_daemon(options={"batch.max_delay_us": 20_000})
+    table = WireTable(daemon.connect()).create(8, attributes=ATTRIBUTES)
+    table.upsert(range(300), VECTORS, attributes=COLUMNS)
     cases = [({"where": f"price >= {i}"}, range(i, 300), 1 + i) for i in range(40)]
     cases += [({"where": " or ".join(f"id == {i}" for i in range(5, 1005))}, range(5, 300), 3)] * 20
     cases += [({}, range(300), 65536)] * 6
-    before = daemon.call("stats")["batches"]
     header = {"op": "search", "table": "t", "shape": [2, 8], "dtype": "f32"}
     requests = b"".join(frame({**header, "k": k, **fields}, VECTORS[:2].tobytes()) for fields, _, k in cases)
     threading.Thread(target=table.wire.send_raw, args=(requests,)).start()
     for _, ids, k in cases:
         wanted = reference_search("dot", VECTORS[:2], ids, VECTORS[ids], k)
         assert_same_results(search_results(table.wire.receive().check().payload, 2, k), wanted)
-    assert daemon.call("stats")["batches"] - before < len(cases)
+    assert daemon.call("stats")["batches"] < len(cases)
 
 
 def test_a_bad_query_is_named_among_many(table):

@@ -274,8 +274,9 @@ static PyObject *connection_table_call(struct connection *self, PyObject *argume
     if (status != MMD_OK)
         return fail(status);
     const struct control *control = &self->client->control;
-    return Py_BuildValue("yN", control->reply,
-                         PyBytes_FromStringAndSize(control->result, (Py_ssize_t)control->result_bytes));
+    return Py_BuildValue(
+        "yN", control->reply,
+        PyBytes_FromStringAndSize(control->table.payload, (Py_ssize_t)control->table.payload_bytes));
 }
 
 static PyObject *allocate(struct connection *self, PyObject *size,
