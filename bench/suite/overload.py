@@ -87,11 +87,11 @@ class Flood:
     address: object
     request: bytes
 
-    def run(self, clients: int, on_gpu_s: float) -> Run:
+    def run(self, clients: int, on_gpu_s: float, least_s: float = 0) -> Run:
         path = self.daemon.folder / "request"
         if not path.exists():
             path.write_bytes(self.request)
-        seconds = self.session.seconds(on_gpu_s)
+        seconds = max(self.session.seconds(on_gpu_s), least_s)
         with on_cores(1):
             run: Run = self.session.run([built("flood"), self.address, path, clients, seconds / 2, seconds])
         return run
@@ -103,7 +103,7 @@ class Flood:
 
     def overrun(self, peak_per_s: float, rest_bytes: int) -> Round:
         self.daemon.reset_peak_bytes()
-        run = self.run(CLIENTS, 1.4)
+        run = self.run(CLIENTS, 1.4, least_s=4 * REQUESTS_IN_MEMORY / peak_per_s)
         return Round(run, peak_per_s, self.daemon.peak_bytes() - rest_bytes)
 
     def judge(self, rounds: list[Round]) -> Iterator[Figure]:
