@@ -1,9 +1,10 @@
 /* Times searches of one table at the backend, from queries in host memory to answers there.
  *
  * search_time BACKEND THREADS DATA ROWS DIM DTYPE METRIC CASE...
- * DATA is a kind from search_data.h, or a file of f32 vectors: ROWS rows, then at least one query. A `-` before
- * METRIC makes the table without the screen. A CASE is QUERIES,K[,SHARE[,FILTERS]]: the queries are dealt to
- * FILTERS different filters, each of which passes SHARE of the rows. Prints a line of JSON for each case. */
+ * DATA is a kind from search_data.h, or a file of f32 vectors: ROWS rows, then at least one query. A `-`
+ * before METRIC makes the table without the screen. A CASE is QUERIES,K[,SHARE[,FILTERS]]: the queries are
+ * dealt to FILTERS different filters, each of which passes SHARE of the rows. Prints a line of JSON for each
+ * case. */
 #include <err.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -34,7 +35,7 @@ static uint32_t find(const char *name, const char *const *names, uint32_t count)
     return i;
 }
 
-static void open_data(const char *name) {
+static void open_data(const char *name, uint32_t dim) {
     kind = find(name, data_names, DATA_KINDS);
     if (kind < DATA_KINDS)
         return;
@@ -42,7 +43,7 @@ static void open_data(const char *name) {
     off_t bytes = lseek(fd, 0, SEEK_END);
     if (bytes < 0 || (file = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, fd, 0)) == MAP_FAILED)
         err(1, "%s", name);
-    size_t vectors = bytes / sizeof(float) / spec.dim;
+    size_t vectors = bytes / sizeof(float) / dim;
     if (vectors <= rows)
         errx(1, "%s has %zu vectors, which leaves no query", name, vectors);
     file_queries = vectors - rows;
@@ -65,13 +66,14 @@ struct maker {
 static void *make_rows(void *context) {
     const struct maker *maker = context;
     for (uint32_t row = maker->first; row < maker->end; row++)
-        make_vector(false, row, maker->to + (size_t)(row - maker->first) * spec.dim * dtype_bytes(spec.dtype));
+        make_vector(false, row,
+                    maker->to + (size_t)(row - maker->first) * spec.dim * dtype_bytes(spec.dtype));
     return NULL;
 }
 
 /* Each row has one attribute, at random below KEYS. Returns the seconds that the backend took. */
 static double fill(struct backend_table *table) {
-    size_t most = WRITE_VALUES / round_up(spec.dim, 32), row_bytes = spec.dim * dtype_bytes(spec.dtype);
+    size_t most = WRITE_VALUES / (spec.dim + 32ULL), row_bytes = spec.dim * dtype_bytes(spec.dtype);
     uint32_t *slots = malloc(most * sizeof *slots);
     int64_t *ids = malloc(most * sizeof *ids), *keys = malloc(most * sizeof *keys);
     uint64_t *present = malloc(most * sizeof *present), state = 0, spent_ns = 0;
@@ -84,7 +86,8 @@ static double fill(struct backend_table *table) {
         struct maker makers[MAKERS];
         for (uint32_t i = 0; i < MAKERS; i++) {
             uint32_t start = count * i / MAKERS;
-            makers[i] = (struct maker){0, first + start, first + count * (i + 1) / MAKERS, vectors + start * row_bytes};
+            makers[i] = (struct maker){0, first + start, first + count * (i + 1) / MAKERS,
+                                       vectors + start * row_bytes};
             if (pthread_create(&makers[i].thread, NULL, make_rows, &makers[i]) != 0)
                 errx(1, "cannot start a thread");
         }
@@ -115,7 +118,8 @@ static struct search_case parse_case(const char *text) {
     size_t count = 0;
     for (char *end = NULL; count < COUNT_OF(fields) && (end == NULL || *end == ','); count++)
         fields[count] = strtod(end == NULL ? text : end + 1, &end);
-    struct search_case wanted = {(uint32_t)fields[0], (uint32_t)fields[1], count > 2 ? (uint32_t)fields[3] : 0, fields[2]};
+    struct search_case wanted = {(uint32_t)fields[0], (uint32_t)fields[1],
+                                 count > 2 ? (uint32_t)fields[3] : 0, fields[2]};
     if (wanted.queries == 0 || wanted.k == 0 || wanted.k > SEARCH_K_MAX ||
         wanted.filters > least(wanted.queries, SEARCH_PASS_QUERIES))
         errx(2, "wanted QUERIES,K[,SHARE[,FILTERS]], got %s", text);
@@ -133,7 +137,8 @@ static void time_case(struct backend_table *table, const char *text, double fill
     struct search_case wanted = parse_case(text);
     size_t row_bytes = spec.dim * dtype_bytes(spec.dtype), results = (size_t)wanted.queries * wanted.k;
     struct backend_buffer queries = driver_buffer(row_bytes * QUERY_SETS * wanted.queries);
-    struct backend_buffer scores = driver_buffer(results * sizeof(float)), ids = driver_buffer(results * sizeof(int64_t));
+    struct backend_buffer scores = driver_buffer(results * sizeof(float)),
+                          ids = driver_buffer(results * sizeof(int64_t));
     for (size_t i = 0; i < (size_t)QUERY_SETS * wanted.queries; i++)
         make_vector(true, i, (char *)queries.host + i * row_bytes);
 
@@ -141,11 +146,11 @@ static void time_case(struct backend_table *table, const char *text, double fill
     uint64_t times[RUNS_MAX], scored = 0, spent_ns = 0, checksum = 0;
     driver_repeats = 0;
     for (; runs < RUNS_MAX && (runs < RUNS_MIN || spent_ns < patience_ns); spent_ns += times[runs++]) {
-        if (runs == 3 && getenv("TRACED") && *getenv("TRACED") == '1') setenv("TRACE", "1", 1); // TUNE
         for (size_t i = 0; i < count; i++) {
             size_t first = wanted.queries * i / count;
             int64_t width = (int64_t)(wanted.share * KEYS), low = (KEYS - width) * (int64_t)i / count;
-            tests[i] = (struct filter_test){low, low + width - 1, 0, 0, 0, FILTER_PASS, FILTER_FAIL, FILTER_FAIL};
+            tests[i] =
+                (struct filter_test){low, low + width - 1, 0, 0, 0, FILTER_PASS, FILTER_FAIL, FILTER_FAIL};
             filters[i] = (struct search_filter){.tests = &tests[i], .test_count = 1};
             segments[i] = (struct search_segment){
                 .queries = {&queries, ((size_t)(runs % QUERY_SETS) * wanted.queries + first) * row_bytes},
@@ -166,8 +171,8 @@ static void time_case(struct backend_table *table, const char *text, double fill
     uint64_t median_ns = times[runs / 2];
     printf("{\"case\": \"%s\", \"us\": %.1f, \"scored\": %.0f, \"repeats\": %.2f, \"checksum\": \"%08" PRIx32
            "\", \"bytes\": %" PRIu64 ", \"fill_s\": %.2f}\n",
-           text, (double)median_ns / 1e3, (double)scored / runs / wanted.queries, (double)driver_repeats / runs,
-           (uint32_t)checksum, driver_backend->tables->bytes(table), fill_s);
+           text, (double)median_ns / 1e3, (double)scored / runs / wanted.queries,
+           (double)driver_repeats / runs, (uint32_t)checksum, driver_backend->tables->bytes(table), fill_s);
     (void)fflush(stdout);
     driver_free(&queries);
     driver_free(&scores);
@@ -183,15 +188,14 @@ int main(int argc, char **argv) {
     spec.dim = (uint32_t)strtoul(argv[5], NULL, 10);
     spec.unscreened = argv[7][0] == '-';
     spec.metric = find(argv[7] + spec.unscreened, metrics, COUNT_OF(metrics));
-    if (spec.dim == 0 || spec.dim > TABLE_DIM_MAX || !dtype_parse(argv[6], &spec.dtype) || spec.metric >= COUNT_OF(metrics))
+    if (spec.dim == 0 || spec.dim > TABLE_DIM_MAX || !dtype_parse(argv[6], &spec.dtype) ||
+        spec.metric >= COUNT_OF(metrics))
         errx(2, "%s", usage);
-    open_data(argv[3]);
-    const char *isa = getenv("MATMULD_CPU_ISA");
-    driver_open(argv[1], isa != NULL ? isa : "auto", (int)strtol(argv[2], NULL, 10));
+    open_data(argv[3], spec.dim);
+    driver_open(argv[1], "auto", (int)strtol(argv[2], NULL, 10));
     struct backend_table *table = driver_create(spec, rows);
     double fill_s = fill(table);
     for (int i = 8; i < argc; i++)
-        if (strchr(argv[i], '=')) { puts(argv[i]); putenv(argv[i]); } else // TUNE
         time_case(table, argv[i], fill_s);
     driver_backend->tables->destroy(driver_backend, table);
     driver_close();

@@ -82,7 +82,8 @@ struct search_pass {
     uint32_t segment_count;
     uint32_t rows; /* over all segments: at least 1, and at most `search_rows` */
     uint32_t slot; /* below SEARCH_PASSES, and held by this search alone until it is finished */
-    /* Set by `search_finish`: the pairs of a query and a row that the screen did not rule out. */
+    /* Set by `search_finish`: the pairs of a query and a row that the screen did not rule out. A GPU
+     * without the screen counts every slot, whatever the filter. */
     uint64_t scored;
 };
 

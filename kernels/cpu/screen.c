@@ -240,7 +240,8 @@ AVX2 static uint64_t within_avx2(const int64_t *keys, int64_t low, int64_t high)
 #endif
 
 const struct search_kernels *search_kernels_find(const char *isa) {
-    static const struct search_kernels portable = {score_sum_portable, multiply_portable, bound_portable, within_portable};
+    static const struct search_kernels portable = {score_sum_portable, multiply_portable, bound_portable,
+                                                   within_portable};
 #ifdef __x86_64__
     static const struct search_kernels avx2 = {score_sum_avx2, multiply_avx2, bound_avx2, within_avx2};
     static const struct search_kernels avx512 = {score_sum_avx2, multiply_avx512, bound_avx512, within_avx2};

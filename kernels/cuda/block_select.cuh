@@ -80,7 +80,8 @@ template <class T, class Before> DEVICE void block_sort(T *items, uint32_t count
 #pragma unroll 1
         for (uint32_t gap = run / 2; gap > 0; gap /= 2) {
 #pragma unroll 1
-            for (uint32_t pair = threadIdx.x, i; (i = 2 * pair - (pair & (gap - 1))) < count; pair += blockDim.x) {
+            for (uint32_t pair = threadIdx.x, i; (i = 2 * pair - (pair & (gap - 1))) < count;
+                 pair += blockDim.x) {
                 uint32_t other = gap == run / 2 ? i ^ (run - 1) : i + gap;
                 if (other >= count)
                     continue;

@@ -149,11 +149,8 @@ DEVICE void select_many(const select_params &p, const row_entry &entry, const Sl
         return;
     }
     block_sort(ranks, k, [](uint64_t first, uint64_t second) { return first > second; });
-    for (uint32_t i = thread; i < k; i += SELECT_THREADS) {
-        uint64_t rank = ranks[i];
-        at<float>(entry.c)[i] = rank & 1 ? -0.0F : value_of(rank >> 32, OUTPUT_TOP_K);
-        at<uint32_t>(entry.indices)[i] = ~(rank >> 1) & INDEX_MASK;
-    }
+    for (uint32_t i = thread; i < k; i += SELECT_THREADS)
+        rank_store(entry, i, ranks[i]);
 }
 
 /* For logsumexp, `sum` is relative to the value that `key` stands for. */

@@ -366,6 +366,8 @@ static double check_changes(struct backend_table_spec spec, enum data_kind kind)
     change(&model, CHANGE_ALL, kind, 40, slots, 1);
     search(&model, (struct batch){kind, 1, 10, false});
     double share = search(&model, (struct batch){kind, scale > 1 ? 150 : 7, 5, scale > 1});
+    if (scale > 1) /* a GPU has a kernel for each power of two */
+        search(&model, (struct batch){kind, 9 + below(24), 0, true});
     change(&model, CHANGE_DELETE, kind, 0, slots, 3);
     change(&model, CHANGE_ATTRIBUTES, kind, 0, slots, 5);
     search(&model, (struct batch){kind, scale > 1 ? 40 : 4, 0, scale > 1});

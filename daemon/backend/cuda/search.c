@@ -16,10 +16,11 @@ enum {
     ROUND_FILTER_TILES = 2 << 20, /* filters × tiles */
     FILTER_BYTES = SEARCH_PASS_QUERIES * sizeof(struct filter_program) +
                    SEARCH_PASS_TESTS * sizeof(struct filter_test) + SEARCH_PASS_VALUES * sizeof(int64_t),
-    SCREEN_QUERIES_MAX = SCREEN_QUERIES << (TABLE_SCREEN_128 - TABLE_SCREEN_16),
+    SCREEN_QUERIES_MAX = SCREEN_QUERIES << (TABLE_SCREEN_128 - TABLE_SCREEN_8),
 
     UNSCREENED_VALUES = 4 << 20, /* rows × queries × dim, up to which the screen saves less than it costs */
     FIRST_ROWS = 4096,
+    FIRST_ROWS_PER_RESULT = 4,
     SURVIVORS_PER_RESULT = 24, /* allowed for in a list; the screen usually leaves 2 to 8 */
     ROUND_RESULTS = 16384,     /* g × the sum of k, which costs about as much as one more round */
     GROWTH_MIN = 8,
@@ -65,7 +66,8 @@ uint32_t gpu_search_rows(const struct backend_table *table) {
     return MIN(SEARCH_PASS_QUERIES, rows - rows % SCREEN_QUERIES_MAX);
 }
 
-static void stage_filters(struct gpu_search *search, const struct search_filter *const *filters, uint32_t count) {
+static void stage_filters(struct gpu_search *search, const struct search_filter *const *filters,
+                          uint32_t count) {
     struct search_params *params = &search->params;
     if (count == 1 && filters[0] == NULL)
         return;
@@ -83,7 +85,8 @@ static void stage_filters(struct gpu_search *search, const struct search_filter 
         if (filters[i] != NULL)
             memcpy(tests + programs[i].first_test, filters[i]->tests, filters[i]->test_count * sizeof *tests);
         if (filters[i] != NULL && filters[i]->value_count > 0)
-            memcpy(values + programs[i].first_value, filters[i]->values, filters[i]->value_count * sizeof *values);
+            memcpy(values + programs[i].first_value, filters[i]->values,
+                   filters[i]->value_count * sizeof *values);
     }
     params->filter_count = count;
     params->filter_bytes = round_up((size_t)((char *)(values + value_count) - search->notes->filters), 16);
@@ -120,29 +123,34 @@ static uint32_t stage_queries(struct gpu_search *search, const struct search_pas
 /* Half of the candidates' places are shared equally, and half in proportion to k. */
 static void plan_rounds(struct gpu_search *search, uint32_t results) {
     const struct search_params *params = &search->params;
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a pass has a query
+    uint32_t per_result = PASS_CANDIDATES / 2 / results,
+             per_query = PASS_CANDIDATES / 2 / params->query_count;
     uint32_t places_used = 0, spare_rows = UINT32_MAX;
-    search->k_max = 0;
-    search->growth = fmin(tune("GMAX", GROWTH_MAX), fmax(tune("GMIN", GROWTH_MIN), tune("RESULTS", ROUND_RESULTS) / results));
+    search->k_max = 1;
     for (struct query_request *request = search->notes->requests;
          request < search->notes->requests + params->query_count; request++) {
         request->first_place = places_used;
-        request->places = PASS_CANDIDATES / 2 / params->query_count + PASS_CANDIDATES / 2 / results * request->k;
+        request->places = per_query + per_result * request->k;
         places_used += request->places;
         spare_rows = MIN(spare_rows, request->places - request->k);
         search->k_max = MAX(search->k_max, request->k);
     }
-    uint32_t places_per_result = PASS_CANDIDATES / 2 / params->query_count / search->k_max + PASS_CANDIDATES / 2 / results;
-    search->growth = fmax(2, fmin(search->growth, (double)places_per_result / SURVIVORS_PER_RESULT));
+    double growth_in_lists = ((double)per_query / search->k_max + per_result) / SURVIVORS_PER_RESULT;
+    double growth = fmin(GROWTH_MAX, fmax(GROWTH_MIN, (double)ROUND_RESULTS / results));
+    search->growth = fmax(2, fmin(growth, growth_in_lists));
 
     const struct device_table *table = &params->table;
     double terms = (double)table->layout.pitch * params->query_count;
     /* For each pair of a row and a query, the screen's test costs as much as this many more terms. */
-    double rows = params->is_screened
-                      ? fmin(tune("BYTES", slice_bytes) / (table->copy_pitch + sizeof(struct screen_row)),
-                             tune("TERMS", slice_screened_terms) / (terms + SCREEN_DEPTH * params->query_count))
-                      : fmin(fmin(slice_bytes / table->layout.row_bytes, slice_exact_terms / terms), spare_rows);
+    double rows =
+        params->is_screened
+            ? fmin(slice_bytes / (table->copy_pitch + sizeof(struct screen_row)),
+                   slice_screened_terms / (terms + SCREEN_DEPTH * params->query_count))
+            : fmin(fmin(slice_bytes / table->layout.row_bytes, slice_exact_terms / terms), spare_rows);
     search->tiles_max = MIN((uint32_t)(rows / TILE_SLOTS), ROUND_FILTER_TILES / MAX(1, params->filter_count));
-    search->first_tiles = MIN(spare_rows, MAX(tune("FIRST", FIRST_ROWS), tune("FIRSTK", 4) * search->k_max)) / TILE_SLOTS;
+    search->first_tiles =
+        MIN(spare_rows, MAX(FIRST_ROWS, FIRST_ROWS_PER_RESULT * search->k_max)) / TILE_SLOTS;
 }
 
 static void begin(struct gpu_search *search, struct table_kernels *kernels, struct search_pass *pass) {
@@ -156,25 +164,23 @@ static void begin(struct gpu_search *search, struct table_kernels *kernels, stru
     }
     const struct device_table *table = &pass->table->device;
     struct search_memory *memory = gpu_pointer(search->memory);
-    uint32_t shift = slots % 256 == 0 ? tune("SHIFT", 0) : 0; // TUNE
     search->phase = SEARCH_BEGUN;
-    search->params = (struct search_params){
-        .table = *table,
-        .query_count = count,
-        .part_shift = shift,
-        .tile_count = divide_up(slots, TILE_SLOTS) >> shift,
-        .stride = tune("LINEAR", 0) ? 1 : search_stride(divide_up(slots, TILE_SLOTS) >> shift),
-        .is_screened = !repeats && table->copy_pitch != 0 && !tune("PLAIN", 0) &&
-                       (uint64_t)slots * count * table->layout.pitch > tune("SMALL", UNSCREENED_VALUES),
-        .requests = search->notes->requests,
-        .outcomes = search->notes->outcomes,
-        .staged_filters = search->notes->filters,
-        .filters = (struct filter_program *)memory->filters,
-        .passing = memory->passing,
-        .queries = memory->queries,
-        .values = memory->values,
-        .rounded = memory->rounded,
-        .candidates = memory->candidates};
+    search->params = (struct search_params){.table = *table,
+                                            .query_count = count,
+                                            .tile_count = divide_up(slots, TILE_SLOTS),
+                                            .stride = search_stride(divide_up(slots, TILE_SLOTS)),
+                                            .is_screened = !repeats && table->copy_pitch != 0 &&
+                                                           (uint64_t)slots * count * table->layout.pitch >
+                                                               UNSCREENED_VALUES,
+                                            .requests = search->notes->requests,
+                                            .outcomes = search->notes->outcomes,
+                                            .staged_filters = search->notes->filters,
+                                            .filters = (struct filter_program *)memory->filters,
+                                            .passing = memory->passing,
+                                            .queries = memory->queries,
+                                            .values = memory->values,
+                                            .rounded = memory->rounded,
+                                            .candidates = memory->candidates};
     plan_rounds(search, stage_queries(search, pass));
     uint32_t blocks = count + divide_up(search->params.filter_bytes, 16ULL * TABLE_THREADS);
     table_launch(kernels, TABLE_PREPARE, (struct launch){.blocks_x = blocks, .threads = TABLE_THREADS},
@@ -183,7 +189,7 @@ static void begin(struct gpu_search *search, struct table_kernels *kernels, stru
 
 /* The rounds that are left grow alike, or are equally long, so that none is a mere remainder. */
 static uint32_t next_round_tiles(const struct gpu_search *search, uint32_t seen) {
-    uint32_t all = search->params.tile_count << search->params.part_shift, left = all - seen;
+    uint32_t all = search->params.tile_count, left = all - seen;
     double ratio = (double)all / MAX(seen, 1), tiles = search->first_tiles;
     if (seen > 0)
         tiles = seen * (pow(ratio, 1 / ceil(log(ratio) / log(search->growth))) - 1);
@@ -203,8 +209,8 @@ static void launch_filters(struct table_kernels *kernels, struct search_params *
 
 static void launch_screen(struct table_kernels *kernels, struct search_params *params) {
     uint32_t depth = round_up(params->table.copy_pitch, SCREEN_DEPTH), queries = SCREEN_QUERIES;
-    enum table_kernel kernel = TABLE_SCREEN_16;
-    for (; queries < MIN(params->query_count, tune("GROUP", SCREEN_QUERIES_MAX)) &&
+    enum table_kernel kernel = TABLE_SCREEN_8;
+    for (; queries < MIN(params->query_count, SCREEN_QUERIES_MAX) &&
            2 * queries * depth <= kernels->table[kernel + 1].shared_bytes;
          kernel++)
         queries *= 2;
@@ -243,7 +249,7 @@ bool gpu_search_submit(struct gpu_search *search, struct table_kernels *kernels,
         search->phase = SEARCH_TO_REPEAT;
         return true;
     }
-    uint32_t all = params->tile_count << params->part_shift;
+    uint32_t all = params->tile_count;
     for (uint32_t start = params->first + params->count, seen = start; seen < all; seen += params->count) {
         uint32_t tiles = next_round_tiles(search, seen);
         if (seen - start + tiles > search->tiles_max)

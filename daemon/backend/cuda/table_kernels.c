@@ -14,8 +14,9 @@ static const char *const names[TABLE_KERNELS] = {
     [TABLE_ROUND_AGAIN] = "round_again", [TABLE_PREPARE] = "prepare",
     [TABLE_RUN_FILTERS] = "run_filters", [TABLE_PLAIN_ONE] = "plain_one",
     [TABLE_PLAIN_MANY] = "plain_many",   [TABLE_REFINE] = "refine",
-    [TABLE_SCREEN_16] = "screen_16",     [TABLE_SCREEN_32] = "screen_32",
-    [TABLE_SCREEN_64] = "screen_64",     [TABLE_SCREEN_128] = "screen_128",
+    [TABLE_SCREEN_8] = "screen_8",       [TABLE_SCREEN_16] = "screen_16",
+    [TABLE_SCREEN_32] = "screen_32",     [TABLE_SCREEN_64] = "screen_64",
+    [TABLE_SCREEN_128] = "screen_128",
 };
 
 /* Reading the attributes loads the code now, rather than at a launch that might have to wait for it. */
@@ -25,8 +26,9 @@ static bool load(struct table_kernels *kernels, enum table_kernel id, struct err
     if (!gpu_check(cudaLibraryGetKernel(&kernel->handle, kernels->library, names[id]), names[id], error) ||
         !gpu_check(cudaFuncGetAttributes(&attributes, kernel->handle), names[id], error))
         return false;
-    kernel->shared_bytes = (uint32_t)MIN(
-        DYNAMIC_SHARED_MAX, kernels->gpu->properties.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+    kernel->can_wait = attributes.ptxVersion >= 90;
+    kernel->shared_bytes = (uint32_t)MIN(DYNAMIC_SHARED_MAX, kernels->gpu->properties.sharedMemPerBlockOptin -
+                                                                 attributes.sharedSizeBytes);
     return gpu_check(cudaKernelSetAttributeForDevice(kernel->handle,
                                                      cudaFuncAttributeMaxDynamicSharedMemorySize,
                                                      (int)kernel->shared_bytes, kernels->gpu->ordinal),
@@ -53,15 +55,9 @@ void table_kernels_close(struct table_kernels *kernels) {
         (void)cudaLibraryUnload(kernels->library);
 }
 
-#include <stdio.h> // TUNE
-static cudaEvent_t events[512]; static int traced, ids[512]; static unsigned counts[512]; // TUNE
-void table_trace(struct table_kernels *kernels) { if (!traced) return; cudaStreamSynchronize(kernels->stream); printf("   "); for (int i = 0; i < traced && i < 64; i += 2) { float ms = 0; cudaEventElapsedTime(&ms, events[i], events[i + 1]); printf(" %s", names[ids[i]]); if (ids[i] > TABLE_REFINE || ids[i] == TABLE_PLAIN_ONE) printf("[%u]", counts[i]); printf(" %.0f", ms * 1000); } printf("\n"); traced = 0; unsetenv("TRACE"); } // TUNE
 void table_launch(struct table_kernels *kernels, enum table_kernel kernel, struct launch launch,
                   void *params) {
-    launch.early = kernel >= TABLE_RUN_FILTERS && kernels->gpu->properties.major >= 9;
-    launch.early &= tune("EARLY", 1) != 0; bool trace = tune("TRACE", 0) && traced < 500; // TUNE
-    if (trace) { if (!events[0]) for (int i = 0; i < 512; i++) cudaEventCreate(&events[i]); ids[traced] = kernel; counts[traced] = ((struct search_params *)params)->count; cudaEventRecord(events[traced++], kernels->stream); } // TUNE
+    launch.early = kernel >= TABLE_RUN_FILTERS;
     if (kernels->failure == cudaSuccess)
         kernels->failure = kernel_launch(&kernels->table[kernel], launch, params, kernels->stream);
-    if (trace) cudaEventRecord(events[traced++], kernels->stream); // TUNE
 }

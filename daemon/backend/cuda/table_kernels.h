@@ -15,7 +15,8 @@ enum table_kernel {
     TABLE_PLAIN_ONE,
     TABLE_PLAIN_MANY,
     TABLE_REFINE,
-    TABLE_SCREEN_16, /* the queries in a block, which double from one to the next */
+    TABLE_SCREEN_8, /* the queries in a block, which double from one to the next */
+    TABLE_SCREEN_16,
     TABLE_SCREEN_32,
     TABLE_SCREEN_64,
     TABLE_SCREEN_128,
@@ -36,9 +37,5 @@ void table_kernels_close(struct table_kernels *kernels);
 
 void table_launch(struct table_kernels *kernels, enum table_kernel kernel, struct launch launch,
                   void *params);
-
-#include <stdlib.h>
-static inline double tune(const char *name, double otherwise) { const char *v = getenv(name); return v && *v ? atof(v) : otherwise; } // TUNE
-void table_trace(struct table_kernels *kernels); // TUNE
 
 #endif

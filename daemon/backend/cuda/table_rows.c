@@ -39,7 +39,7 @@ bool gpu_table_create(struct table_kernels *kernels, const struct backend_table_
     /* The screen needs room for its fewest queries in shared memory, and a copy smaller than the rows. */
     uint32_t copy_pitch = round_up(spec->dim, COPY_RUN);
     if (!spec->unscreened && copy_pitch < device->layout.row_bytes &&
-        SCREEN_QUERIES * round_up(copy_pitch, SCREEN_DEPTH) <= kernels->table[TABLE_SCREEN_16].shared_bytes)
+        SCREEN_QUERIES * round_up(copy_pitch, SCREEN_DEPTH) <= kernels->table[TABLE_SCREEN_8].shared_bytes)
         device->copy_pitch = copy_pitch;
 
     uint64_t header = 0;
@@ -106,13 +106,15 @@ static void drop_copy(struct table_kernels *kernels, struct backend_table *table
     (void)cudaStreamSynchronize(kernels->stream);
     for (uint32_t i = 0; i < table->piece_count; i++)
         release(kernels->gpu, bytes, &table->pieces[i].copy);
-    gpu_note(kernels->gpu, "the GPU has no room for a table's int8 copy, so its searches will score every row");
+    gpu_note(kernels->gpu,
+             "the GPU has no room for a table's int8 copy, so its searches will score every row");
 }
 
 static bool fits_without_copy(struct gpu *gpu, const struct backend_table *table, uint32_t pieces) {
     size_t free_bytes = 0, total_bytes = 0;
-    return table->device.copy_pitch != 0 && cudaMemPoolTrimTo(gpu->pool, 0) == cudaSuccess &&
-           cudaMemGetInfo(&free_bytes, &total_bytes) == cudaSuccess &&
+    if (gpu->pool != NULL)
+        (void)cudaMemPoolTrimTo(gpu->pool, 0);
+    return table->device.copy_pitch != 0 && cudaMemGetInfo(&free_bytes, &total_bytes) == cudaSuccess &&
            (uint64_t)(pieces - table->piece_count) * table->device.layout.piece_bytes <=
                free_bytes + table->piece_count * copy_bytes(&table->device);
 }
@@ -175,9 +177,9 @@ bool gpu_table_write(struct table_kernels *kernels, struct write_staging *stagin
     size_t row_bytes = sizeof *write->slots + sizeof *write->ids + sizeof *write->present + keys_bytes +
                        (write->vectors != NULL ? vector_bytes : 0);
     bool has_copy = table->device.copy_pitch != 0;
-    struct write_step step =
-        write_next_step(&table->progress, write, has_copy,
-                        (STAGED_BYTES - STAGED_ARRAYS * STAGED_ALIGNMENT) / row_bytes, ROUNDED_VALUES / layout->pitch);
+    struct write_step step = write_next_step(&table->progress, write, has_copy,
+                                             (STAGED_BYTES - STAGED_ARRAYS * STAGED_ALIGNMENT) / row_bytes,
+                                             ROUNDED_VALUES / layout->pitch);
     struct write_params params = {.table = table->device, .first = step.first, .count = step.count};
     struct launch launch = {.blocks_x = divide_up(step.count, WARPS), .threads = TABLE_THREADS};
     if (step.stage == WRITE_FIND_CENTRE) {
@@ -188,7 +190,8 @@ bool gpu_table_write(struct table_kernels *kernels, struct write_staging *stagin
             table_launch(kernels, TABLE_ROUND_AGAIN, launch, &params);
     } else {
         staging->next = (staging->next + 1) % BACKEND_IN_FLIGHT;
-        struct staged staged = {step, staging->host + (size_t)staging->next * STAGED_BYTES, staging->device, 0};
+        struct staged staged = {step, staging->host + (size_t)staging->next * STAGED_BYTES, staging->device,
+                                0};
         params.slots = stage(&staged, write->slots, sizeof *write->slots);
         params.ids = stage(&staged, write->ids, sizeof *write->ids);
         params.attributes = stage(&staged, write->attributes, keys_bytes);

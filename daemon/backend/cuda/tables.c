@@ -29,8 +29,8 @@ static bool open_scratch(struct gpu_tables *tables, struct gpu *gpu, struct erro
     struct table_scratch *scratch = tables->scratch = calloc(1, sizeof *scratch);
     if (scratch == NULL)
         return error_set(error, STATUS_OVERLOADED, "out of host memory for the scratch of searches");
-    bool opened =
-        table_kernels_open(&scratch->kernels, gpu, error) && write_staging_open(&scratch->staging, gpu, error);
+    bool opened = table_kernels_open(&scratch->kernels, gpu, error) &&
+                  write_staging_open(&scratch->staging, gpu, error);
     for (size_t i = 0; i < SEARCH_PASSES && opened; i++)
         opened = gpu_search_open(&scratch->searches[i], gpu, error);
     if (!opened)
@@ -92,7 +92,6 @@ static bool search_submit(struct backend *backend, struct search_pass *pass) {
 }
 
 static bool search_finish(struct backend *backend, struct search_pass *pass) {
-    bool done = gpu_search_finish(&tables_of(backend)->scratch->searches[pass->slot], pass); if (done) table_trace(&tables_of(backend)->scratch->kernels); return done; // TUNE
     return gpu_search_finish(&tables_of(backend)->scratch->searches[pass->slot], pass);
 }
 

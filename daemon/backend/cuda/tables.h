@@ -6,7 +6,6 @@
 #include "daemon/backend/cuda/pipeline.h"
 #include "daemon/backend/cuda/search.h"
 
-
 struct gpu_tables {
     struct table_ops ops; /* which `backend->tables` points to */
     struct pipeline *pipeline;

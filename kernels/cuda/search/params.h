@@ -11,7 +11,7 @@ enum { TILE_SLOTS = 32, COPY_RUN = 64 };
 
 /* The screen multiplies this many queries by this many values at a time. Rounded queries are padded to both.
  */
-enum { SCREEN_QUERIES = 16, SCREEN_DEPTH = 2 * COPY_RUN };
+enum { SCREEN_QUERIES = 8, SCREEN_DEPTH = 2 * COPY_RUN };
 
 enum { TABLE_THREADS = 256, CENTRE_THREADS = SCREEN_SAMPLES, FILTER_TILES = 8 };
 enum { PLAIN_THREADS = 128, PLAIN_QUERIES = 4, REFINE_THREADS_MAX = 1024 };
@@ -43,7 +43,7 @@ struct write_params {
 
 /* A row that may be among a query's best. */
 struct candidate {
-    float merit;         /* exact, or else the most that it can be */
+    float merit; /* exact, or else the most that it can be */
     uint32_t slot : 31;
     uint32_t is_exact : 1;
 } __attribute__((aligned(8)));
@@ -54,7 +54,7 @@ struct query_request {
     int64_t *ids;
     enum value_type type;
     uint32_t k, filter;
-    float bar;                     /* the least merit that is wanted */
+    float bar;                    /* the least merit that is wanted */
     uint32_t first_place, places; /* its list, among the pass's candidates */
 } __attribute__((aligned(16)));
 
@@ -92,7 +92,6 @@ struct search_params {
     uint32_t query_count, filter_count; /* no filters, or one for every query */
     uint32_t tile_count, stride;
     uint32_t first, count; /* the round's share of that order */
-    uint32_t part_shift;
     bool is_screened;
     bool is_last; /* for `refine`: score every candidate, and answer */
 

@@ -11,7 +11,8 @@ template <value_type TYPE> struct EightValues {
 
     __device__ float operator[](int j) const {
         const uint32_t *word = &words[0].x;
-        return TYPE == VALUES_F32 ? __uint_as_float(word[j]) : widen(word[j / 2] >> j % 2 * 16, TYPE == VALUES_BF16);
+        return TYPE == VALUES_F32 ? __uint_as_float(word[j])
+                                  : widen(word[j / 2] >> j % 2 * 16, TYPE == VALUES_BF16);
     }
 };
 
@@ -73,7 +74,8 @@ DEVICE void sum_tile(const table_layout &layout, const char *vectors, uint32_t w
 }
 
 /* The host keeps a round so short that every row has a place. */
-DEVICE void list_if_better(const search_params &p, query_state &state, uint32_t slot, float merit, bool wanted) {
+DEVICE void list_if_better(const search_params &p, query_state &state, uint32_t slot, float merit,
+                           bool wanted) {
     float bar = state.request.bar;
     bool is_better = wanted && (merit > bar || (merit == bar && id_of(p.table, slot) <= state.bar_id));
     uint32_t better = __ballot_sync(WHOLE_WARP, is_better), place = 0;
@@ -90,7 +92,8 @@ template <int QUERIES> DEVICE void plain(const search_params &p) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     const table_layout &layout = p.table.layout;
-    uint32_t groups = (p.query_count + QUERIES - 1) / QUERIES, item = blockIdx.x * (blockDim.x / 32) + warp_id();
+    uint32_t groups = (p.query_count + QUERIES - 1) / QUERIES,
+             item = blockIdx.x * (blockDim.x / 32) + warp_id();
     uint32_t tile = item / groups, first_query = item % groups * QUERIES;
     if (tile >= p.count)
         return;
@@ -119,10 +122,12 @@ template <int QUERIES> DEVICE void plain(const search_params &p) {
                            score_merit(layout.metric, totals[i], factor), wanted[i] >> lane_id() & 1);
 }
 
-extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 4) plain_one(const __grid_constant__ search_params p) {
+extern "C" __global__ void __launch_bounds__(PLAIN_THREADS, 4)
+    plain_one(const __grid_constant__ search_params p) {
     plain<1>(p);
 }
 
-extern "C" __global__ void __launch_bounds__(PLAIN_THREADS) plain_many(const __grid_constant__ search_params p) {
+extern "C" __global__ void __launch_bounds__(PLAIN_THREADS)
+    plain_many(const __grid_constant__ search_params p) {
     plain<PLAIN_QUERIES>(p);
 }

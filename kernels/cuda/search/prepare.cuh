@@ -7,18 +7,15 @@ DEVICE uint32_t screen_depth(const device_table &table) {
     return (table.copy_pitch + SCREEN_DEPTH - 1) / SCREEN_DEPTH * SCREEN_DEPTH;
 }
 
-/* Rounded queries lie as the registers of mma's first operand: 512 bytes for each 16 queries and 32 values.
- * Which 32 is free, so they are those that give each lane 16 consecutive bytes of a row's COPY_RUN. */
+/* Rounded queries lie as tensor cores read them, in blocks of 8 queries by 16 values. Which 16 is free, so
+ * they are those that let each lane load 16 consecutive bytes of a row's COPY_RUN. */
 DEVICE uint32_t rounded_query_offset(uint32_t depth, uint32_t query, uint32_t i) {
-    uint32_t step = i / COPY_RUN * 2 + i / 8 % 2, lane = query % 8 * 4 + i / 16 % 4;
-    uint32_t word = i / 4 % 2 * 2 + query / 8 % 2;
-    return query / SCREEN_QUERIES * SCREEN_QUERIES * depth + step * 512 + lane * 16 + word * 4 + i % 4;
+    uint32_t block = i / COPY_RUN * 4 + i / 4 % 4;
+    return query / 8 * 8 * depth + block * 128 + query % 8 * 16 + i / 16 % 4 * 4 + i % 4;
 }
 
 DEVICE uint32_t first_slot_of(const search_params &p, uint32_t tile_in_round) {
-    uint32_t i = p.first + tile_in_round;
-    uint32_t tile = (static_cast<uint64_t>(i >> p.part_shift) * p.stride % p.tile_count << p.part_shift) + (i & ((1 << p.part_shift) - 1));
-    return tile * TILE_SLOTS;
+    return static_cast<uint64_t>(p.first + tile_in_round) * p.stride % p.tile_count * TILE_SLOTS;
 }
 
 DEVICE uint32_t live_rows(const search_params &p, uint32_t first_slot) {
@@ -34,11 +31,14 @@ DEVICE void prepare_query(const search_params &p, query_state &state, float *val
         return;
     }
     if (layout.metric == METRIC_COSINE)
-        for_lane(layout.dim, load, [&](uint32_t i, float value) { values[i] = static_cast<float>(value * inverse); });
+        for_lane(layout.dim, load,
+                 [&](uint32_t i, float value) { values[i] = static_cast<float>(value * inverse); });
     if (!p.is_screened)
         return;
     uint32_t depth = screen_depth(p.table);
-    auto store = [&](uint32_t i, int8_t steps) { p.rounded[rounded_query_offset(depth, blockIdx.x, i)] = steps; };
+    auto store = [&](uint32_t i, int8_t steps) {
+        p.rounded[rounded_query_offset(depth, blockIdx.x, i)] = steps;
+    };
     Rounding rounding = round_vector(p.table, load, store);
     for (uint32_t i = layout.pitch + lane_id(); i < depth; i += 32)
         store(i, 0);
@@ -68,7 +68,9 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS) prepare(const __grid
     if (first < layout.pitch)
         for_lane<4>(
             min(share, layout.pitch - first),
-            [&](uint32_t i) { return value_at(request.type, request.values, min(first + i, layout.dim - 1)); },
+            [&](uint32_t i) {
+                return value_at(request.type, request.values, min(first + i, layout.dim - 1));
+            },
             [&](uint32_t i, float value) { values[first + i] = first + i < layout.dim ? value : 0; });
     __syncthreads();
     if (warp_id() != 0)
@@ -80,8 +82,8 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS) prepare(const __grid
 }
 
 /* A lane follows one row of each tile through the tests. The warp takes the earliest test that any awaits. */
-DEVICE uint32_t run_filter(const search_params &p, filter_program filter, const table_place (&rows)[FILTER_TILES],
-                           uint32_t live) {
+DEVICE uint32_t run_filter(const search_params &p, filter_program filter,
+                           const table_place (&rows)[FILTER_TILES], uint32_t live) {
     const table_layout &layout = p.table.layout;
     uint32_t awaited[FILTER_TILES], next = filter.test_count > 0 ? 0 : FILTER_PASS;
 #pragma unroll
@@ -99,7 +101,9 @@ DEVICE uint32_t run_filter(const search_params &p, filter_program filter, const 
 #pragma unroll
         for (int j = 0; j < FILTER_TILES; j++) {
             bool is_inside = filter_is_inside(&test, p.filter_values + filter.first_value, keys[j]);
-            uint32_t target = !(present[j] >> lane_id() & 1) ? test.if_null : is_inside ? test.if_inside : test.if_outside;
+            uint32_t target = !(present[j] >> lane_id() & 1) ? test.if_null
+                              : is_inside                    ? test.if_inside
+                                                             : test.if_outside;
             awaited[j] = awaited[j] == next ? target : awaited[j];
             earliest = min(earliest, awaited[j]);
         }
@@ -115,7 +119,8 @@ DEVICE uint32_t run_filter(const search_params &p, filter_program filter, const 
 }
 
 /* A warp takes FILTER_TILES tiles through every gridDim.y-th filter. */
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS) run_filters(const __grid_constant__ search_params p) {
+extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
+    run_filters(const __grid_constant__ search_params p) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     uint32_t first = (blockIdx.x * (TABLE_THREADS / 32) + warp_id()) * FILTER_TILES, tile = first + lane_id();

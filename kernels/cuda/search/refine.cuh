@@ -19,13 +19,15 @@ DEVICE float merit_of_key(uint32_t key) {
     return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
 }
 
-template <class Stored> DEVICE float sum_row(const table_layout &layout, const float *query, const char *vector) {
+template <class Stored>
+DEVICE float sum_row(const table_layout &layout, const float *query, const char *vector) {
     float sum = 0;
     for_lane<16>(
         layout.pitch,
         [&](uint32_t i) {
             Stored stored = reinterpret_cast<const Stored *>(vector)[i];
-            return make_float2(query[i], sizeof stored == 4 ? stored : widen(stored, layout.type == VALUES_BF16));
+            return make_float2(query[i],
+                               sizeof stored == 4 ? stored : widen(stored, layout.type == VALUES_BF16));
         },
         [&](uint32_t, float2 pair) { sum = add_term(layout.metric == METRIC_L2, pair.x, pair.y, sum); });
     return fold_lanes(sum);
@@ -43,9 +45,11 @@ DEVICE float exact_merit(const search_params &p, uint32_t slot) {
 
 /* Deals the list into `hands`, and scores the best of each. With twice k of them, the k-th best of those is
  * nearly the k-th best of all, and no selection is needed to find them. */
-DEVICE void score_best(const search_params &p, query_state &state, candidate *list, uint32_t count, uint32_t hands) {
+DEVICE void score_best(const search_params &p, query_state &state, candidate *list, uint32_t count,
+                       uint32_t hands) {
     uint32_t scored = 0;
-    for (uint32_t hand = warp_id() * gridDim.x + blockIdx.x; hand < hands; hand += gridDim.x * blockDim.x / 32) {
+    for (uint32_t hand = warp_id() * gridDim.x + blockIdx.x; hand < hands;
+         hand += gridDim.x * blockDim.x / 32) {
         candidate best = {-INFINITY, 0, true};
         uint32_t place = 0;
 #pragma unroll 4
@@ -73,7 +77,8 @@ DEVICE bool is_last_block(query_state &state) {
         return __syncthreads_or(true);
     __threadfence();
     __syncthreads();
-    bool is_last = __syncthreads_or(threadIdx.x == 0 && atomicInc(&state.blocks_done, gridDim.x - 1) == gridDim.x - 1);
+    bool is_last =
+        __syncthreads_or(threadIdx.x == 0 && atomicInc(&state.blocks_done, gridDim.x - 1) == gridDim.x - 1);
     __threadfence();
     return is_last;
 }
@@ -90,7 +95,9 @@ DEVICE uint32_t raise_bar(const search_params &p, query_state &state, candidate 
     int64_t bar_id = bar == old_bar ? state.bar_id : INT64_MAX;
     count = block_keep(list, count, [&](candidate one) { return one.merit >= bar; });
     if (count > k && (p.is_last || !p.is_screened)) {
-        auto tie_key = [&](candidate one) { return one.merit > bar ? ~0ULL : ~static_cast<uint64_t>(id_of(p.table, one.slot)); };
+        auto tie_key = [&](candidate one) {
+            return one.merit > bar ? ~0ULL : ~static_cast<uint64_t>(id_of(p.table, one.slot));
+        };
         uint64_t least = block_kth_largest<uint64_t>(count, k, [&](uint32_t i) { return tie_key(list[i]); });
         count = block_keep(list, count, [&](candidate one) { return tie_key(one) >= least; });
         bar_id = static_cast<int64_t>(~least);
@@ -117,7 +124,8 @@ DEVICE void answer(const search_params &p, const query_request &request, candida
     }
 }
 
-extern "C" __global__ void __launch_bounds__(REFINE_THREADS_MAX) refine(const __grid_constant__ search_params p) {
+extern "C" __global__ void __launch_bounds__(REFINE_THREADS_MAX)
+    refine(const __grid_constant__ search_params p) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     query_state &state = p.queries[blockIdx.y];
@@ -132,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(REFINE_THREADS_MAX) refine(const __
     count = status == QUERY_ACTIVE ? raise_bar(p, state, list, count) : 0;
     /* If the screen keeps this share of the rows so far, it is faster to score the rest without it. */
     uint32_t tiles_seen = p.first + p.count;
-    if (count > 8 * k + tiles_seen * (TILE_SLOTS / 8) && tiles_seen < (p.tile_count << p.part_shift) / 2)
+    if (count > 8 * k + tiles_seen * (TILE_SLOTS / 8) && tiles_seen < p.tile_count / 2)
         status = QUERY_UNSCREENABLE;
     if (threadIdx.x == 0)
         state.status = status;

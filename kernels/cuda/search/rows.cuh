@@ -5,7 +5,8 @@
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/search/params.h"
 
-static_assert(SCORE_SUMS == 32 && TILE_SLOTS == 32, "a lane for each partial sum, and for each slot of a tile");
+static_assert(SCORE_SUMS == 32 && TILE_SLOTS == 32,
+              "a lane for each partial sum, and for each slot of a tile");
 
 DEVICE float value_at(value_type type, const char *vector, uint32_t i) {
     return type == VALUES_F32 ? reinterpret_cast<const float *>(vector)[i]
@@ -64,7 +65,8 @@ struct Rounding {
 };
 
 /* Hands `store` each of the `pitch` values of the residual, in whole steps. */
-template <class Load, class Store> DEVICE Rounding round_vector(const device_table &table, Load load, Store store) {
+template <class Load, class Store>
+DEVICE Rounding round_vector(const device_table &table, Load load, Store store) {
     uint32_t pitch = table.layout.pitch;
     metric metric = table.layout.metric;
     auto with_centre = [&](uint32_t i) { return make_float2(load(i), table.centre[i]); };

@@ -6,6 +6,9 @@
  * time, so that all but the first find them in L2. */
 #pragma once
 
+#include <cuda/std/type_traits>
+
+#include "kernels/cuda/search/multiply.cuh"
 #include "kernels/cuda/search/prepare.cuh"
 
 struct __align__(16) ScreenedQuery {
@@ -31,7 +34,8 @@ struct TileWalk {
             uint32_t warps = blockDim.x / 32;
             own.number = ((looked_up + lane_id()) * warps + warp_id()) * gridDim.y + blockIdx.y;
             if (__all_sync(WHOLE_WARP, own.number >= p.count))
-                return {};
+                return {
+                    reinterpret_cast<const char *>(p.rounded)}; /* an address, from which nothing is read */
             looked_up += 32;
             own.rows = 0;
             if (own.number < p.count) {
@@ -39,7 +43,7 @@ struct TileWalk {
                 own.copy = copy_of_tile(p.table, own.first_slot);
                 if (p.filter_count == 0)
                     own.rows = live_rows(p, own.first_slot);
-#pragma unroll 8
+#pragma unroll 4
                 for (uint32_t i = 0; i < p.filter_count; i++)
                     own.rows |= p.passing[own.number * p.filter_count + i];
             }
@@ -53,200 +57,148 @@ struct TileWalk {
     }
 };
 
-/* Leaves any value if it is not wanted. */
-DEVICE uint4 load_once_if(bool wanted, const char *from) {
-    uint4 v;
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; "
-                 "@p ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4]; }"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
-    return v;
-}
-
-/* SCREEN_DEPTH values of a tile's rows, as mma's second operand: for each run, four sets of 8 rows. The sets
- * are chosen so that a lane ends up with the products of 8 consecutive rows. */
-struct Fragments {
-    uint4 runs[2][4];
-};
-
-DEVICE Fragments load_fragments(const Tile &tile, uint32_t depth, uint32_t copy_pitch) {
-    uint32_t row = lane_id() / 8 * 8 + lane_id() / 4 % 2;
-    const char *from = tile.copy + (TILE_SLOTS * (sizeof(screen_row) + depth) + row * COPY_RUN + lane_id() % 4 * 16);
-    Fragments fragments;
+/* Lists the lane's 4 rows for two neighbouring queries, `products` being as multiply.cuh has them. */
+DEVICE void list_rows(const search_params &p, const Tile &tile, const ScreenedQuery *queries,
+                      query_state *states, const screen_row (&rows)[4], const int32_t (&products)[8]) {
+    uint32_t first_row = lane_id() / 4, reaching[2] = {}, places[2];
+    float uppers[2][4];
 #pragma unroll
-    for (int run = 0; run < 2; run++) {
-        uint32_t rows = run == 0 || depth + COPY_RUN < copy_pitch ? tile.rows >> row : 0;
+    for (int c = 0; c < 2; c++) {
+        screen_query bound = queries[c].bound;
 #pragma unroll
-        for (int set = 0; set < 4; set++)
-            fragments.runs[run][set] = load_once_if(rows >> 2 * set & 1, from + (run * TILE_SLOTS + 2 * set) * COPY_RUN);
-    }
-    return fragments;
-}
-
-/* `products[i]` is this lane's 8 rows times query 8 × i + lane / 4. */
-template <int QUERIES, bool IS_FIRST>
-DEVICE void multiply(int32_t (&products)[QUERIES / 8][8], const uint4 *queries, const Fragments &rows) {
-#pragma unroll
-    for (int step = 0; step < 4; step++) {
-#pragma unroll
-        for (int i = 0; i < QUERIES / 8; i += 2) {
-            uint4 a = queries[(step * QUERIES / SCREEN_QUERIES + i / 2) * 32];
-#pragma unroll
-            for (int set = 0; set < 4; set++) {
-                uint4 b = rows.runs[step / 2][set];
-                int32_t *low = products[i] + 2 * set, *high = products[i + 1] + 2 * set;
-                if (IS_FIRST && step == 0)
-                    low[0] = low[1] = high[0] = high[1] = 0;
-                asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
-                             "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-                             : "+r"(low[0]), "+r"(low[1]), "+r"(high[0]), "+r"(high[1])
-                             : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(step % 2 ? b.z : b.x),
-                               "r"(step % 2 ? b.w : b.y));
-            }
+        for (int r = 0; r < 4; r++) {
+            uppers[c][r] =
+                screen_estimate(bound, rows[r], products[2 * r + c]) + screen_slack(bound, rows[r]);
+            reaching[c] |= (uppers[c][r] >= queries[c].bar) << 8 * r;
         }
+        if (p.filter_count > 1)
+            reaching[c] &= p.passing[tile.number * p.filter_count + queries[c].filter] >> first_row;
     }
-}
-
-/* A value of the j-th of this lane's 8 rows, given that of row `lane` in each lane. */
-DEVICE float of_own_row(float value, int j) {
-    return __shfl_sync(WHOLE_WARP, value, lane_id() % 4 * 8 + j);
-}
-
-DEVICE float most_of_own_rows(float value) {
 #pragma unroll
-    for (int half = 4; half > 0; half /= 2)
-        value = fmaxf(value, __shfl_xor_sync(WHOLE_WARP, value, half));
-    return of_own_row(value, 0);
+    for (int c = 0; c < 2; c++)
+        places[c] = reaching[c] != 0 ? atomicAdd(&states[c].count, __popc(reaching[c])) : 0;
+#pragma unroll
+    for (int c = 0; c < 2; c++)
+#pragma unroll
+        for (int r = 0; r < 4; r++)
+            if (reaching[c] >> 8 * r & 1 && places[c] < queries[c].places)
+                p.candidates[queries[c].first_place + places[c]++] = {
+                    uppers[c][r], tile.first_slot + first_row + 8 * r, false};
 }
 
-DEVICE void list_rows(const search_params &p, const Tile &tile, const ScreenedQuery &query, uint32_t number,
-                      const screen_row (&rows)[8], const int32_t (&products)[8], bool may_reach) {
-    uint32_t first_row = lane_id() % 4 * 8, reaching = 0, wanted = may_reach ? tile.rows : 0;
-    if (may_reach && p.filter_count > 1)
-        wanted = p.passing[tile.number * p.filter_count + query.filter];
-    float uppers[8];
-#pragma unroll
-    for (int j = 0; j < 8; j++) {
-        uppers[j] = screen_estimate(query.bound, rows[j], products[j]) + screen_slack(query.bound, rows[j]);
-        reaching |= (uppers[j] >= query.bar) << j;
-    }
-    reaching &= wanted >> first_row;
-    if (reaching == 0)
-        return;
-    uint32_t place = atomicAdd(&p.queries[number].count, __popc(reaching));
-#pragma unroll
-    for (int j = 0; j < 8; j++)
-        if (reaching >> j & 1 && place < query.places)
-            p.candidates[query.first_place + place++] = {uppers[j], tile.first_slot + first_row + j, false};
-}
-
-/* Nearly all products fall far short. So a lane first tries its 8 rows at once, with the most slack that any
- * of them has, and only then each by its own. `summary` is that of row `lane`. */
+/* Nearly all products fall far short. So a lane first tries its 4 rows at once, with the most slack that any
+ * of them has, and only then each by its own. */
 template <int QUERIES>
-DEVICE void screen_tile(const search_params &p, const Tile &tile, screen_row summary, const ScreenedQuery *queries,
-                        const int32_t (&products)[QUERIES / 8][8]) {
-    if (!(tile.rows >> lane_id() & 1))
-        summary = {0, NAN, 0, 0};
-    screen_row rows[8];
+DEVICE void screen_tile(const search_params &p, const Tile &tile, const screen_row *summaries,
+                        const ScreenedQuery *queries, const int32_t (&products)[2][QUERIES / 2]) {
+    screen_row rows[4], most = {};
 #pragma unroll
-    for (int j = 0; j < 8; j++)
-        rows[j] = {of_own_row(summary.step, j), of_own_row(summary.along, j), 0, 0};
-    float error = most_of_own_rows(summary.error), length = most_of_own_rows(summary.length);
-    float along = most_of_own_rows(fabsf(summary.along));
+    for (int r = 0; r < 4; r++) {
+        uint32_t row = lane_id() / 4 + 8 * r;
+        rows[r] = summaries[row];
+        if (!(tile.rows >> row & 1))
+            rows[r].along = NAN; /* which reaches no bar */
+        most = {0, fmaxf(most.along, fabsf(rows[r].along)), fmaxf(most.error, rows[r].error),
+                fmaxf(most.length, rows[r].length)};
+    }
 
-    uint32_t may_reach = 0;
+    uint32_t first_query = lane_id() % 4 * 2, may_reach = 0;
 #pragma unroll
     for (int i = 0; i < QUERIES / 8; i++) {
-        const ScreenedQuery &query = queries[8 * i + lane_id() / 4];
-        screen_query bound = query.bound;
-        float rest = fmaf(bound.per_error, error,
-                          fmaf(bound.per_length, length, fmaf(bound.per_along, along, bound.constant + bound.offset)));
-        float best = NAN;
+        bool reaches = false;
 #pragma unroll
-        for (int j = 0; j < 8; j++)
-            best = fmaxf(best, fmaf(bound.step, rows[j].step * static_cast<float>(products[i][j]),
-                                    bound.along * rows[j].along));
-        may_reach |= (best + rest >= query.bar) << i;
+        for (int c = 0; c < 2; c++) {
+            const ScreenedQuery &query = queries[8 * i + first_query + c];
+            screen_query bound = query.bound;
+            float rest = fmaf(bound.per_along, most.along, bound.constant + bound.offset);
+            rest = fmaf(bound.per_error, most.error, fmaf(bound.per_length, most.length, rest));
+#pragma unroll
+            for (int r = 0; r < 4; r++) {
+                float product = rows[r].step * static_cast<float>(products[r / 2][4 * i + r % 2 * 2 + c]);
+                reaches |= fmaf(bound.step, product, fmaf(bound.along, rows[r].along, rest)) >= query.bar;
+            }
+        }
+        may_reach |= reaches << i;
     }
 
-    uint32_t left = __reduce_or_sync(WHOLE_WARP, may_reach);
-    if (left == 0)
-        return;
-#pragma unroll
-    for (int j = 0; j < 8; j++)
-        rows[j].error = of_own_row(summary.error, j), rows[j].length = of_own_row(summary.length, j);
 #pragma unroll 1
-    for (; left != 0; left &= left - 1) {
-        uint32_t chosen = __ffs(left) - 1, query = 8 * chosen + lane_id() / 4;
+    for (; may_reach != 0; may_reach &= may_reach - 1) {
+        uint32_t chosen = __ffs(may_reach) - 1, query = 8 * chosen + first_query;
         int32_t own[8];
 #pragma unroll
         for (int i = 0; i < QUERIES / 8; i++)
 #pragma unroll
             for (int j = 0; j < 8; j++)
-                own[j] = i == 0 || i == chosen ? products[i][j] : own[j];
-        list_rows(p, tile, queries[query], blockIdx.x * QUERIES + query, rows, own, may_reach >> chosen & 1);
-        __syncwarp();
+                own[j] = i == 0 || i == chosen ? products[j / 4][4 * i + j % 4] : own[j];
+        list_rows(p, tile, queries + query, p.queries + blockIdx.x * QUERIES + query, rows, own);
     }
+    __syncwarp();
 }
 
-/* Starts to copy the block's rounded queries, step by step. False if none of them is active. */
-template <int QUERIES> DEVICE bool load_queries(const search_params &p, ScreenedQuery *queries, uint4 *rounded) {
-    uint32_t number = blockIdx.x * QUERIES + threadIdx.x, depth = screen_depth(p.table);
-    bool is_active = false;
-    if (threadIdx.x < QUERIES) {
-        const query_state &state = p.queries[min(number, p.query_count - 1)];
-        const query_request &request = state.request;
-        is_active = number < p.query_count && state.status == QUERY_ACTIVE;
-        queries[threadIdx.x] = {state.bound, is_active ? request.bar : NAN, request.filter, request.first_place,
-                                request.places};
-    }
-    constexpr uint32_t SETS = QUERIES / SCREEN_QUERIES;
-    const int8_t *from = p.rounded + blockIdx.x * QUERIES * depth + lane_id() * 16;
-    for (uint32_t i = warp_id(); i < SETS * depth / 32; i += blockDim.x / 32)
-        copy_async(shared_offset(rounded + i * 32 + lane_id()),
-                   reinterpret_cast<uint64_t>(from + i % SETS * SCREEN_QUERIES * depth + i / SETS * 512));
+/* Starts to copy the block's rounded queries. True in a thread that has found an active one. */
+template <int QUERIES>
+DEVICE bool load_queries(const search_params &p, ScreenedQuery *queries, uint32_t rounded) {
+    uint32_t number = blockIdx.x * QUERIES + threadIdx.x, bytes = QUERIES * screen_depth(p.table);
+    for (uint32_t i = 16 * threadIdx.x; i < bytes; i += 16 * blockDim.x)
+        copy_async(rounded + i, reinterpret_cast<uint64_t>(p.rounded + blockIdx.x * bytes + i));
     copies_commit();
+    if (threadIdx.x >= QUERIES)
+        return false;
+    const query_state &state = p.queries[min(number, p.query_count - 1)];
+    const query_request &request = state.request;
+    bool is_active = number < p.query_count && state.status == QUERY_ACTIVE;
+    queries[threadIdx.x] = {state.bound, is_active ? request.bar : NAN, request.filter, request.first_place,
+                            request.places};
     return is_active;
 }
 
 template <int QUERIES> DEVICE void screen(const search_params &p) {
-    extern __shared__ uint4 rounded[];
+    constexpr bool IN_WARPGROUPS = QUERIES == WARPGROUP_QUERIES;
+    extern __shared__ __align__(128) int8_t rounded_queries[];
     __shared__ ScreenedQuery queries[QUERIES];
+    __shared__ screen_row summaries[SCREEN_THREADS(QUERIES) / 32][TILE_SLOTS];
     let_next_kernel_start();
     wait_for_previous_kernel();
+    uint32_t rounded = shared_offset(rounded_queries), pitch = p.table.copy_pitch;
     bool is_active = load_queries<QUERIES>(p, queries, rounded);
-    uint32_t pitch = p.table.copy_pitch;
     TileWalk walk;
     Tile next = walk.next(p);
-    Fragments arriving = load_fragments(next, 0, pitch);
+    Fragments arriving = {};
+    load_fragments(arriving, next.copy, next.rows, 0, pitch);
     copies_wait<0>();
+    if constexpr (IN_WARPGROUPS)
+        asm volatile("fence.proxy.async;" ::: "memory");
     if (!__syncthreads_or(is_active))
         return;
 
-    while (next.rows != 0) {
+    while (IN_WARPGROUPS ? !sync_some_and(1 + warp_id() / 4, 128, next.rows == 0) : next.rows != 0) {
         Tile tile = next;
-        int32_t products[QUERIES / 8][8];
-        uint4 summary;
-        auto advance = [&](uint32_t depth) {
-            Fragments arrived = arriving;
+        int32_t products[2][QUERIES / 2];
+        copy_async(shared_offset(summaries[warp_id()] + lane_id()),
+                   reinterpret_cast<uint64_t>(tile.copy + lane_id() * sizeof(screen_row)),
+                   tile.rows >> lane_id() & 1);
+        copies_commit();
+        /* The next values, of this tile or the next, are on their way while these are multiplied. */
+        auto multiply = [&](uint32_t depth, auto is_first) {
+            Fragments rows = arriving;
             bool is_last = depth + SCREEN_DEPTH >= pitch;
             if (is_last)
                 next = walk.next(p);
-            if (depth == 0)
-                summary = load_once_if(tile.rows >> lane_id() & 1, tile.copy + lane_id() * sizeof(screen_row));
-            arriving = load_fragments(next, is_last ? 0 : depth + SCREEN_DEPTH, pitch);
-            return arrived;
+            load_fragments(arriving, next.copy, next.rows, is_last ? 0 : depth + SCREEN_DEPTH, pitch);
+            __syncwarp(); /* or the compiler would put those loads off */
+            if constexpr (IN_WARPGROUPS)
+                multiply_in_warpgroup<is_first>(products, rows, rounded + 8 * depth, screen_depth(p.table));
+            else
+                multiply_in_warp<QUERIES, is_first>(products, rows, rounded + 8 * depth,
+                                                    screen_depth(p.table));
         };
-        multiply<QUERIES, true>(products, rounded + lane_id(), advance(0));
+        multiply(0, cuda::std::true_type());
 #pragma unroll 1
-        for (uint32_t depth = SCREEN_DEPTH; depth < pitch; depth += SCREEN_DEPTH) {
-            __builtin_assume(depth != 0);
-            multiply<QUERIES, false>(products, rounded + depth * QUERIES / sizeof(uint4) + lane_id(), advance(depth));
-        }
-        screen_tile<QUERIES>(p, tile,
-                             {__uint_as_float(summary.x), __uint_as_float(summary.y), __uint_as_float(summary.z),
-                              __uint_as_float(summary.w)},
-                             queries, products);
+        for (uint32_t depth = SCREEN_DEPTH; depth < pitch; depth += SCREEN_DEPTH)
+            multiply(depth, cuda::std::false_type());
+        copies_wait<0>();
+        __syncwarp();
+        screen_tile<QUERIES>(p, tile, summaries[warp_id()], queries, products);
     }
 }
 
@@ -255,6 +207,7 @@ template <int QUERIES> DEVICE void screen(const search_params &p) {
         screen_##queries(const __grid_constant__ search_params p) {                                          \
         screen<queries>(p);                                                                                  \
     }
+SCREEN_KERNEL(8)
 SCREEN_KERNEL(16)
 SCREEN_KERNEL(32)
 SCREEN_KERNEL(64)

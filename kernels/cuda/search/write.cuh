@@ -14,7 +14,9 @@ DEVICE void round_row(const device_table &table, uint32_t slot) {
     int8_t *values = reinterpret_cast<int8_t *>(summaries + TILE_SLOTS) + slot % TILE_SLOTS * COPY_RUN;
     Rounding rounding = round_vector(
         table, [&](uint32_t i) { return value_at(layout.type, vector, i) * factor; },
-        [&](uint32_t i, int8_t steps) { values[i / COPY_RUN * COPY_RUN * TILE_SLOTS + i % COPY_RUN] = steps; });
+        [&](uint32_t i, int8_t steps) {
+            values[i / COPY_RUN * COPY_RUN * TILE_SLOTS + i % COPY_RUN] = steps;
+        });
     if (lane_id() == 0)
         summaries[slot % TILE_SLOTS] = screen_row_of(layout.metric, rounding.measures);
 }
@@ -28,7 +30,8 @@ DEVICE void store_vector(const table_layout &layout, table_place place, const ch
         if (layout.type == VALUES_F32)
             reinterpret_cast<float *>(vector)[i] = value * scale;
         else
-            reinterpret_cast<uint16_t *>(vector)[i] = narrow_pair(value * scale, 0, layout.type == VALUES_BF16);
+            reinterpret_cast<uint16_t *>(vector)[i] =
+                narrow_pair(value * scale, 0, layout.type == VALUES_BF16);
     });
     if (lane_id() == 0)
         *table_factor(&layout, place) = score_row_factor(squares, scale);
@@ -36,7 +39,8 @@ DEVICE void store_vector(const table_layout &layout, table_place place, const ch
 }
 
 /* Neighbouring slots share the words of a bitmap. Returns whether the key was present before. */
-DEVICE bool store_key(const table_layout &layout, table_place place, uint32_t column, int64_t key, bool present) {
+DEVICE bool store_key(const table_layout &layout, table_place place, uint32_t column, int64_t key,
+                      bool present) {
     uint32_t *bits = table_bits(&layout, place, column), bit = 1U << place.index % 32;
     *table_key(&layout, place, column) = key;
     return (present ? atomicOr(bits, bit) : atomicAnd(bits, ~bit)) & bit;
@@ -47,7 +51,8 @@ DEVICE uint32_t warp_in_grid() {
 }
 
 /* A warp for each row. */
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS) store_rows(const __grid_constant__ write_params p) {
+extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
+    store_rows(const __grid_constant__ write_params p) {
     const table_layout &layout = p.table.layout;
     uint32_t row = warp_in_grid();
     if (row >= p.count)
@@ -59,7 +64,8 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS) store_rows(const __g
         return;
     for (uint32_t i = lane_id(); i < layout.attribute_count; i += 32) {
         if (p.attributes != nullptr)
-            store_key(layout, place, i, p.attributes[row * layout.attribute_count + i], p.present[row] >> i & 1);
+            store_key(layout, place, i, p.attributes[row * layout.attribute_count + i],
+                      p.present[row] >> i & 1);
         else if (!existed)
             store_key(layout, place, i, 0, false);
     }
@@ -70,7 +76,8 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS) store_rows(const __g
         round_row(p.table, p.slots[row]);
 }
 
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS) round_again(const __grid_constant__ write_params p) {
+extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
+    round_again(const __grid_constant__ write_params p) {
     uint32_t slot = p.first + warp_in_grid();
     if (*p.table.has_drifted && slot < p.first + p.count &&
         table_holds_row(&p.table.layout, place_of(p.table, slot)))
@@ -130,18 +137,21 @@ DEVICE uint32_t list_samples(Sample *samples, Sample own, bool wanted) {
 }
 
 /* One block, with a thread for each sample. `count` is the table's slots. */
-extern "C" __global__ void __launch_bounds__(CENTRE_THREADS) find_centre(const __grid_constant__ write_params p) {
+extern "C" __global__ void __launch_bounds__(CENTRE_THREADS)
+    find_centre(const __grid_constant__ write_params p) {
     __shared__ Sample samples[SCREEN_SAMPLES];
     const device_table &table = p.table;
     const table_layout &layout = table.layout;
     table_place place = place_of(table, screen_sample_slot(min(threadIdx.x, p.count - 1), p.count));
-    Sample own = {table_vector(&layout, place), layout.metric == METRIC_L2 ? 1 : *table_factor(&layout, place), 0};
+    Sample own = {table_vector(&layout, place),
+                  layout.metric == METRIC_L2 ? 1 : *table_factor(&layout, place), 0};
     uint32_t count = list_samples(samples, own, threadIdx.x < p.count && table_holds_row(&layout, place));
     bool has_drifted = false;
     if (count > 0) {
         double spread = average(table, samples, count);
         own = samples[min(threadIdx.x, count - 1)];
-        count = list_samples(samples, own, threadIdx.x < count && screen_is_typical(own.distance_squares, spread));
+        count = list_samples(samples, own,
+                             threadIdx.x < count && screen_is_typical(own.distance_squares, spread));
         spread = average(table, samples, count);
         double shift = sum_squares(layout.dim, [&](uint32_t i) { return table.new_mean[i] - table.mean[i]; });
         has_drifted = __syncthreads_or(screen_has_drifted(shift, spread));
