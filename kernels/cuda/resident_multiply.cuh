@@ -162,6 +162,7 @@ DEVICE void multiply(const resident_params &p, const resident_request &r, uint32
         return;
     rows.advance(row_warp);
     b.advance(column_warp);
+    uint32_t first_column = share.first_column + column_warp * WARP_COLUMNS;
     bool stays = weights_stay(p, share);
     Reader reader = {.a = rows,
                      .b = b,
@@ -173,7 +174,8 @@ DEVICE void multiply(const resident_params &p, const resident_request &r, uint32
     for (uint32_t band = 0; band < share.bands; band++) {
         uint32_t row = (band * share.row_warps + row_warp) * WARP_ROWS;
         int shifts[2] = {};
-        if (r.has_shifts) {
+        /* Nobody waits for a warp that has only padding, so its shifts may be cleared before it looks. */
+        if (r.has_shifts && first_column < r.n) {
             int shift = shift_await(p, r, row + lane_id() % WARP_ROWS);
             shifts[0] = __shfl_sync(WHOLE_WARP, shift, accumulator_row(0));
             shifts[1] = __shfl_sync(WHOLE_WARP, shift, accumulator_row(1));
@@ -191,9 +193,7 @@ DEVICE void multiply(const resident_params &p, const resident_request &r, uint32
                 multiply_f32_row(p, reader, share.stages, c[0]);
             else
                 multiply_f32(p, reader, share.stages, c[0]);
-            results_hand_over(p, r, row,
-                              share.first_column + tile * share.column_step + column_warp * WARP_COLUMNS,
-                              c[0], shifts);
+            results_hand_over(p, r, row, first_column + tile * share.column_step, c[0], shifts);
         }
     }
 }

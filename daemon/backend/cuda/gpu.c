@@ -8,7 +8,7 @@
 #include "daemon/backend/targets.h"
 
 /* Raised whenever a change to the kernels could change a result's bits. */
-enum { NUMERICS_REVISION = 1 };
+enum { NUMERICS_REVISION = 2 };
 
 /* Freed memory up to this much stays with the daemon, so that swapping a matrix needs no new mapping. */
 enum { POOL_KEPT_BYTES = 320 << 20 };

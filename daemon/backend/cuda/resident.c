@@ -175,8 +175,9 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
     if (result != cudaSuccess) {
         /* Under MPS, say, fewer SMs are ours than the device has. A lost device fails the next launch too. */
         (void)cudaGetLastError();
-        gpu_note(resident->gpu, "the resident kernel cannot run here: %s", cudaGetErrorString(result));
-        resident->grid.blocks = 0;
+        gpu_note(resident->gpu, "the resident kernel did not start: %s", cudaGetErrorString(result));
+        resident->streak = 0;
+        resident->streak_needed = STREAK_MAX;
         return false;
     }
     resident->running = kernel_of(matrix);
