@@ -1,7 +1,11 @@
 """The table operations on the socket, on rings and over HTTP: their rules, errors and limits."""
 
+import collections
+import contextlib
+import itertools
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -328,3 +332,41 @@ def test_http_writes_need_their_option_and_the_token(start_daemon, tmp_path):
         MATMULD, "--backend", "cpu", "--check", "--http", "127.0.0.1:0", "--set", "http.table_writes=true"
     )
     assert (refused.returncode, "http.token_file" in refused.stderr) == (78, True)
+
+
+def test_a_table_is_dropped_and_the_daemon_stopped_under_load(start_daemon):
+    daemon = start_daemon(options={"spin_us": 0, "health.probe_ms": 20})
+    codes = collections.Counter()
+
+    def repeat(*actions):
+        with contextlib.suppress(OSError, EOFError), daemon.connect() as wire:
+            for action in itertools.cycle(actions):
+                try:
+                    action(WireTable(wire))
+                    codes["ok"] += 1
+                except WireError as error:
+                    codes[error.code] += 1
+
+    def write(table):
+        table.upsert(range(50), VECTORS[:50], attributes={"shop": [str(codes["ok"] % 7)] * 50})
+
+    work = [
+        [
+            lambda t: t.create(8, attributes=ATTRIBUTES),
+            write,
+            lambda t: t.call("backup"),
+            lambda t: t.call("drop_table"),
+        ],
+        [write, lambda t: t.delete(range(25))],
+        [lambda t: t.search(VECTORS[:2], 3, where="shop != '3'")],
+        [lambda t: t.get([1, 30]), WireTable.describe],
+    ]
+    with ThreadPoolExecutor(len(work)) as threads:
+        running = [threads.submit(repeat, *actions) for actions in work]
+        try:
+            wait_until(lambda: daemon.log.count("dropped") >= 10, "ten drops")
+        finally:
+            daemon.stop()
+        for each in running:
+            each.result()
+    assert {"ok", "unknown_matrix"} <= set(codes) <= {"ok", "unknown_matrix", "unavailable"}
