@@ -17,14 +17,14 @@ import numpy as np
 
 from suite.daemon import Daemon
 from suite.figures import Figure, at_least_times, at_most, at_most_times
-from suite.programs import BUILD, BenchError
+from suite.programs import BUILD, BenchError, run_json
 from suite.session import Session
 
 sys.path.insert(0, str(BUILD / "lib" / "python"))
 
 ROWS, DIM, K = 1_000_000, 384, 10
 UPSERTS_PER_S = 1000
-SEARCHERS, QUERIES = 2, 16
+SEARCHERS = 2
 MIB = 1 << 20
 
 
@@ -113,23 +113,25 @@ def queries_per_s(table: Any, queries: Any, seconds: float) -> float:
         return sum(threads.map(search, range(SEARCHERS))) / (time.monotonic() - began)
 
 
-def search_beside_writes(daemon: Daemon, table: Any, vectors: Any, seconds: float) -> Iterator[Figure]:
+def search_beside_writes(
+    daemon: Daemon, table: Any, vectors: Any, m: int, seconds: float
+) -> Iterator[Figure]:
     context = multiprocessing.get_context("fork")
     rounds, rate = [], context.Value("d", 0)
     for _ in range(3):
-        alone = queries_per_s(table, vectors[:QUERIES], seconds)
+        alone = queries_per_s(table, vectors[:m], seconds)
         writer = context.Process(
             target=write_steadily, args=(daemon, len(table), vectors, seconds + 0.2, rate)
         )
         writer.start()
         time.sleep(0.1)
-        beside = queries_per_s(table, vectors[:QUERIES], seconds)
+        beside = queries_per_s(table, vectors[:m], seconds)
         writer.join()
         if writer.exitcode != 0:
             raise BenchError("the writer failed")
         rounds.append((alone, beside, rate.value))
     alone, beside, written = map(statistics.median, zip(*rounds, strict=True))
-    yield Figure("search beside 1,000 upserts a second vs alone", beside, "/s", alone, at_least_times(0.95))
+    yield Figure(f"search beside 1,000 upserts/s vs alone, M={m}", beside, "/s", alone, at_least_times(0.95))
     yield Figure("upserts answered meanwhile", written, "/s", UPSERTS_PER_S, at_least_times(0.95))
 
 
@@ -143,16 +145,21 @@ def save_vectors(path: Path, rows: int) -> None:
             file.write(numbers.standard_normal((min(10_000, rows - start), DIM), np.float32).data)
 
 
-def fill(session: Session, daemon: Daemon, client: Any, rows: int, query: Any) -> dict[str, float]:
-    """Imports the table, restarts and searches, and gives the time of each in seconds."""
+def fill(
+    session: Session, daemon: Daemon, client: Any, rows: int, query: Any
+) -> tuple[dict[str, float], int]:
+    """Imports, restarts and searches. Gives the seconds of each, and the most host memory held after one."""
     save_vectors(path := daemon.folder / "vectors.npy", rows)
     table = client.create_table("items", dim=DIM)
-    imported = seconds_of(lambda: session.run(session.ctl("import", "items", path, daemon=daemon)))
+    imported = seconds_of(lambda: run_json(*session.ctl("import", "items", path, daemon=daemon)))
+    table.search(query, K)  # waits for the rows to reach the device
+    resident_bytes = daemon.resident_bytes()
     started = daemon.restart()
     if len(table) != rows:
         raise BenchError(f"the table has {len(table)} rows after a restart, not {rows}")
     searched = median_us(lambda: table.search(query, K), session.seconds(0.3)) / 1e6
-    return {"import": imported, "start": started, "search": searched}
+    times = {"import": imported, "start": started, "search": searched}
+    return times, max(resident_bytes, daemon.resident_bytes())
 
 
 def tables(session: Session) -> Iterator[Figure]:
@@ -166,16 +173,16 @@ def tables(session: Session) -> Iterator[Figure]:
         daemon.wait_ready()
         empty_bytes = daemon.resident_bytes()
         client = matmuld.connect(daemon.socket, spin_us=10_000 if session.on_gpu else 0)
-        tenth = fill(session, daemon, client, rows // 10, vectors[0])
+        tenth, _ = fill(session, daemon, client, rows // 10, vectors[0])
         client.drop_table("items")
-        whole = fill(session, daemon, client, rows, vectors[0])
+        whole, resident_bytes = fill(session, daemon, client, rows, vectors[0])
         yield Figure(f"import of {rows:,} x {DIM}", whole["import"], "s", None, at_most(60))
         yield Figure("ready after a restart", whole["start"], "s", None, at_most(15))
         for name, seconds in whole.items():
             yield Figure(
                 f"ten times the rows: {name}", 1e3 * seconds, "ms", 1e3 * tenth[name], at_most_times(12)
             )
-        host_bytes = daemon.resident_bytes() - empty_bytes
+        host_bytes = resident_bytes - empty_bytes
         if not session.on_gpu:
             host_bytes -= daemon.call("tables")["tables"][0]["device_bytes"]
         yield Figure(
@@ -193,6 +200,7 @@ def tables(session: Session) -> Iterator[Figure]:
             theirs = median_us(partial(client.top_k, vectors[:m].astype("f2"), K), session.seconds(0.3))
             yield Figure(f"search of f32 vs top_k of f16, M={m}", ours, "us", theirs, at_most_times(1))
         yield from upsert_times(daemon, table, rows, vectors)
-        yield from search_beside_writes(daemon, table, vectors, session.seconds(1))
+        for m in (1, 16):
+            yield from search_beside_writes(daemon, table, vectors, m, session.seconds(1))
     finally:
         daemon.stop()
