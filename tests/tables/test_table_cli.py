@@ -80,13 +80,14 @@ def test_search_and_get(ctl, table, tmp_path):
         "--exclude",
         "-",
     ]
-    reply = json.loads(ctl("search", "t", "q.npy", "-k", 12, *filters, "--json", input="0\n20"))
+    reply = json.loads(ctl("search", "t", "q.npy", "-k", 12, *filters, "--json", input="\ufeff0\r\n20"))
     scores, ids = table.search(VECTORS[:2], 12, only=list(range(40, 200, 20)))
     assert (reply["ids"], np.float32(reply["scores"][1][:8]).tolist()) == (
         ids.tolist(),
         scores[1, :8].tolist(),
     )
-    ctl("upsert", "t", '{"id":0,"attributes":{"price":0.12345678901234568}}')
+    ctl("upsert", "t", '{\n"id":0,\n"attributes":{"price":0.12345678901234568}\n}')
+    assert "the row" in ctl("upsert", "t", "", status=1)
     assert json.loads(ctl("get", "t", 0))["attributes"]["price"] == 0.12345678901234568
     assert "no row with id 5" in ctl("get", "t", "0,5", status=1)
     assert "an id is an integer" in ctl("delete", "t", "1,x", status=2)
@@ -113,7 +114,7 @@ def test_lines_as_people_save_them_change_only_what_they_give(ctl, table):
     lines = [
         '{"id":0,"attributes":{"stock":5}}',
         "",
-        '{"id":10,"payload":"new"}',
+        '\ufeff{"id":10,"payload":"new"}',  # where a second file was joined on
         ' {"vector":[1,2,3],"id":1}',
     ]
     ctl("import", "t", "-", input="\ufeff" + "\r\n".join(lines))
@@ -142,20 +143,23 @@ def test_a_bad_line_is_named_and_nothing_is_imported(ctl, table, line, message):
     assert table.ids() == []
 
 
+def staged_files(daemon):
+    files = (os.path.realpath(fd) for fd in Path(f"/proc/{daemon.pid}/fd").iterdir())
+    return [file for file in files if "/import-" in file]
+
+
 def test_an_input_that_fails_or_is_interrupted_changes_nothing(daemon, ctl, table):
     fill(table)
     assert "no rows" in ctl("import", "t", "-", "--replace", input="", status=1)
+    assert "No space left" in ctl("backup", "t", "/dev/full", status=1)
 
-    def staged_files():
-        files = (os.path.realpath(fd) for fd in Path(f"/proc/{daemon.pid}/fd").iterdir())
-        return [file for file in files if "/import-" in file]
-
-    command = [MATMULCTL, "import", "t", "-", "--socket", daemon.socket]
+    # A job in the background inherits an ignored SIGINT.
+    command = ["env", "--default-signal=INT", MATMULCTL, "import", "t", "-", "--socket", daemon.socket]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as importing:
-        wait_until(staged_files, "the import to begin")
+        wait_until(lambda: staged_files(daemon), "the import to begin")
         importing.send_signal(signal.SIGINT)
         assert "interrupted" in importing.communicate('{"id":1,"vector":[1,2,3]}')[1]
-    assert (staged_files(), table.ids()) == ([], IDS)
+    assert (staged_files(daemon), table.ids()) == ([], IDS)
 
 
 def test_arrays(ctl, table, tmp_path):
@@ -167,6 +171,7 @@ def test_arrays(ctl, table, tmp_path):
     assert "row 33 (id 33)" in ctl("import", "t", "bad.npy", status=1)
     assert "must be floats" in ctl("import", "t", "whole.npy", status=1)
     assert "wanted 40 integer ids" in ctl("import", "t", "v.npy", "--ids", "v.npy", status=1)
+    assert "integer ids" in ctl("import", "t", "v.npy", "--ids", "utf16.jsonl", status=1)
     assert "UTF-8" in ctl("import", "t", "utf16.jsonl", status=1)
     ctl("import", "t", "v.npy")
     assert "has no ids" in ctl("import", "t", "v.npy", status=2)
@@ -175,6 +180,9 @@ def test_arrays(ctl, table, tmp_path):
     ctl("import", "t", "v.npy", "--ids", "i.npy", "--replace")
     assert table.passing() == list(range(200, 240))
     assert table.get([239])[239][0] == VECTORS[39].astype("f2").astype("f4").tobytes()
+    safetensors.numpy.save_file({"v": VECTORS, "ids": np.arange(5, 45, dtype="i4")}, tmp_path / "s")
+    ctl("import", "t", "s", "--replace")
+    assert table.ids() == list(range(5, 45))
 
 
 def test_backup_and_restore_beside_a_writer(daemon, ctl, table, tmp_path):
@@ -212,6 +220,18 @@ def test_backup_and_restore_beside_a_writer(daemon, ctl, table, tmp_path):
     assert "no table" in ctl("backup", "third", "t.sqlite", status=1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cut.sqlite", "t.sqlite"]
     assert len(daemon.call("tables")["tables"]) == 2
+
+
+@pytest.mark.plain_build
+def test_a_restore_without_replace_keeps_what_is_written_meanwhile(daemon, ctl, table, tmp_path):
+    table.upsert(range(30_000), np.ones((30_000, 3), "f4"))
+    ctl("backup", "t", "t.sqlite")
+    copy = WireTable(table.wire, "copy").create(3, attributes=TYPES)
+    command = [MATMULCTL, "restore", "copy", tmp_path / "t.sqlite", "--socket", daemon.socket]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as restoring:
+        wait_until(lambda: staged_files(daemon) or restoring.poll() is not None, "the restore to begin")
+        copy.upsert([30_000], VECTORS[:1])
+    assert (restoring.returncode, copy.describe()["rows"]) == (0, 30_001)
 
 
 def test_the_c_library(daemon):

@@ -73,9 +73,11 @@ static bool write_backup(struct snapshot *snapshot, FILE *file) {
 
 /* False after the last row, and on a failure of the snapshot or the file. */
 static bool next_row(struct snapshot *snapshot, FILE *file, uint64_t row) {
+    if (ferror(file))
+        return false;
     if (row % PROGRESS_ROWS == 0 && !isatty(fileno(file)))
         table_show_progress("wrote", row, snapshot->rows);
-    return !ferror(file) && snapshot_next(snapshot) && snapshot->id >= 0;
+    return snapshot_next(snapshot) && snapshot->id >= 0;
 }
 
 static bool write_lines(struct snapshot *snapshot, FILE *file) {
@@ -142,11 +144,11 @@ static bool save(struct cli *cli, bool (*write_file)(struct snapshot *, FILE *))
     struct output output = {0};
     bool ok = output_open(cli, &output, cli->argv[1]) && snapshot_take(&snapshot, cli, cli->argv[0]) &&
               write_file(&snapshot, output.file);
+    ok = output_close(cli, &output, ok); /* while errno still has the cause of a failed write */
     table_show_progress(NULL, 0, 0);
-    ok = output_close(cli, &output, ok) &&
-         (strcmp(output.path, "-") == 0 ||
-          print_reply(cli, json_pack("{sbsssI}", "ok", true, "table", cli->argv[0], "rows",
-                                     (json_int_t)snapshot.rows)));
+    ok = ok && (strcmp(output.path, "-") == 0 ||
+                print_reply(cli, json_pack("{sbsssI}", "ok", true, "table", cli->argv[0], "rows",
+                                           (json_int_t)snapshot.rows)));
     snapshot_close(&snapshot);
     return ok;
 }
@@ -169,7 +171,7 @@ bool command_export(struct cli *cli) {
                     "the file's name must end in .jsonl, .npy or .safetensors, got \"%s\"", path);
 }
 
-static bool send_rows(struct snapshot *snapshot, const struct table_info *table) {
+static bool send_rows(struct snapshot *snapshot, const struct table_info *table, bool replace) {
     struct importer importer;
     bool ok = importer_begin(&importer, snapshot->cli, table, snapshot->source, snapshot->rows);
     while (ok && (ok = snapshot_next(snapshot)) && snapshot->id >= 0) {
@@ -179,7 +181,7 @@ static bool send_rows(struct snapshot *snapshot, const struct table_info *table)
         json_decref(attributes);
         json_decref(payload);
     }
-    return importer_end(&importer, ok, true);
+    return importer_end(&importer, ok, replace);
 }
 
 static bool restore(struct cli *cli, struct snapshot *snapshot, const char *name, bool replace) {
@@ -192,7 +194,7 @@ static bool restore(struct cli *cli, struct snapshot *snapshot, const char *name
               (replace || table.rows == 0 ||
                cli_fail(cli, FAILURE_USAGE, "table \"%s\" has %" PRIu64 " rows; give --replace to lose them",
                         name, table.rows)) &&
-              send_rows(snapshot, &table);
+              send_rows(snapshot, &table, replace);
     if (!ok && created && cli->failure.status != MMD_PENDING)
         (void)!mmd_table_drop(cli->client, name);
     json_decref(reply);

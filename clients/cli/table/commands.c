@@ -71,7 +71,9 @@ static bool add_ids(struct cli *cli, json_t *fields, const char *key, const char
     if (text == NULL)
         return true;
     if (strcmp(text, "-") == 0)
-        text = getdelim(&input, &(size_t){0}, '\0', stdin) > 0 && input != NULL ? input : "";
+        text = getdelim(&input, &(size_t){0}, '\0', stdin) > 0 && input != NULL
+                   ? input + table_mark_bytes(input)
+                   : "";
     json_t *list = json_array();
     bool ok = json_object_set_new(fields, key, list) == 0 || table_no_memory(cli);
     if (input != NULL && ok && !feof(stdin))

@@ -60,7 +60,7 @@ static bool add_lines(struct importer *importer, FILE *file) {
     bool ok = (line != NULL && vector != NULL) || table_no_memory(cli);
     size_t bytes;
     for (uint64_t number = 1; ok && (bytes = read_line(file, line)) > 0; number++) {
-        size_t start = number == 1 && strncmp(line, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+        size_t start = table_mark_bytes(line);
         start += strspn(line + start, " \t\r\n");
         if (number == 1 && start < bytes && (line[start] != '{' || line[start + 1] == '\0'))
             ok = cli_fail(cli, FAILURE_FILE,
@@ -93,12 +93,22 @@ bool command_upsert(struct cli *cli) {
     struct table_info table;
     if (!args_parse(cli, NULL, 0) || !table_look_up(cli, cli->argv[0], &table))
         return false;
-    FILE *file = fmemopen(cli->argv[1], strlen(cli->argv[1]), "r");
-    if (file == NULL)
-        return table_no_memory(cli);
-    bool ok = import_lines(cli, &table, file, "the row", false);
-    (void)fclose(file);
-    return ok;
+    struct importer importer;
+    float *vector = malloc(table.dim * sizeof *vector);
+    bool ok = importer_begin(&importer, cli, &table, "the row", 0) &&
+              (vector != NULL || table_no_memory(cli)) &&
+              add_line(&importer, cli->argv[1], strlen(cli->argv[1]), 1, vector);
+    free(vector);
+    return importer_end(&importer, ok, false);
+}
+
+/* ELEMENT_COUNT if safetensors' `type` is no integer. */
+static enum element find_integer(const char *type) {
+    static const char *const types[] = {"I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"};
+    enum element element = ELEMENT_I8;
+    while (element < ELEMENT_COUNT && strcmp(type, types[element - ELEMENT_I8]) != 0)
+        element++;
+    return element;
 }
 
 /* The tensor "ids" that export writes. Leaves `ids` alone if there is none. */
@@ -111,11 +121,11 @@ static bool find_ids_tensor(struct cli *cli, const struct safetensors *file, con
         return true;
     if (json_unpack(entry, "{ss s[I!] s[II!]}", "dtype", &type, "shape", &count, "data_offsets", &start,
                     &end) != 0 ||
-        strcmp(type, "I64") != 0 || start < 0 || end < start || (uint64_t)end > file->data_bytes ||
-        (end - start) / 8 != count)
-        return cli_fail(cli, FAILURE_FILE, "%s: the tensor \"ids\" must be a list of I64", array->path);
+        find_integer(type) == ELEMENT_COUNT || start < 0 || end < start || (uint64_t)end > file->data_bytes ||
+        (end - start) / (json_int_t)element_bytes(find_integer(type)) != count)
+        return cli_fail(cli, FAILURE_FILE, "%s: the tensor \"ids\" must be a list of integers", array->path);
     *ids = (struct array){.path = array->path, .file = array->file};
-    ids->tensor = (struct stored_tensor){.element = ELEMENT_I64,
+    ids->tensor = (struct stored_tensor){.element = find_integer(type),
                                          .rank = 1,
                                          .shape = {(uint64_t)count},
                                          .data_offset = file->data_offset + (uint64_t)start};
@@ -130,10 +140,17 @@ static bool describe_safetensors(struct cli *cli, struct array *array, const str
         return cli_fail(cli, FAILURE_FILE, "%s: %s", array->path, error.message);
     bool ok =
         (safetensors_find(&file, settings->tensor, 2, &array->tensor, &error) ||
-         cli_fail(cli, FAILURE_FILE, "%s: %s", array->path, error.message)) &&
+         cli_fail(cli, FAILURE_FILE, "%s: %s (import takes a tensor's name as --tensor NAME)", array->path,
+                  error.message)) &&
         (settings->ids_path != NULL || settings->first_id >= 0 || find_ids_tensor(cli, &file, array, ids));
     safetensors_free(&file);
     return ok;
+}
+
+static bool open_ids(struct cli *cli, struct array *ids, const char *path) {
+    return array_map(cli, ids, path) &&
+           (array_describe(cli, ids, false, &ids->tensor) ||
+            cli_fail(cli, FAILURE_FILE, "%s is not a whole .npy file of integer ids", ids->path));
 }
 
 static bool check_ids(struct cli *cli, const struct array *ids, uint64_t rows) {
@@ -189,7 +206,7 @@ static bool import_array(struct cli *cli, const struct table_info *table, const 
     } else if (ok) {
         ok = describe_safetensors(cli, &array, &settings, &own_ids);
     }
-    ok = ok && (settings.ids_path == NULL || array_open(cli, &ids, settings.ids_path, false)) &&
+    ok = ok && (settings.ids_path == NULL || open_ids(cli, &ids, settings.ids_path)) &&
          import_rows(cli, table, &array, settings.ids_path != NULL ? &ids : &own_ids, &settings);
     array_close(&ids);
     array_close(&array);

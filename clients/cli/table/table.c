@@ -76,6 +76,10 @@ const char *table_ids_path(const char *path, char ids_path[PATH_MAX]) {
     return ids_path;
 }
 
+size_t table_mark_bytes(const char *text) {
+    return strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+}
+
 void table_show_progress(const char *doing, uint64_t rows, uint64_t total) {
     if (!isatty(STDERR_FILENO))
         return;

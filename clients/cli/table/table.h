@@ -51,4 +51,7 @@ static inline bool table_no_memory(struct cli *cli) {
     return false;
 }
 
+/* The length of the byte order mark that `text` starts with, or 0. */
+size_t table_mark_bytes(const char *text);
+
 #endif
