@@ -70,6 +70,7 @@ def test_writes_and_reads(client, items):
     )
     items.upsert(60, VECTORS[0].astype("f8"), attributes={"shop": "c"}, payloads="one")
     items.upsert([], [])
+    items.upsert([0, 1], np.fromiter(VECTORS[:2], object))  # as a data frame's column holds vectors
     assert (items.delete(range(3, 55)), items.delete([]), len(items)) == (47, 0, 4)
     assert items.ids().tolist() == [0, 1, 2, 60]
     rows = pickle.loads(pickle.dumps(items)).get([60, -1, 2, 1, 0])
@@ -85,6 +86,8 @@ def test_writes_and_reads(client, items):
     assert items.get([]).vectors.shape == (0, 6)
     again = client.create_table("items", dim=6, metric="l2", attributes=TYPES, exist_ok=True)
     assert (again.dim, again.metric, again.dtype, again.attributes, len(again)) == (6, "l2", "f32", TYPES, 4)
+    with pytest.raises(TypeError, match="name"):
+        client.table(None)
     client.drop_table("items")
     with pytest.raises(matmuld.UnknownMatrixError):
         items.search(VECTORS, 1)
@@ -101,6 +104,13 @@ def test_writes_and_reads(client, items):
         ({"vectors": VECTORS[:2, :5]}, "dim=6"),
         ({"vectors": np.ones((2, 6), int)}, "got int64"),
         ({"vectors": [[1] * 6, [1e40] * 6]}, "row 1 .*too large"),
+        ({"vectors": [[1] * 6, [1] * 5]}, "row 1 .*6 numbers"),
+        ({"vectors": [[1] * 6, None]}, "row 1 .*6 numbers"),
+        ({"vectors": [[1] * 6, [1] * 5 + [None]]}, "row 1 .*6 numbers"),
+        ({"ids": {1, 2}}, "no order"),
+        ({"attributes": [{"stock": 1}, {"stock": 2}]}, "attributes must be a dict"),
+        ({"attributes": {"shop": ["a", np.inf]}}, "row 1 .*shop must be a string"),
+        ({"attributes": {"price": [1, "Infinity"]}}, "row 1 .*price must be a number"),
         ({"attributes": {"price": [1, np.nan]}}, r"row 1 \(id 2\): price is NaN"),
         ({"attributes": {"stock": [1, 2**63]}}, "row 1 .*64 bits"),
         ({"attributes": {"stock": [1, {}]}}, "row 1 .*64 bits"),

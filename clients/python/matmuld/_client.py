@@ -174,6 +174,8 @@ class Client:
 
     def table(self, name: str) -> Table:
         """Raises UnknownMatrixError if there is no such table."""
+        if not isinstance(name, str):
+            raise TypeError(f"a table's name must be a str, got {name!r}")
         return Table(self, self._call(lambda pooled: ask(pooled, "tables", name))[0]["tables"][0])
 
     def tables(self) -> list[str]:

@@ -16,7 +16,7 @@ from matmuld._arrays import BF16, F32, NAMES, STORAGE, Array, dtype_code, like
 from matmuld._errors import Error, error_for
 from matmuld._pool import PooledConnection
 from matmuld._product import Layout, microseconds
-from matmuld._table_values import Upsert, filter_json, json_value, to_ids, to_json, to_vectors
+from matmuld._table_values import Upsert, as_dict, filter_json, json_value, to_ids, to_json, to_vectors
 
 if TYPE_CHECKING:
     from matmuld._client import Client
@@ -56,7 +56,9 @@ def ask(
 def definition_json(
     dim: int, metric: Metric, dtype: Any, attributes: Mapping[str, Any] | None, exist_ok: bool
 ) -> bytes:
-    types = {name: getattr(kind, "__name__", str(kind)) for name, kind in (attributes or {}).items()}
+    types = {
+        name: getattr(kind, "__name__", str(kind)) for name, kind in as_dict(attributes, "attributes").items()
+    }
     fields = {"dim": operator.index(dim), "metric": json_value(metric, "metric"), "attributes": types}
     return to_json({**fields, "dtype": NAMES[dtype_code(dtype)], "exist_ok": bool(exist_ok)})
 
@@ -72,7 +74,7 @@ class Search(Layout):
         k = operator.index(k)
         if not 1 <= k <= _K_MAX:
             raise ValueError(f"k must be from 1 to {_K_MAX}, got {k}")
-        self.rows, self.code = to_vectors(queries, table.metric)
+        self.rows, self.code = to_vectors(queries, table)
         if not self.rows.ndim:
             raise error_for("shape_mismatch", f"queries must have shape (..., {table.dim}), got a number")
         self._queries, self._leading = queries, self.rows.shape[:-1]
@@ -152,7 +154,7 @@ class Table(TableDefinition):
         `vectors` may be None for rows that exist. `attributes` has a list for each name. In those lists
         and in `payloads`, None removes the value.
         """
-        rows = Upsert(ids, vectors, attributes, payloads, self.metric)
+        rows = Upsert(ids, vectors, attributes, payloads, self)
         self._client._change(lambda pooled: self._send(pooled, rows))
 
     def delete(self, ids: Any) -> int:

@@ -6,7 +6,8 @@ import json
 import math
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,12 +15,16 @@ from matmuld._arrays import F32, F64, NAMES, Array, is_tensor, to_rows
 from matmuld._errors import Error, error_for
 from matmuld._wide import rounded, scaled
 
+if TYPE_CHECKING:
+    from matmuld._table import TableDefinition
+
 # An upsert that is larger goes in parts.
 _PART_ROWS = 1 << 15
 _PART_BYTES = 16 << 20
 _PART_JSON_BYTES = 1 << 20
 
 _INT64_MAX = 2**63 - 1
+_OBJECT = np.dtype(object)
 
 
 def to_json(fields: Mapping[str, Any]) -> bytes:
@@ -32,6 +37,12 @@ def _as_list(values: Any, name: str) -> list[Any]:
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
         raise error_for("shape_mismatch", f"{name} must be a list of values, got {type(values).__name__}")
     return values if type(values) is list else list(values)
+
+
+def as_dict(values: Any, name: str) -> dict[str, Any]:
+    if values is not None and not hasattr(values, "items"):
+        raise error_for("bad_request", f"{name} must be a dict by name, got {type(values).__name__}")
+    return {} if values is None else dict(values.items())
 
 
 def _is_single(ids: Any) -> bool:
@@ -60,14 +71,27 @@ def to_ids(ids: Any, name: str = "ids") -> Array:
     return np.array([_checked_id(row, value) for row, value in enumerate(values)], np.int64)
 
 
-def to_vectors(vectors: Any, metric: str) -> tuple[Array, int]:
+def _name_a_bad_row(vectors: Any, dim: int) -> None:
+    for row, vector in enumerate(vectors if isinstance(vectors, list | tuple) else ()):
+        values = np.asarray(vector)
+        if values.shape[-1:] != (dim,) or values.dtype == object:
+            raise error_for("shape_mismatch", f"row {row} must be {dim} numbers, got {vector!r:.100}")
+
+
+def to_vectors(vectors: Any, table: TableDefinition) -> tuple[Array, int]:
     """As `to_rows`, with float64 narrowed. A cosine's vector is scaled if float32 could not hold it."""
-    rows, code = to_rows(vectors.cpu() if is_tensor(vectors) else vectors)
+    if getattr(vectors, "dtype", None) is _OBJECT:  # a data frame's column of vectors
+        vectors = vectors.tolist()
+    try:
+        rows, code = to_rows(vectors.cpu() if is_tensor(vectors) else vectors)
+    except (Error, ValueError):
+        _name_a_bad_row(vectors, table.dim)
+        raise
     if code != F64:
         return rows, code
     narrow, exponents = scaled(rows)
     if exponents.any():
-        if metric != "cosine":
+        if table.metric != "cosine":
             return rounded(rows, "scale the vectors"), F32
         fits = np.abs(exponents) <= 100
         narrow[fits] = rows[fits]
@@ -89,6 +113,15 @@ def json_value(value: Any, name: str) -> Any:
     if value is None or (isinstance(value, int) and -_INT64_MAX - 1 <= value <= _INT64_MAX):
         return value
     raise error_for("bad_request", f"{name} must be a str, float, bool or int of 64 bits, got {value!r:.100}")
+
+
+def _attribute(kind: type | None, value: Any, name: str) -> Any:
+    """The daemon checks types, but cannot tell an infinite float from its text."""
+    sent = json_value(value, name)
+    if sent in ("Infinity", "-Infinity") and kind is (float if isinstance(value, str) else str):
+        wanted = "a string" if kind is str else "a number"
+        raise error_for("bad_request", f"{name} must be {wanted}, got {value!r}")
+    return sent
 
 
 def _is_unicode(text: str) -> bool:
@@ -126,16 +159,23 @@ class Upsert:
     """The rows of one call. With a single id, the rest are single values too."""
 
     def __init__(
-        self, ids: Any, vectors: Any, attributes: Mapping[str, Any] | None, payloads: Any, metric: str
+        self,
+        ids: Any,
+        vectors: Any,
+        attributes: Mapping[str, Any] | None,
+        payloads: Any,
+        table: TableDefinition,
     ) -> None:
+        attributes = as_dict(attributes, "attributes")
+        if any(isinstance(values, set | frozenset) for values in (ids, payloads, *attributes.values())):
+            raise error_for("bad_request", "a set has no order to match the rows by; give a list")
         self._ids = to_ids(ids)
-        attributes = {} if attributes is None else attributes
         if _is_single(ids):
             attributes = {name: [value] for name, value in attributes.items()}
             payloads = None if payloads is None else [payloads]
         self._vectors, self._code = None, F32
         if vectors is not None:
-            rows, self._code = to_vectors(vectors, metric)
+            rows, self._code = to_vectors(vectors, table)
             if rows.ndim == 1 and len(self._ids) == 1:
                 rows = rows[None]
             if (rows.ndim != 2 or len(rows) != len(self._ids)) and (rows.size or self._ids.size):
@@ -145,7 +185,8 @@ class Upsert:
                 raise error_for("shape_mismatch", f"{message}, got {rows.shape}")
             self._vectors = rows if self._ids.size else None
         self._attributes = {
-            name: _column(values, name, self._ids, json_value) for name, values in attributes.items()
+            name: _column(values, name, self._ids, partial(_attribute, table.attributes.get(name)))
+            for name, values in attributes.items()
         }
         self._payloads = None if payloads is None else _column(payloads, "payloads", self._ids, _payload)
 
@@ -195,7 +236,9 @@ def filter_json(
     if where is not None:
         fields["where"] = json_value(where, "where")
     if params is not None:
-        fields["params"] = {name: _parameter(value, f"@{name}") for name, value in params.items()}
+        fields["params"] = {
+            name: _parameter(value, f"@{name}") for name, value in as_dict(params, "params").items()
+        }
     if only is not None:
         fields["only"] = to_ids(only, "only").tolist()
     if exclude is not None:
