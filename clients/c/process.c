@@ -5,7 +5,7 @@
 
 static atomic_uint generation, forks;
 
-/* Both before and after, for a buffer that another thread is lent in between. */
+/* Both before and after, for a buffer that another thread gets in between. */
 static void count_fork(void) {
     forks++;
 }
