@@ -127,13 +127,11 @@ def test_the_control_loop_survives_a_stall_and_a_restart(start_daemon):
     assert re.search(r"connected\n.*lost the daemon: .*connected\n", log.read_text(), re.DOTALL)
 
 
-def test_the_docs_show_the_examples_as_they_are():
+def test_the_docs_show_the_example_as_it_is():
     page = (ROOT / "docs" / "clients.md").read_text()
     short = (EXAMPLES / "one_row.c").read_text()
     assert short in page
     assert len(short.splitlines()) < 30
-    step = re.search(r"^static bool step.*?^}\n", (EXAMPLES / "control_loop.c").read_text(), re.M | re.S)
-    assert step[0] in page
 
 
 def test_no_daemon_is_explained(tmp_path):

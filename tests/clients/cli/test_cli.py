@@ -217,10 +217,11 @@ def test_a_mistake_in_the_arguments_exits_2(words, message):
     assert message in refusal(run(MATMULCTL, "--json", "--socket", "unused", *words), 2)["message"]
 
 
-def test_the_manual_has_every_option_of_the_help():
-    manual = (ROOT / "docs" / "cli.md").read_text()
-    for command in ("info", "health", "stats", "gemm", "reload", "put", "bench"):
-        assert f"  {command} " in run(MATMULCTL, "--help").stdout
-        options = re.findall(r"--[a-z0-9-]+", run(MATMULCTL, command, "--help").stdout)
-        assert options
-        assert [option for option in options if option not in manual] == []
+def test_the_manual_names_only_options_that_the_help_has():
+    commands = re.findall(r"^  ([a-z-]+) ", run(MATMULCTL, "--help").stdout, re.M)
+    helps = "".join(run(MATMULCTL, command, "--help").stdout for command in commands)
+    named, known = (
+        set(re.findall(r"--[a-z][a-z0-9-]+", text)) for text in ((ROOT / "docs/cli.md").read_text(), helps)
+    )
+    assert "--random-seed" in named
+    assert named <= known

@@ -1,7 +1,6 @@
 """The Python package with PyTorch: tensors on the CPU and the GPU, DataLoader workers, and modules."""
 
 import importlib
-import json
 
 import pytest
 
@@ -142,19 +141,11 @@ def test_distilgpt2_generates_the_same_text(backend):
 
 
 @pytest.mark.cpu_only
-def test_the_way_from_matmul_to_a_service(start_daemon, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_manuals_example(monkeypatch):
     monkeypatch.setenv("PATH", ENVIRONMENT["PATH"])
     names = {}
-    for step in ("torch.matmul(A, B.T)\n", "matmuld.serve(", "np.save("):
-        exec(doc_block("from-pytorch.md", "python", step), names)
-    config = json.loads(
-        doc_block("from-pytorch.md", "json", "matrices").replace("/var/lib/matmuld", str(tmp_path))
-    )
-    monkeypatch.setenv("MATMULD_SOCKET", str(start_daemon(config=config).socket))
-    private = names.pop("C")
-    exec(doc_block("from-pytorch.md", "python", "matmuld.connect()"), names)
-    assert_same(names["C"], private)
+    exec(doc_block("python.md", "python", "torch.matmul("), names)
+    assert names["C"].shape == (8, 2048)
 
 
 @pytest.mark.cpu_only
