@@ -27,6 +27,7 @@ static void show(struct cli *cli) {
         return;
     json_t *reply = json_loads(text, 0, NULL);
     const char *matrix = NULL;
+    const char *reason = NULL;
     json_int_t index = 0;
     json_int_t count = 0;
     json_int_t done_bytes = 0;
@@ -37,6 +38,9 @@ static void show(struct cli *cli) {
         print_text(stderr, matrix, false);
         (void)fprintf(stderr, " (%lld of %lld): %lld of %lld MiB", index, count, done_bytes >> 20,
                       total_bytes >> 20);
+    } else if (json_unpack(reply, "{ss}", "reason", &reason) == 0) { /* such as a table's rows so far */
+        (void)fputs(CLEAR_LINE, stderr);
+        print_text(stderr, reason, false);
     }
     json_decref(reply);
 }

@@ -1,9 +1,12 @@
-"""matmulctl inspect says of a file what the daemon will make of it, and a reload shows its progress."""
+"""matmulctl inspect says of a file what the daemon will make of it, and a load shows its progress."""
 
+import contextlib
 import json
 import os
 import pty
+import socketserver
 import subprocess
+import threading
 
 import numpy as np
 import pytest
@@ -104,3 +107,31 @@ def test_a_reload_shows_its_progress_on_a_terminal(start_daemon):
             shown += terminal.read(100)
         daemon.stop()
     assert b" of 4000): " in shown
+
+
+@pytest.mark.cpu_only
+def test_waiting_for_health_shows_a_tables_load(tmp_path):
+    reply = {"ok": True, "status": "starting", "reason": 'loading table "items": 4096 rows'}
+
+    class Starting(socketserver.StreamRequestHandler):
+        def handle(self):
+            with contextlib.suppress(ConnectionError):
+                for _ in self.rfile:
+                    self.wfile.write(json.dumps(reply).encode() + b"\n")
+
+    ours, theirs = pty.openpty()
+    command = [MATMULCTL, "health", "--wait", "30", "--socket", tmp_path / "socket"]
+    with (
+        socketserver.ThreadingUnixStreamServer(str(tmp_path / "socket"), Starting) as server,
+        subprocess.Popen(command, stderr=theirs) as process,
+        open(ours, "rb", 0) as terminal,
+    ):
+        os.close(theirs)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        shown = b""
+        while b"rows" not in shown:
+            shown += terminal.read(100)
+        reply["status"] = "ready"
+        assert process.wait() == 0
+        server.shutdown()
+    assert b'loading table "items": 4096 rows' in shown
