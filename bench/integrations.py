@@ -1,6 +1,8 @@
 """What the Faiss classes and Ray's shards add to a table's own search, in the same run.
 
-usage: PYTHONPATH=build/lib/python:tests PATH=build/bin:$PATH python bench/integrations.py faiss|merge|ray
+usage: PYTHONPATH=build/lib/python:tests PATH=build/bin:$PATH python bench/integrations.py PART [SECONDS]
+
+PART is faiss, merge or ray. Each comparison takes SECONDS, by default 2.
 """
 
 import importlib
@@ -18,13 +20,14 @@ import matmuld
 from matmuld import faiss
 
 DIM = 384
+SECONDS = float(sys.argv[2]) if len(sys.argv) > 2 else 2
 RANDOM = np.random.default_rng(0)
 
 
-def medians_us(*jobs: Callable[[], object], seconds: float = 2) -> list[float]:
+def medians_us(*jobs: Callable[[], object]) -> list[float]:
     """The jobs take turns, so that noise falls on all alike."""
     times: list[list[float]] = [[] for _ in jobs]
-    end = time.perf_counter() + seconds
+    end = time.perf_counter() + SECONDS
     while time.perf_counter() < end or len(times[0]) < 9:
         for index in RANDOM.permutation(len(jobs)):
             began = time.perf_counter()
@@ -77,9 +80,7 @@ def shards_on_ray() -> None:
         for shards in (1, 2, 4, 8):
             with (
                 tempfile.TemporaryDirectory() as folder,
-                ShardedTable(
-                    folder, shards, dim=DIM, backend="cpu", resources={"CPU": 0.1}, options=options
-                ) as sharded,
+                ShardedTable(folder, shards, dim=DIM, backend="cpu", options=options) as sharded,
             ):
                 sharded.upsert(ids, vectors)
                 assert all(

@@ -1,8 +1,8 @@
 """Faiss's exact indexes, over a table. `from matmuld import faiss` takes the place of `import faiss`.
 
 An index is a table of its own, which ends with it. Its rows get the keys 0, 1, 2, ... and keep them, and this
-module turns keys into Faiss's positions, which close up after a removal. As in Faiss, several threads may
-search an index while none changes it.
+module looks up Faiss's ids by key: positions, which close up after a removal, or the caller's own. As in
+Faiss, several threads may search an index while none changes it.
 """
 
 import contextlib
@@ -58,6 +58,15 @@ def _ids(ids: Any) -> Array:
     return array.astype(np.int64, copy=False)
 
 
+def _appended(by_key: Array, first_key: int, ids: Array) -> Array:
+    """An array of ids by key has spare room, and ends in -1, which the key -1 of padding finds."""
+    end = first_key + len(ids)
+    if end >= len(by_key):
+        by_key = np.concatenate([by_key, np.full(end, -1, np.int64)])
+    by_key[first_key:end] = ids
+    return by_key
+
+
 def normalize_L2(x: Array) -> None:
     """Scales each row to length one, in place. A zero row stays zero."""
     lengths = np.sqrt(np.einsum("ij,ij->i", x, x, dtype=np.float64))[:, None]
@@ -108,7 +117,8 @@ class IndexFlat(Index):
         self._table = self._client.create_table(name, dim=self.d, metric=metric)
         self._drop = weakref.finalize(self, _drop, self._client, name, self._owner)
         self._removed: Array = np.empty(0, np.int64)  # keys, ascending
-        self.ntotal = 0
+        self._positions: Array = np.full(1, -1, np.int64)  # by key
+        self.ntotal = self._key_count = 0
 
     def _begin_change(self) -> None:
         if os.getpid() != self._owner:
@@ -137,18 +147,17 @@ class IndexFlat(Index):
         keys: Array = positions + kept_before.searchsorted(positions, "right")
         return keys
 
-    def _positions(self, keys: Array) -> Array:
-        return keys - self._removed.searchsorted(keys) if len(self._removed) else keys
-
     def add(self, x: Any) -> None:
         rows = self._rows(x)
         self._begin_change()
-        keys = np.arange(len(rows)) + self.ntotal + len(self._removed)
+        keys = np.arange(len(rows)) + self._key_count
         try:
             self._table.upsert(keys, rows)
         except BaseException:
             self._table.delete(keys)  # an interrupted write may still have taken effect
             raise
+        self._positions = _appended(self._positions, self._key_count, keys - len(self._removed))
+        self._key_count += len(rows)
         self.ntotal += len(rows)
 
     def add_with_ids(self, x: Any, ids: Any) -> NoReturn:
@@ -156,28 +165,30 @@ class IndexFlat(Index):
 
     def search(self, x: Any, k: int, **options: Any) -> tuple[Array, Array]:
         """Distances and ids, each (n, k). Past the last row they are ±FLT_MAX and -1."""
+        distances, keys = self._search(x, k, options)
+        return distances, keys if self._key_count == self.ntotal else self._positions.take(keys)
+
+    def _search(self, x: Any, k: int, options: dict[str, Any]) -> tuple[Array, Array]:
         if options:
             _refuse_options(options)
         if k <= 0:
             raise AssertionError(f"k must be positive, got {k}")
-        found = min(k, self.ntotal)
-        scores, keys = self._table.search(self._rows(x), found or 1)
+        found = k if k <= self.ntotal else self.ntotal
+        result = self._table.search(self._rows(x), found or 1)
         self._check_unchanged()
         if found == k:
-            return scores, self._positions(keys)
-        distances = np.full((len(keys), k), _F32_MAX if self.metric_type == METRIC_L2 else -_F32_MAX)
-        ids = np.full((len(keys), k), -1, np.int64)
-        distances[:, :found], ids[:, :found] = scores[:, :found], self._positions(keys[:, :found])
-        return distances, ids
+            return result
+        shape = len(result.ids), k
+        distances = np.full(shape, _F32_MAX if self.metric_type == METRIC_L2 else -_F32_MAX)
+        keys = np.full(shape, -1, np.int64)
+        distances[:, :found], keys[:, :found] = result.scores[:, :found], result.ids[:, :found]
+        return distances, keys
 
     def _all_within(self, query: Array, bound: float) -> tuple[Array, Array]:
         pages = [self._table.search(query, min(self.ntotal, _K_MAX), threshold=bound)]
         if self.ntotal > _K_MAX and pages[0].ids[-1] >= 0:
             where = "id >= @first and id < @end"
-            spans = [
-                {"first": key, "end": key + _K_MAX}
-                for key in range(0, self.ntotal + len(self._removed), _K_MAX)
-            ]
+            spans = [{"first": key, "end": key + _K_MAX} for key in range(0, self._key_count, _K_MAX)]
             pages = [
                 self._table.search(query, _K_MAX, threshold=bound, where=where, params=span) for span in spans
             ]
@@ -185,6 +196,10 @@ class IndexFlat(Index):
 
     def range_search(self, x: Any, thresh: float, **options: Any) -> tuple[Array, Array, Array]:
         """Query i has the rows strictly better than `thresh` at lims[i]:lims[i + 1], in the index's order."""
+        limits, distances, keys = self._range_search(x, thresh, options)
+        return limits, distances, self._positions.take(keys)
+
+    def _range_search(self, x: Any, thresh: float, options: dict[str, Any]) -> tuple[Array, Array, Array]:
         _refuse_options(options)
         queries, bound = self._rows(x), float(np.float32(np.clip(thresh, -_F32_MAX, _F32_MAX)))
         distances, ids = [np.empty(0, np.float32)], [np.empty(0, np.int64)]
@@ -198,7 +213,7 @@ class IndexFlat(Index):
             ids.append(keys[within])
         self._check_unchanged()
         limits = np.cumsum([len(part) for part in ids], dtype=np.uint64)
-        return limits, np.concatenate(distances), self._positions(np.concatenate(ids))
+        return limits, np.concatenate(distances), np.concatenate(ids)
 
     def remove_ids(self, ids: Any) -> int:
         """Gives the number removed. Later rows move down, so that the ids stay 0 to ntotal - 1."""
@@ -207,6 +222,9 @@ class IndexFlat(Index):
         self._begin_change()
         self._table.delete(keys)
         self._removed = np.insert(self._removed, self._removed.searchsorted(keys), keys)
+        is_removed = np.zeros(self._key_count, bool)
+        is_removed[keys] = True
+        self._positions[: self._key_count] -= is_removed.cumsum()
         self.ntotal -= len(keys)
         return len(keys)
 
@@ -252,7 +270,7 @@ class IndexIDMap(Index):
             raise RuntimeError("the index must be empty")
         self.index, self.d, self.metric_type = index, index.d, index.metric_type
         self.ntotal = 0
-        self._ids: Array = np.full(1, -1, np.int64)  # by position, then spare room; the last is always -1
+        self._ids: Array = np.full(index._key_count + 1, -1, np.int64)  # by key
 
     def add(self, x: Any) -> NoReturn:
         _refuse("add on IndexIDMap, as Faiss does not: use add_with_ids")
@@ -261,38 +279,38 @@ class IndexIDMap(Index):
         rows, ids = self.index._rows(x), _ids(ids)
         if len(ids) != len(rows):
             raise AssertionError(f"wanted an id for each of {len(rows)} vectors, got {len(ids)}")
+        first_key = self._flat()._key_count
         self.index.add(rows)
-        total = self.ntotal + len(ids)
-        if total >= len(self._ids):
-            self._ids = np.concatenate([self._ids, np.full(total, -1, np.int64)])
-        self._ids[self.ntotal : total] = ids
-        self.ntotal = total
+        self._ids = _appended(self._ids, first_key, ids)
+        self.ntotal += len(ids)
 
     def _flat(self) -> IndexFlat:
         if self.index.ntotal != self.ntotal:
             raise RuntimeError("the inner index was changed by itself; change it through its IndexIDMap")
         return self.index
 
+    def _ids_by_position(self) -> Array:
+        return np.delete(self._ids[: self._flat()._key_count], self.index._removed)
+
     def search(self, x: Any, k: int, **options: Any) -> tuple[Array, Array]:
-        distances, positions = self._flat().search(x, k, **options)
-        return distances, self._ids[positions]
+        distances, keys = self._flat()._search(x, k, options)
+        return distances, self._ids.take(keys)
 
     def range_search(self, x: Any, thresh: float, **options: Any) -> tuple[Array, Array, Array]:
-        limits, distances, positions = self._flat().range_search(x, thresh, **options)
-        return limits, distances, self._ids[positions]
+        limits, distances, keys = self._flat()._range_search(x, thresh, options)
+        return limits, distances, self._ids.take(keys)
 
     def remove_ids(self, ids: Any) -> int:
-        positions = np.flatnonzero(np.isin(self._ids[: self.ntotal], _ids(ids)))
-        self.ntotal -= self._flat().remove_ids(positions)
-        self._ids = np.delete(self._ids, positions)
-        return len(positions)
+        count = self.index.remove_ids(np.flatnonzero(np.isin(self._ids_by_position(), _ids(ids))))
+        self.ntotal -= count
+        return count
 
     def reconstruct(self, key: int) -> Array:
         """As Faiss's IndexIDMap2: of the last row that has this id."""
-        positions = np.flatnonzero(self._ids[: self.ntotal] == operator.index(key))
+        positions = np.flatnonzero(self._ids_by_position() == operator.index(key))
         if not len(positions):
             raise RuntimeError(f"no row has the id {key}")
-        return self._flat().reconstruct(positions[-1])
+        return self.index.reconstruct(positions[-1])
 
     def reset(self) -> None:
         self.index.reset()
