@@ -27,12 +27,12 @@ IDS = RANDOM.permutation(600) * 3 * 2**40
 VECTORS = np.tile(RANDOM.standard_normal((200, 12), np.float32), (3, 1))  # ties, across shards
 QUERIES = RANDOM.standard_normal((2, 3, 12), np.float32)
 DEFINITION = {"dim": 12, "metric": "l2", "attributes": {"n": int}}
-ON_CPU = {"backend": "cpu", "resources": {"CPU": 0.25}, "options": {"spin_us": 0}, "timeout": 60}
+ON_CPU = {"backend": "cpu", "options": {"spin_us": 0}, "timeout": 60}
 
 
 @pytest.fixture(scope="module")
 def module():
-    with local_ray(cpus=3):
+    with local_ray(cpus=1):  # fewer than the shards, which must leave it to Ray Data
         yield importlib.import_module("matmuld.ray")
 
 

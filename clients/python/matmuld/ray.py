@@ -24,6 +24,8 @@ from matmuld._table_values import to_ids
 
 _CALLS_AT_ONCE = 32  # of one shard, whose daemon batches them
 _RETRIES = 3
+# A placement group must reserve something. Reserving cores would leave Ray Data waiting for one for ever.
+_CPU_SHARD_RESOURCES = {"memory": 64 << 20}
 
 
 class ShardError(Error):
@@ -157,7 +159,7 @@ class ShardedTable:
                 f"wanted {shards} shards in {path}, and the nodes have {', '.join(sorted(found))}; "
                 "start the missing nodes, or give the number that the table was made with"
             )
-        wanted = dict(resources or ({"CPU": 1} if backend == "cpu" else {"GPU": 1}))
+        wanted = dict(resources or (_CPU_SHARD_RESOURCES if backend == "cpu" else {"GPU": 1}))
         nodes = [{"ray.io/node-id": f"in({','.join(found[name])})"} for name in names] if found else []
         self._group = placement_group([wanted] * shards, "SPREAD", bundle_label_selector=nodes or None)
         actor = ray.remote(max_restarts=-1, max_task_retries=_RETRIES, max_concurrency=_CALLS_AT_ONCE)(_Shard)
