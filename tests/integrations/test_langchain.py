@@ -57,6 +57,7 @@ def filled(client, request):
         ({"shop": {"$nin": ["s'0", "s'1"]}}, lambda m: m.get("shop", "s'2") == "s'2"),
         ({"n": [3, 4, 900]}, lambda m: m["n"] in (3, 4)),
         ({"n": {"$in": []}}, lambda m: False),
+        ({"n": {}}, lambda m: False),
         ({"n": "3"}, lambda m: False),
         ({"half": {"$gte": 7, "$lt": 9.5}}, lambda m: 14 <= m["n"] < 19),
         ({"n": {"$lte": 2.5}}, lambda m: m["n"] < 3),

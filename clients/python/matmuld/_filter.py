@@ -19,7 +19,9 @@ _OPPOSITES = {"$ne": "$eq", "$nin": "$in"}
 
 
 def _conditions(given: Any) -> Mapping[str, Any]:
-    return given if isinstance(given, Mapping) else {"$in" if isinstance(given, list) else "$eq": given}
+    if isinstance(given, Mapping) and given:
+        return given
+    return {"$in" if isinstance(given, list) else "$eq": given}
 
 
 def _compare(key: str, name: str, operand: Any) -> Test:

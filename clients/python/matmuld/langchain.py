@@ -148,7 +148,7 @@ class MatmuldVectorStore(VectorStore):
 
     def delete(self, ids: list[str] | None = None, **options: Any) -> bool:
         if ids is None or options:
-            raise ValueError("delete takes a list of ids; to delete every document, use client.drop_table")
+            raise ValueError("delete takes a list of ids; to start anew, drop the table and make a new store")
         if (table := self._existing()) is not None:
             table.delete(np.unique(_row_ids(ids)))
         return True
