@@ -216,8 +216,15 @@ static bool reserve(struct exchange *exchange, uint64_t heap_bytes, enum exchang
     return grant == GRANT_GIVEN;
 }
 
-void exchange_reserve_header(struct exchange *exchange, uint64_t bytes) {
-    (void)reserve(exchange, bytes, EXCHANGE_HEADER);
+void exchange_reserve_text(struct exchange *exchange) {
+    (void)reserve(exchange, exchange_header_limit(service_of(exchange)), EXCHANGE_HEADER);
+}
+
+/* If it may have to wait it keeps only what its text takes, or a few such requests would fill the memory. */
+void exchange_reserve_parse(struct exchange *exchange, uint64_t text_bytes, uint64_t parsed_bytes) {
+    if (text_bytes + parsed_bytes > exchange->memory.heap_bytes)
+        reservation_settle(&exchange->memory, least(text_bytes, exchange->memory.heap_bytes));
+    (void)reserve(exchange, text_bytes + parsed_bytes, EXCHANGE_HEADER);
 }
 
 static bool is_served(struct exchange *exchange) {

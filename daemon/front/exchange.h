@@ -117,8 +117,10 @@ void exchange_init(struct exchange *exchange, struct session *session, const str
 uint64_t exchange_header_limit(const struct service *service);
 /* Makes the task and, unless `header` is NULL, decodes that. A failure sets `exchange->error`. */
 bool exchange_decode(struct exchange *exchange, const struct operation *operation, const json_t *header);
-/* Before reading or parsing a long header: asks for the memory. It may leave the exchange waiting. */
-void exchange_reserve_header(struct exchange *exchange, uint64_t bytes);
+/* A long header needs memory twice: for its text, whose length may be unknown, and then to be parsed. Each of
+ * these may leave the exchange waiting. */
+void exchange_reserve_text(struct exchange *exchange);
+void exchange_reserve_parse(struct exchange *exchange, uint64_t text_bytes, uint64_t parsed_bytes);
 /* The header is decoded, or `exchange->error` is set. Leaves it waiting, admitted or answered. */
 void exchange_begin(struct exchange *exchange);
 /* The body is whole. */

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from harness import assert_right, assert_same_bits, random_rows, reference, wait_until
+from harness import assert_right, assert_same_bits, frame, random_rows, reference, wait_until
 from harness.bystander import holdings, wait_for_holdings
-from harness.callers import CALLERS, STREAM_CALLERS
-from harness.kserve import read_metrics
+from harness.callers import CALLERS, STREAM_CALLERS, HttpCaller
+from harness.kserve import infer_bytes, read_metrics
 
 pytest_plugins = ["harness.mock_device"]
 
@@ -20,6 +20,7 @@ B = random_rows(8, 512)
 A = random_rows(3, 512)
 LARGE = np.tile(A[:1], (8 * MIB // A[0].nbytes, 1))
 HUGE = np.tile(LARGE, (3, 1))  # two do not fit the shared daemon together
+TIGHT = {"limits.memory_bytes": 48 * MIB, "limits.wait_ms": 600_000, "http.infer": True}
 PATIENT = {"health.hang_ms": 600_000, "limits.drain_ms": 600_000}
 
 every_transport = pytest.mark.parametrize("caller", CALLERS.values(), ids=CALLERS)
@@ -29,8 +30,7 @@ streams = pytest.mark.parametrize("caller", STREAM_CALLERS.values(), ids=STREAM_
 @pytest.fixture(scope="module")
 def shared_daemon(start_shared_daemon):
     matrices = {"w": B, "single": B.astype("f4"), "slot": {"weights": B, "writable": True}}
-    options = {"limits.memory_bytes": 48 * MIB, "limits.wait_ms": 600_000, "http.infer": True}
-    return start_shared_daemon(matrices, options=options, http=True)
+    return start_shared_daemon(matrices, options=TIGHT, http=True)
 
 
 @pytest.fixture
@@ -118,6 +118,31 @@ def test_a_burst_of_four_times_the_memory_is_all_served(daemon, caller):
 
     with ThreadPoolExecutor(24) as threads:
         assert list(threads.map(call, range(24))) == [True] * 24
+
+
+def long_json(caller, values):
+    """Numbers take many times their text once parsed, however few digits they have."""
+    a = np.zeros((values // 512, 512), "f2")
+    if caller is HttpCaller:
+        return infer_bytes("w", a, binary=False)
+    return frame({"op": "gemm", "matrix": "w", "a": a.tolist()})
+
+
+@streams
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("values", "codes"), [(200_000, {None}), (370_000, {None, "overloaded"})])
+def test_long_headers_never_wait_for_each_others_memory(start_daemon, caller, values, codes):
+    """Four texts fill the memory. The smaller then take turns; a larger one needs the room of the others."""
+    daemon = start_daemon({"w": B}, options=TIGHT, http=True)
+    request = long_json(caller, values)
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(caller(daemon)) for _ in range(4)]
+        for client in clients:
+            client.socket.sendall(request[:-1])
+        wait_until(lambda: daemon.call("stats")["memory_bytes"] > 32 * MIB)
+        for client in clients:
+            client.socket.sendall(request[-1:])
+        assert {client.answer().code for client in clients} == codes
 
 
 @streams

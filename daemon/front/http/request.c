@@ -48,30 +48,23 @@ static void on_changed(struct exchange *exchange) {
 static void take_step(struct loop_task *task) {
     struct http_request *request = CONTAINER_OF(task, struct http_request, task);
     request->thread_sleeps = true;
-    request->step(request);
+    request->step(&request->exchange);
     on_changed(&request->exchange);
 }
 
-static void reserve_step(struct http_request *request) {
-    exchange_reserve_header(&request->exchange, request->wanted_bytes);
+static void reserve_parse(struct exchange *exchange) {
+    exchange_reserve_parse(exchange, http_request_of(exchange)->json_bytes,
+                           http_request_of(exchange)->parsed_bytes);
 }
 
-static void begin_step(struct http_request *request) {
-    exchange_begin(&request->exchange);
-}
-
-static void accept_step(struct http_request *request) {
-    exchange_accept(&request->exchange);
-}
-
-static void fail_step(struct http_request *request) {
-    exchange_fail(&request->exchange, &request->exchange.error);
+static void fail(struct exchange *exchange) {
+    exchange_fail(exchange, &exchange->error);
 }
 
 static void release(struct loop_task *task) {
     struct http_request *request = CONTAINER_OF(task, struct http_request, task);
     if (request->exchange.error.status != STATUS_OK && request->exchange.state != EXCHANGE_ANSWERED)
-        fail_step(request);
+        fail(&request->exchange);
     exchange_release(&request->exchange);
 }
 
@@ -92,7 +85,7 @@ static void keep_exchange(struct exchange *exchange) {
 /* ---- The connection's thread ---- */
 
 /* False once the exchange has its answer. */
-static bool on_loop(struct http_request *request, void (*step)(struct http_request *)) {
+static bool on_loop(struct http_request *request, void (*step)(struct exchange *)) {
     request->step = step;
     http_connection_enter(request->connection, HTTP_SERVING);
     loop_queue_post(&request->session.service->loop_queue, &request->task);
@@ -105,12 +98,7 @@ static bool on_loop(struct http_request *request, void (*step)(struct http_reque
     return false;
 }
 
-static bool reserve(struct http_request *request, uint64_t bytes) {
-    request->wanted_bytes = bytes;
-    return on_loop(request, reserve_step);
-}
-
-#define REFUSE(request, ...) (error_set(&(request)->exchange.error, __VA_ARGS__), on_loop(request, fail_step))
+#define REFUSE(request, ...) (error_set(&(request)->exchange.error, __VA_ARGS__), on_loop(request, fail))
 
 struct http_request *http_request_create(struct http_shared *shared, struct MHD_Connection *mhd_connection,
                                          struct http_connection *connection) {
@@ -230,7 +218,7 @@ bool http_request_take_headers(struct http_request *request, const char *method,
     read_count(framing.length, &body_bytes);
     dispatch(request, method, target);
     if (exchange->error.status != STATUS_OK)
-        on_loop(request, fail_step);
+        on_loop(request, fail);
     else if (exchange->operation->decode != NULL)
         expect_body(request, body_bytes);
     else
@@ -256,8 +244,8 @@ static bool begin(struct http_request *request) {
     struct exchange *exchange = &request->exchange;
     size_t bytes = request->json_bytes;
     if (request->takes_body) {
-        if (bytes > DOCUMENT_SHORT_BYTES &&
-            !reserve(request, bytes + document_bound(request->text.data, bytes)))
+        request->parsed_bytes = bytes > DOCUMENT_SHORT_BYTES ? document_bound(request->text.data, bytes) : 0;
+        if (request->parsed_bytes > 0 && !on_loop(request, reserve_parse))
             return false;
         struct document document;
         if (document_parse(&document, request->text.data, bytes, true, &exchange->error)) {
@@ -274,15 +262,14 @@ static bool begin(struct http_request *request) {
             return refuse_length(request);
     }
     request->begun = true;
-    return on_loop(request, begin_step);
+    return on_loop(request, exchange_begin);
 }
 
 static bool add_text(struct http_request *request, const char *bytes, size_t count) {
-    uint64_t limit_bytes = exchange_header_limit(request->session.service),
-             total = request->text.bytes + count;
-    if (request->json_bytes == 0 && total > limit_bytes)
+    uint64_t total = request->text.bytes + count;
+    if (request->json_bytes == 0 && total > exchange_header_limit(request->session.service))
         return refuse_long_json(request);
-    if (total > SHORT_BYTES && request->wanted_bytes == 0 && !reserve(request, limit_bytes))
+    if (total > SHORT_BYTES && request->text.bytes <= SHORT_BYTES && !on_loop(request, exchange_reserve_text))
         return false;
     text_add_bytes(&request->text, bytes, count);
     return !request->text.incomplete ||
@@ -320,7 +307,7 @@ static bool end_body(struct http_request *request) {
         return begin(request);
     if (request->received_bytes - request->json_bytes != request->exchange.frame.bytes)
         return refuse_length(request);
-    return on_loop(request, accept_step);
+    return on_loop(request, exchange_accept);
 }
 
 bool http_request_take_end(struct http_request *request) {

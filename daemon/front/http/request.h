@@ -42,13 +42,13 @@ struct http_request {
     char header_value[24];
 
     struct loop_task task;
-    void (*step)(struct http_request *); /* what the task does */
+    void (*step)(struct exchange *); /* what the task does */
     sem_t step_done;
     bool thread_sleeps; /* loop thread only */
 
     bool takes_body, is_short, begun;
     uint64_t json_bytes; /* 0 if the whole body is JSON */
-    uint64_t received_bytes, wanted_bytes;
+    uint64_t received_bytes, parsed_bytes;
     struct text text; /* the JSON, or all of a short body */
 };
 

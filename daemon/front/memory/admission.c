@@ -107,15 +107,20 @@ static enum grant refuse_for_now(const struct reservation *reservation, const ch
     return GRANT_REFUSED;
 }
 
+/* Whether it would fit if nothing were left but the regions and, with `waiters`, what those hold who wait. */
+static bool could_fit(const struct reservation *reservation, uint64_t bytes, bool waiters) {
+    const uint64_t *held = reservation->user->held, *used = reservation->admission->quota.used;
+    return quota_rule(bytes + held[RESOURCE_REGION_BYTES] + (waiters ? held[RESOURCE_WAITERS_BYTES] : 0),
+                      bytes + used[RESOURCE_REGION_BYTES] + (waiters ? used[RESOURCE_WAITERS_BYTES] : 0),
+                      reservation->admission->quota.limit[RESOURCE_MEMORY]);
+}
+
 /* Regions last for as long as their clients like, so nobody waits for them: that would hold up the rest. */
 static enum grant take_if_fair(struct reservation *reservation, struct error *error) {
-    const struct user *user = reservation->user;
-    const struct quota *quota = user->quota;
     uint64_t bytes = total_bytes(reservation, reservation->wanted_heap_bytes, false);
-    if (quota_allows(user, RESOURCE_MEMORY, bytes - least(bytes, reservation->held_bytes)))
+    if (quota_allows(reservation->user, RESOURCE_MEMORY, bytes - least(bytes, reservation->held_bytes)))
         return take(reservation, error);
-    if (quota_rule(user->held[RESOURCE_REGION_BYTES] + bytes, quota->used[RESOURCE_REGION_BYTES] + bytes,
-                   quota->limit[RESOURCE_MEMORY]))
+    if (could_fit(reservation, bytes, false))
         return GRANT_LATER;
     return refuse_for_now(reservation, "has no such room beside the regions", error);
 }
@@ -138,11 +143,14 @@ enum grant reservation_acquire(struct reservation *reservation, uint64_t heap_by
         grant = take_if_fair(reservation, error);
     if (grant != GRANT_LATER)
         return grant;
-    if (wait_ms == 0)
+    /* The last of those to wait is served first, so they cannot deadlock if it needs none of their memory. */
+    if (wait_ms == 0 || (under_way && !could_fit(reservation, bytes, true)))
         return refuse_for_now(reservation, "is taken by requests under way", error);
     reservation->deadline_ms = uv_now(admission->timer.loop) + wait_ms;
     (under_way ? list_prepend : list_append)(&reservation->user->waiting, &reservation->in_user);
     admission->waiting_count++;
+    reservation->waiting_with_bytes = reservation->held_bytes;
+    quota_add(reservation->user, RESOURCE_WAITERS_BYTES, (int64_t)reservation->waiting_with_bytes);
     serve_soon(admission);
     return GRANT_LATER;
 }
@@ -150,6 +158,7 @@ enum grant reservation_acquire(struct reservation *reservation, uint64_t heap_by
 void reservation_cancel(struct reservation *reservation) {
     list_remove(&reservation->user->waiting, &reservation->in_user);
     reservation->admission->waiting_count--;
+    quota_add(reservation->user, RESOURCE_WAITERS_BYTES, -(int64_t)reservation->waiting_with_bytes);
 }
 
 static void decide(struct reservation *reservation, const struct error *error) {

@@ -26,7 +26,7 @@ struct reservation {
     uint64_t heap_bytes;            /* held, for whatever the owner allocates itself */
     uint64_t held_bytes;            /* in all */
 
-    uint64_t wanted_heap_bytes, deadline_ms;
+    uint64_t wanted_heap_bytes, waiting_with_bytes, deadline_ms;
     struct list_node in_user;
 };
 

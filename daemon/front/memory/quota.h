@@ -13,9 +13,10 @@
 #define QUOTA_HTTP_USER ((uid_t)-1)
 
 enum resource {
-    RESOURCE_MEMORY,       /* bytes, regions included */
-    RESOURCE_REGION_BYTES, /* of regions and rings */
-    RESOURCE_REGIONS,      /* regions and rings */
+    RESOURCE_MEMORY,        /* bytes, regions included */
+    RESOURCE_REGION_BYTES,  /* of regions and rings */
+    RESOURCE_WAITERS_BYTES, /* held by requests that wait for more */
+    RESOURCE_REGIONS,       /* regions and rings */
     RESOURCE_CONNECTIONS,
     RESOURCE_DESCRIPTORS,
     RESOURCE_COUNT

@@ -195,11 +195,9 @@ static bool skip_line(struct connection *connection, size_t bytes, bool whole) {
     return true;
 }
 
-/* It needs memory twice: for its text, whose length is not known before, and then to be parsed. */
 static bool take_long_line(struct connection *connection, size_t bytes, bool whole) {
     struct line_state *line = &connection->line;
     struct exchange *exchange = &connection->incoming->exchange;
-    struct service *service = connection->session.service;
     line->parsed_bytes +=
         document_bound(read_buffer_front(&connection->buffer) + line->bytes, bytes - line->bytes);
     line->bytes = bytes;
@@ -207,14 +205,14 @@ static bool take_long_line(struct connection *connection, size_t bytes, bool who
         if (line->has_room || bytes < connection->buffer.capacity)
             return false;
         line->has_room = true;
-        exchange_reserve_header(exchange, exchange_header_limit(service));
+        exchange_reserve_text(exchange);
     } else if (!line->has_parse_room) {
         line->has_parse_room = true;
-        exchange_reserve_header(exchange, bytes + line->parsed_bytes);
+        exchange_reserve_parse(exchange, bytes, line->parsed_bytes);
     } else {
         connection->reading_away = true;
         exchange_hold(exchange);
-        work_start(&exchange->work, &service->json_work, parse_on_worker, on_parsed);
+        work_start(&exchange->work, &connection->session.service->json_work, parse_on_worker, on_parsed);
     }
     return true;
 }
