@@ -205,8 +205,7 @@ static bool start_loop(struct daemon *daemon, struct error *error) {
     uv_timer_init(&daemon->loop, &daemon->stop_check);
     daemon->reloader.service = service;
     daemon->opener = (struct opener){.service = service, .failed = on_device_failed};
-    daemon->supervisor =
-        (struct supervisor){.service = service, .backend = &daemon->opener.timed, .hung = on_device_hung};
+    daemon->supervisor = (struct supervisor){.service = service, .hung = on_device_hung};
     supervisor_start(&daemon->supervisor);
     shm_open_watch(service);
     return set_quota(daemon, error) && rings_open(&daemon->rings, service, error);
@@ -259,7 +258,7 @@ static bool start_device(struct daemon *daemon, struct error *error) {
 
 static bool load_tables(struct daemon *daemon, struct error *error) {
     struct service *service = &daemon->service;
-    struct tables_config config = {.backend = daemon->opener.timed.real,
+    struct tables_config config = {.backend = service->backend,
                                    .registry = service->registry,
                                    .engine = service->engine,
                                    .state_dir = service->state_dir,

@@ -54,7 +54,10 @@ static void run_jobs(void *context) {
         for (struct loader_job *job = take_all(&thread->jobs), *next = NULL; job; job = next) {
             next = job->next;
             bool reports = job->done != NULL;
+            thread->calls.bytes = job->bytes;
+            thread->calls.count++;
             job->run(job);
+            thread->calls.count++;
             if (reports)
                 finished_jobs_add(thread->finished, job);
         }

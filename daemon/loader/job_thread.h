@@ -29,6 +29,7 @@ struct job_thread {
     sem_t wakeups;
     job_stack jobs;
     atomic_bool stopping;
+    struct driver_calls calls; /* each job counts as one */
 };
 
 MUST_CHECK bool job_thread_start(struct job_thread *thread, struct error *error);

@@ -9,12 +9,15 @@
 #include "daemon/support/log.h"
 #include "proto/clock.h"
 
-static struct backend *lock(struct device *device) {
+static struct backend *lock(struct device *device, uint64_t bytes) {
     pthread_mutex_lock(&device->mutex);
+    device->calls.bytes = bytes;
+    device->calls.count++;
     return device->backend;
 }
 
 static bool unlock(struct device *device, bool result) {
+    device->calls.count++;
     pthread_mutex_unlock(&device->mutex);
     return result;
 }
@@ -24,7 +27,7 @@ static void destroy(struct loader_job *job) {
     if (loaded->owner) {
         matrix_release(loaded->owner);
     } else if (loaded->matrix.storage) {
-        struct backend *backend = lock(loaded->device);
+        struct backend *backend = lock(loaded->device, 0);
         backend->ops->matrix_destroy(backend, loaded->matrix.storage);
         unlock(loaded->device, true);
     }
@@ -91,7 +94,7 @@ static bool allocate(struct loaded *loaded, const float *vectors, struct error *
                                        .linked_kernels_bytes = definition->linked_kernels_bytes};
     if (spec.epilogue && !epilogue_check_columns(spec.epilogue, spec.n, error))
         return false;
-    struct backend *backend = lock(loaded->device);
+    struct backend *backend = lock(loaded->device, (uint64_t)spec.n * spec.k * dtype_bytes(spec.dtype));
     struct backend_matrix *created = NULL;
     if (!unlock(loaded->device, backend->ops->matrix_create(backend, &spec, &created, error)))
         return false;
@@ -101,7 +104,7 @@ static bool allocate(struct loaded *loaded, const float *vectors, struct error *
 
 static bool upload_rows(struct loaded *loaded, uint32_t first, uint32_t rows, const void *weights,
                         struct error *error) {
-    struct backend *backend = lock(loaded->device);
+    struct backend *backend = lock(loaded->device, 0);
     return unlock(loaded->device,
                   backend->ops->matrix_upload(backend, loaded->matrix.storage, first, rows, weights, error));
 }
@@ -140,9 +143,14 @@ static bool upload(struct loaded *loaded, const struct load_inputs *inputs, stru
 }
 
 static bool plan_and_check(struct loaded *loaded, const struct check *check, struct error *error) {
-    struct backend *backend = lock(loaded->device);
-    return unlock(loaded->device, backend->ops->matrix_plan(backend, loaded->matrix.storage, error) &&
-                                      check_run(check, loaded->device->engine, &loaded->matrix, error));
+    struct backend *backend = lock(loaded->device, 0);
+    if (!unlock(loaded->device, backend->ops->matrix_plan(backend, loaded->matrix.storage, error)))
+        return false;
+    /* The engine runs one trial at a time, and has a clock of its own for a hang. */
+    pthread_mutex_lock(&loaded->device->mutex);
+    bool passed = check_run(check, loaded->device->engine, &loaded->matrix, error);
+    pthread_mutex_unlock(&loaded->device->mutex);
+    return passed;
 }
 
 static void log_built(const struct matrix *matrix, const char *from, uint64_t start_ns) {

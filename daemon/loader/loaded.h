@@ -13,6 +13,7 @@ struct device {
     struct engine *engine;
     pthread_mutex_t mutex;     /* held for one call on a matrix, and never while a file is read or written */
     struct job_thread cleanup; /* destroys matrices and replaced files */
+    struct driver_calls calls;
 };
 
 /* Where a version's weights came from. */

@@ -22,12 +22,14 @@ bool loader_start(const struct loader_config *config, struct loader **loader, st
     struct loader *made = malloc(sizeof *made);
     if (!made)
         return error_set(error, STATUS_OVERLOADED, "out of memory");
-    *made = (struct loader){
-        .config = *config,
-        .device = {config->backend, config->engine, PTHREAD_MUTEX_INITIALIZER, {.name = "cleanup"}},
-        .loads = {.run = loads_run, .finished = &made->finished},
-        .jobs = {.name = "buffers", .finished = &made->finished},
-        .publish_mutex = PTHREAD_MUTEX_INITIALIZER};
+    *made = (struct loader){.config = *config,
+                            .device = {.backend = config->backend,
+                                       .engine = config->engine,
+                                       .mutex = PTHREAD_MUTEX_INITIALIZER,
+                                       .cleanup.name = "cleanup"},
+                            .loads = {.run = loads_run, .finished = &made->finished},
+                            .jobs = {.name = "buffers", .finished = &made->finished},
+                            .publish_mutex = PTHREAD_MUTEX_INITIALIZER};
     if (!start_threads(made, error)) {
         free(made);
         return false;
@@ -59,6 +61,10 @@ void loader_stop(struct loader *loader) {
 
 void loader_submit(struct loader *loader, struct loader_job *job) {
     job_thread_add(&loader->jobs, job);
+}
+
+const struct driver_calls *loader_driver_calls(const struct loader *loader, enum call_kind kind) {
+    return kind == CALL_ON_MATRIX ? &loader->device.calls : &loader->jobs.calls;
 }
 
 static void finish_load(struct loader_job *job) {

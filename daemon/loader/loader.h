@@ -48,10 +48,22 @@ void loader_stop(struct loader *loader);
 struct loader_job {
     void (*run)(struct loader_job *);  /* job thread */
     void (*done)(struct loader_job *); /* loop thread; may free the job */
+    uint64_t bytes;                    /* of the memory that it works on */
     struct loader_job *next;           /* the loader's own */
 };
 
 void loader_submit(struct loader *loader, struct loader_job *job);
+
+/* The loader's blocking calls to the driver, of which one of each kind may be under way. They are counted so
+ * that a hung driver can be told from a slow disk. Any thread may read them. */
+enum call_kind { CALL_ON_MATRIX, CALL_ON_BUFFER, CALL_KINDS };
+
+struct driver_calls {
+    _Atomic uint64_t count; /* grows at the start and at the end of each, so it is odd during one */
+    _Atomic uint64_t bytes; /* the memory that the latest one works on, where that is known */
+};
+
+const struct driver_calls *loader_driver_calls(const struct loader *loader, enum call_kind kind);
 
 /* What a put carries. Its rows stay in place, in host memory, until `done`. */
 struct load_put {

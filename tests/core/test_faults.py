@@ -56,6 +56,16 @@ def test_a_hung_upload_is_noticed(device):
     assert "an upload" in daemon.log
 
 
+def test_a_hung_allocation_is_noticed(device):
+    daemon = device.start({"w": B}, options={"health.hang_ms": 400})
+    device.cause("stuck_pinning")
+    assert (daemon.connect().request({"op": "alloc", "size": 4096}).code, daemon.wait()) == (
+        "device_failed",
+        70,
+    )
+    assert "an allocation" in daemon.log
+
+
 def test_an_idle_daemon_notices_wrong_arithmetic(device):
     daemon = device.start({"w": B}, options={"health.probe_ms": 20})
     device.cause("wrong_result")

@@ -224,6 +224,20 @@ def test_work_that_has_not_begun_times_out(device, mock_daemon, caller):
 
 
 @every_transport
+def test_rings_regions_and_the_pool_do_not_wait_for_a_load(device, mock_daemon, caller):
+    device.cause("stuck_upload")
+    with ThreadPoolExecutor(1) as thread:
+        putting = thread.submit(put, mock_daemon, random_rows(8, 512, seed=5))
+        device.wait_met("stuck_upload")
+        with caller(mock_daemon) as client:
+            a = LARGE if caller in STREAM_CALLERS.values() else A  # more than the pool has at rest
+            assert_right(client.call(a).array[:1], reference(A[:1], B))
+        assert not putting.done()
+        device.mend("stuck_upload")
+        putting.result()
+
+
+@every_transport
 def test_a_stop_answers_accepted_work_and_refuses_new(device, mock_daemon, caller):
     with caller(mock_daemon) as accepted, caller(mock_daemon) as late:
         start_stuck_work(device, accepted)

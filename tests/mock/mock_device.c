@@ -44,6 +44,7 @@ static bool create(struct backend *backend, const struct backend_matrix_spec *sp
 }
 
 static bool pin(struct backend *backend, struct backend_buffer *buffer, struct error *error) {
+    block_while("stuck_pinning");
     return has_memory(error) && real->host_register(backend, buffer, error);
 }
 

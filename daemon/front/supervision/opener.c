@@ -35,7 +35,7 @@ static void open_device(uv_work_t *work) {
         return;
     struct engine_config engine_config = {.backend = backend,
                                           .registry = opener->service->registry,
-                                          .source = opener->source,
+                                          .source = &opener->service->rings->source,
                                           .spin_us = options->spin_us,
                                           .max_delay_us = (uint64_t)options->batch.max_delay_us,
                                           .max_rows = (uint32_t)options->batch.max_rows,
@@ -45,7 +45,7 @@ static void open_device(uv_work_t *work) {
                                           .failed = post_failure,
                                           .context = opener};
     if (engine_start(&engine_config, &opener->engine, &opener->error))
-        timed_backend_init(&opener->timed, backend);
+        opener->backend = backend;
     else if (opener->error.status != STATUS_DEVICE_FAILED) /* closing a lost device may never return */
         backend->ops->close(backend);
 }
@@ -53,14 +53,13 @@ static void open_device(uv_work_t *work) {
 static void hand_over(uv_work_t *work, int status) {
     (void)status;
     struct opener *opener = CONTAINER_OF(work, struct opener, work);
-    if (opener->timed.real != NULL) {
-        opener->service->backend = &opener->timed.backend;
+    if (opener->backend != NULL) {
+        opener->service->backend = opener->backend;
         opener->service->engine = opener->engine;
     }
     opener->finished = true;
 }
 
 void opener_start(struct opener *opener) {
-    opener->source = &opener->service->rings->source;
     (void)uv_queue_work(opener->service->loop, &opener->work, open_device, hand_over);
 }

@@ -4,7 +4,6 @@
 #define DAEMON_FRONT_SUPERVISION_OPENER_H
 
 #include "daemon/front/service.h"
-#include "daemon/front/supervision/timed_backend.h"
 
 struct opener {
     struct service *service;
@@ -16,9 +15,8 @@ struct opener {
     struct error error;
 
     uv_work_t work;
-    struct timed_backend timed; /* becomes the service's backend */
+    struct backend *backend;
     struct engine *engine;
-    struct engine_source *source;
     struct loop_task failure_task;
     struct error failure;
 };

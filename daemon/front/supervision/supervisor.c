@@ -11,7 +11,7 @@ enum {
     OPEN_MS = 300000, /* opening a device may include compiling PTX for it */
     /* The loader's calls block by design. Each gets this many times health.hang_ms, and time for its bytes.
      */
-    LOADER_PATIENCE = 3,
+    LOADER_HANG_FACTOR = 3,
     SLOWEST_BYTES_PER_MS = 100000,
 };
 
@@ -85,13 +85,13 @@ static bool watch_engine(struct supervisor *supervisor) {
 }
 
 static void watch_loader(struct supervisor *supervisor, enum call_kind kind) {
-    const struct timed_call *call = &supervisor->backend->calls[kind];
+    const struct driver_calls *call = loader_driver_calls(supervisor->service->loader, kind);
     uint64_t count = call->count;
     uint64_t *stuck_ms = &supervisor->loader_stuck_ms[kind];
     *stuck_ms =
         count % 2 == 1 && count == supervisor->loader_call[kind] ? *stuck_ms + supervisor->period_ms : 0;
     supervisor->loader_call[kind] = count;
-    uint64_t limit_ms = LOADER_PATIENCE * (uint64_t)supervisor->service->options->health.hang_ms +
+    uint64_t limit_ms = LOADER_HANG_FACTOR * (uint64_t)supervisor->service->options->health.hang_ms +
                         call->bytes / SLOWEST_BYTES_PER_MS;
     if (*stuck_ms >= limit_ms)
         declare_hung(supervisor, "an upload or an allocation is still inside its driver (health.hang_ms)",
@@ -105,7 +105,7 @@ static void on_tick(uv_timer_t *timer) {
         return;
     report_progress(supervisor);
     report_table_progress(supervisor);
-    for (enum call_kind kind = 0; service->engine != NULL && kind < CALL_KINDS; kind++)
+    for (enum call_kind kind = 0; service->loader != NULL && kind < CALL_KINDS; kind++)
         watch_loader(supervisor, kind);
     bool alive = service->engine != NULL ? watch_engine(supervisor) : watch_opening(supervisor);
     if (alive && supervisor->watchdog)

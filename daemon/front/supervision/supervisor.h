@@ -4,11 +4,9 @@
 #define DAEMON_FRONT_SUPERVISION_SUPERVISOR_H
 
 #include "daemon/front/service.h"
-#include "daemon/front/supervision/timed_backend.h"
 
 struct supervisor {
     struct service *service;
-    const struct timed_backend *backend; /* valid once the service has an engine */
     /* The device will not answer again, and the thread that asked may never return. */
     void (*hung)(struct supervisor *, const struct error *);
 
