@@ -22,8 +22,8 @@
 #include "proto/clock.h"
 
 enum {
-    FAREWELL_MS = 1000, /* between losing the device and exiting, for clients and probes to be told */
-    RELEASE_S = 20,     /* for handing everything back to the driver */
+    FAILED_EXIT_MS = 1000, /* between losing the device and exiting, for clients and probes to be told */
+    RELEASE_S = 20,        /* for handing everything back to the driver */
     DESCRIPTORS_MAX = 1 << 20,
     DESCRIPTORS_LEAST = 256,
     OWN_DESCRIPTORS = 128, /* for the driver, files, and connections that are beyond the limits */
@@ -124,7 +124,7 @@ static void set_deadline(struct daemon *daemon, uint64_t after_ms) {
 /* Whoever has no answer yet gets the reason why the daemon admits no more. */
 static void stop_listening(struct daemon *daemon) {
     struct error error;
-    if (!daemon->listening || service_admits(&daemon->service, &error))
+    if (!daemon->listening || service_check_ready(&daemon->service, &error))
         return;
     daemon->listening = false;
     exchange_fail_all(&daemon->service, &error, true);
@@ -136,12 +136,12 @@ static void stop_listening(struct daemon *daemon) {
 static _Noreturn void exit_without_device(struct daemon *daemon) {
     struct service *service = &daemon->service;
     struct error error;
-    if (daemon->listening && !service_admits(service, &error)) {
+    if (daemon->listening && !service_check_ready(service, &error)) {
         if (service->engine != NULL)
             engine_fail(service->engine, &error);
         rings_refuse(&daemon->rings, STATUS_DEVICE_FAILED);
         exchange_fail_all(service, &error, true);
-        set_deadline(daemon, daemon->loaded ? FAREWELL_MS : 0);
+        set_deadline(daemon, daemon->loaded ? FAILED_EXIT_MS : 0);
         while (!daemon->deadline_passed)
             uv_run(&daemon->loop, UV_RUN_ONCE);
         stop_listening(daemon);
@@ -320,7 +320,7 @@ static void drain(struct daemon *daemon) {
         server_drain(&daemon->server);
     rings_refuse(&daemon->rings, STATUS_UNAVAILABLE);
     struct error error;
-    if (!service_admits(service, &error))
+    if (!service_check_ready(service, &error))
         exchange_fail_all(service, &error, false);
     set_deadline(daemon, service->options->limits.drain_ms);
     while (!is_drained(daemon) && !daemon->deadline_passed)

@@ -107,7 +107,7 @@ void exchange_fail(struct exchange *exchange, const struct error *error) {
 }
 
 void exchange_fail_all(struct service *service, const struct error *error, bool running_too) {
-    admission_refuse_all(&service->admission, error);
+    admission_refuse_waiting(&service->admission, error);
     while (running_too && service->running.first != NULL)
         exchange_fail(CONTAINER_OF(service->running.first, struct exchange, in_running), error);
 }
@@ -123,10 +123,8 @@ static void write_reply(struct work_item *work) {
 static bool reply_fits(struct exchange *exchange) {
     struct admission *admission = &service_of(exchange)->admission;
     uint64_t bytes = exchange->reply.bytes + exchange->attachment.iov_len;
-    if (bytes <= exchange->memory.heap_bytes + UNPLANNED_BYTES)
-        return true;
-    pool_make_way(admission->pool, bytes - exchange->memory.heap_bytes);
-    return budget_has_room(&admission->budget, bytes - exchange->memory.heap_bytes);
+    return bytes <= exchange->memory.heap_bytes + UNPLANNED_BYTES ||
+           pool_make_room(admission->pool, &admission->budget, bytes - exchange->memory.heap_bytes);
 }
 
 static void finish_reply(struct exchange *exchange) {
@@ -200,7 +198,7 @@ void exchange_complete(struct exchange *exchange, const struct error *error) {
 
 /* True if the memory is held now. If not, the exchange is waiting to go on to `next`, or has failed. */
 static bool reserve(struct exchange *exchange, uint64_t heap_bytes, enum exchange_state next) {
-    uint64_t wait_ms = exchange->impatient ? 0 : service_of(exchange)->options->limits.wait_ms;
+    uint64_t wait_ms = exchange->must_not_wait ? 0 : service_of(exchange)->options->limits.wait_ms;
     if (exchange->frame.timeout_us != 0)
         wait_ms = least(wait_ms, divide_up(exchange->frame.timeout_us, 1000));
     if (service_of(exchange)->status > HEALTH_READY)
@@ -228,7 +226,7 @@ void exchange_reserve_parse(struct exchange *exchange, uint64_t text_bytes, uint
 }
 
 static bool is_served(struct exchange *exchange) {
-    return exchange->operation->any_status || service_admits(service_of(exchange), &exchange->error);
+    return exchange->operation->any_status || service_check_ready(service_of(exchange), &exchange->error);
 }
 
 /* True if it has been planned on the present catalog, and holds the memory for that plan. */

@@ -80,10 +80,10 @@ struct exchange {
     const struct operation *operation;
     void *task;
     enum exchange_state state;
-    bool alone;     /* set by the transport: its connection has no other request */
-    bool impatient; /* set by the transport: refuse it rather than let it wait */
-    bool blocks;    /* until it is answered or this is cleared, its connection's next request is not read */
-    bool counted;   /* its outcome is in the stats already, or will be put there by the engine */
+    bool alone;         /* set by the transport: its connection has no other request */
+    bool must_not_wait; /* set by the transport: refuse it rather than let it wait */
+    bool blocks;  /* until it is answered or this is cleared, its connection's next request is not read */
+    bool counted; /* its outcome is in the stats already, or will be put there by the engine */
 
     /* Set by the operation. */
     struct reservation memory;

@@ -28,24 +28,24 @@ void service_set_status(struct service *service, enum health status, const char 
 void service_report_ready(const struct service *service) {
     if (service->status != HEALTH_READY)
         return;
-    char text[sizeof service->caveat + 16];
-    (void)snprintf(text, sizeof text, "ready%s%s", service->caveat[0] != '\0' ? ", but " : "",
-                   service->caveat);
+    char text[sizeof service->reload_note + 16];
+    (void)snprintf(text, sizeof text, "ready%s%s", service->reload_note[0] != '\0' ? ", but " : "",
+                   service->reload_note);
     systemd_report(SYSTEMD_READY, text);
 }
 
 void service_note_reload(struct service *service, const struct load *load) {
     bool failed = load->error.status != STATUS_OK;
     const char *detail = failed ? load->error.message : load->needs_restart;
-    service->caveat[0] = '\0';
+    service->reload_note[0] = '\0';
     if (detail[0] != '\0')
-        (void)snprintf(service->caveat, sizeof service->caveat, "%s: %.*s",
+        (void)snprintf(service->reload_note, sizeof service->reload_note, "%s: %.*s",
                        failed ? "the last reload failed" : "these options need a restart",
-                       (int)sizeof service->caveat - 32, detail);
+                       (int)sizeof service->reload_note - 32, detail);
     service_report_ready(service);
 }
 
-bool service_admits(const struct service *service, struct error *error) {
+bool service_check_ready(const struct service *service, struct error *error) {
     if (service->status == HEALTH_READY)
         return true;
     if (service->status == HEALTH_FAILED)
@@ -56,14 +56,14 @@ bool service_admits(const struct service *service, struct error *error) {
 }
 
 /* A request that is half sent at a stop will be refused, so it is not waited for as long. */
-uint64_t service_sender_patience_ms(const struct service *service) {
+uint64_t service_sender_stall_ms(const struct service *service) {
     enum { STOPPING_MS = 500 };
     uint64_t stall_ms = service->options->limits.stall_ms;
     return service->status > HEALTH_READY ? least(stall_ms, STOPPING_MS) : stall_ms;
 }
 
 void service_explain_stall(const struct service *service, struct error *error) {
-    if (service->status <= HEALTH_READY || service_admits(service, error))
+    if (service->status <= HEALTH_READY || service_check_ready(service, error))
         error_set(error, STATUS_TIMEOUT,
                   "the request made no progress for limits.stall_ms (%" PRIu64 "); send each without pausing",
                   service->options->limits.stall_ms);

@@ -38,9 +38,9 @@ struct service {
     struct loader *loader;
     struct tables *tables;
 
-    _Atomic(enum health) status;      /* any thread may read it */
-    char reason[ERROR_MESSAGE_BYTES]; /* for people; empty when ready */
-    char caveat[ERROR_MESSAGE_BYTES]; /* what the last reload left undone; empty if nothing */
+    _Atomic(enum health) status;           /* any thread may read it */
+    char reason[ERROR_MESSAGE_BYTES];      /* for people; empty when ready */
+    char reload_note[ERROR_MESSAGE_BYTES]; /* what the last reload left undone; empty if nothing */
     uint64_t started_ns;
     time_t started_at; /* the same moment, on the calendar */
 };
@@ -50,16 +50,16 @@ const char *health_name(enum health status);
 /* Changes the status and the reason, and tells the service manager. A move up the list is ignored. */
 PRINTF_LIKE(3) void service_set_status(struct service *service, enum health status, const char *format, ...);
 
-/* If the status is HEALTH_READY, tells the service manager so again, with the caveat. */
+/* If the status is HEALTH_READY, tells the service manager so again, with the reload note. */
 void service_report_ready(const struct service *service);
-/* Sets the caveat, and reports it. */
+/* Sets the reload note, and reports it. */
 void service_note_reload(struct service *service, const struct load *load);
 
 /* True if new work may be accepted. If not, `error` is STATUS_UNAVAILABLE or STATUS_DEVICE_FAILED. */
-MUST_CHECK bool service_admits(const struct service *service, struct error *error);
+MUST_CHECK bool service_check_ready(const struct service *service, struct error *error);
 
 /* For how long a client may stop in the middle of a request, and what it is told after that. */
-uint64_t service_sender_patience_ms(const struct service *service);
+uint64_t service_sender_stall_ms(const struct service *service);
 void service_explain_stall(const struct service *service, struct error *error);
 
 static inline const struct catalog *service_catalog(struct service *service) {

@@ -18,8 +18,8 @@ struct http_connection {
     uint64_t progress_ms, progress_bytes; /* once `timed`: the stall clock's start, and the bytes by then */
 };
 
-/* libmicrohttpd can reply only to a whole request, so one that is cut short is answered on its socket. The
- * library writes no reply of ours before HTTP_SENDING, which an ended connection cannot enter. */
+/* libmicrohttpd can reply only to a whole request, so one that is cut short is answered on its socket. No
+ * reply of ours is queued before HTTP_SENDING, which an ended connection cannot enter. */
 static void end(struct http_connection *connection, const struct error *error) {
     if (connection->phase == HTTP_READING || connection->phase == HTTP_SERVING) {
         struct text body;
@@ -83,8 +83,8 @@ struct http_connection *http_connection_add(struct http_connections *all, int fd
     all->service->http_connections++;
     size_t pause_ms = is_full ? all->ended_count : 0;
     pthread_mutex_unlock(&all->lock);
-    /* This is the thread that accepts. At its own limit the library would close newcomers, so it is held back
-     * while the threads of ended connections finish. */
+    /* This is the thread that accepts. At its own limit libmicrohttpd would close newcomers, so it is held
+     * back while the threads of ended connections finish. */
     if (pause_ms > 0)
         uv_sleep((unsigned)pause_ms);
     return connection;
@@ -122,7 +122,7 @@ enum status http_connection_outcome(struct http_connection *connection) {
     return outcome;
 }
 
-/* The kernel's counts show progress in headers and replies too, of which the library tells nothing. */
+/* The kernel's counts show progress in headers and replies too, of which libmicrohttpd tells nothing. */
 static bool has_stalled(struct http_connection *connection) {
     const struct service *service = connection->all->service;
     if (connection->phase == HTTP_IDLE || connection->phase == HTTP_SERVING)
@@ -134,7 +134,7 @@ static bool has_stalled(struct http_connection *connection) {
         connection->progress_bytes = bytes;
     }
     return now_ms - connection->progress_ms >= (connection->phase == HTTP_READING
-                                                    ? service_sender_patience_ms(service)
+                                                    ? service_sender_stall_ms(service)
                                                     : service->options->limits.stall_ms);
 }
 

@@ -1,4 +1,4 @@
-/* The open HTTP connections, each served by a thread of libmicrohttpd's. The library times only silence, in
+/* The open HTTP connections, each served by a thread of libmicrohttpd's. That times only silence, in
  * whole seconds, so this ends those that stall or must make room, by shutting their sockets. Any thread. */
 #ifndef DAEMON_FRONT_HTTP_CONNECTIONS_H
 #define DAEMON_FRONT_HTTP_CONNECTIONS_H

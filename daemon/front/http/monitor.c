@@ -47,24 +47,14 @@ static void write_ready(struct exchange *exchange) {
     reply(exchange, ready, json_pack("{s:b}", "ready", ready));
 }
 
-static void write_counters(FILE *out, const struct stats *stats) {
-    static const struct {
-        const char *name, *help;
-        size_t offset;
-    } counters[] = {
-        {"matmuld_requests_total", "Requests accepted and answered.",
-         offsetof(struct stats_report, requests)},
-        {"matmuld_rows_total", "Rows answered with a result.", offsetof(struct stats_report, rows)},
-        {"matmuld_batches_total", "Batches run.", offsetof(struct stats_report, batches)},
-    };
-    for (size_t c = 0; c < COUNT_OF(counters); c++) {
-        metrics_family(out, counters[c].name, "counter", counters[c].help);
-        for (size_t i = 1; i < stats_count(stats); i++) {
-            struct stats_report report;
-            stats_read(stats, i, &report);
-            const uint64_t *value = (const void *)((const char *)&report + counters[c].offset);
-            metrics_sample(out, counters[c].name, METRICS_LABELS("matrix", report.name), (double)*value);
-        }
+static void write_counter(FILE *out, const struct stats *stats, const char *name, const char *help,
+                          size_t offset) {
+    metrics_family(out, name, "counter", help);
+    for (size_t i = 1; i < stats_count(stats); i++) {
+        struct stats_report report;
+        stats_read(stats, i, &report);
+        const uint64_t *value = (const void *)((const char *)&report + offset);
+        metrics_sample(out, name, METRICS_LABELS("matrix", report.name), (double)*value);
     }
 }
 
@@ -164,7 +154,12 @@ static void write_metrics(struct exchange *exchange) {
     if (out != NULL) {
         struct stats_report total;
         stats_read_total(stats, &total);
-        write_counters(out, stats);
+        write_counter(out, stats, "matmuld_requests_total", "Requests accepted and answered.",
+                      offsetof(struct stats_report, requests));
+        write_counter(out, stats, "matmuld_rows_total", "Rows answered with a result.",
+                      offsetof(struct stats_report, rows));
+        write_counter(out, stats, "matmuld_batches_total", "Batches run.",
+                      offsetof(struct stats_report, batches));
         write_errors(out, stats);
         write_histograms(out, &total);
         write_gauges(out, service, &total);

@@ -67,7 +67,7 @@ static inline void http_set_header(struct http_request *request, const char *nam
     (void)snprintf(request->header_value, sizeof request->header_value, "%s", value);
 }
 
-/* The library's calls for one request. False closes the connection. */
+/* libmicrohttpd's calls for one request. False closes the connection. */
 
 /* NULL if memory ran out. */
 struct http_request *http_request_create(struct http_shared *shared, struct MHD_Connection *mhd_connection,

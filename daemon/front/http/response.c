@@ -18,8 +18,8 @@ static unsigned code_for(enum status status) {
     }
 }
 
-/* The library sends one buffer with the headers in one write, so that a balancer sees all of a short reply or
- * none, and can retry it if the daemon dies. */
+/* libmicrohttpd sends one buffer with the headers in one write, so that a balancer sees all of a short reply
+ * or none, and can retry it if the daemon dies. */
 static struct MHD_Response *create_short(const struct exchange *exchange, size_t bytes) {
     char *whole = malloc(bytes + 1);
     for (size_t offset = 0; whole != NULL && offset < bytes;) {

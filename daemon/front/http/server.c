@@ -7,7 +7,7 @@
 
 enum {
     CHECK_MS = 250,
-    BUFFER_BYTES = 128 << 10, /* the library's for each connection, of which it reads into half */
+    BUFFER_BYTES = 128 << 10, /* libmicrohttpd's for each connection, of which it reads into half */
     STACK_BYTES = 512 << 10,  /* jansson recurses 2,048 deep */
 };
 
@@ -32,7 +32,7 @@ static void *on_request_line(void *server, const char *target, struct MHD_Connec
     return NULL;
 }
 
-/* The library calls this with the headers, with each piece of the body, and at the body's end. */
+/* libmicrohttpd calls this with the headers, with each piece of the body, and at the body's end. */
 static enum MHD_Result on_request(void *server, struct MHD_Connection *mhd_connection, const char *target,
                                   const char *method, const char *version, const char *bytes, size_t *count,
                                   void **slot) {

@@ -145,10 +145,3 @@ void text_version_field(struct text *text, uint64_t version) {
     char digits[VERSION_DIGITS + 1];
     text_string_field(text, "version", version_format(version, digits));
 }
-
-void text_add_failure(struct text *text, const struct error *error) {
-    text_add(text, "\"ok\":false,\"error\":{\"code\":");
-    text_add_string(text, status_name(error->status));
-    text_string_field(text, "message", error->message);
-    text_add(text, status_worth_retry(error->status) ? ",\"retry\":true}" : "}");
-}

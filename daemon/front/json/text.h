@@ -6,8 +6,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "proto/status.h"
-
 enum { TEXT_NUMBER_BYTES = 26 }; /* the longest that text_add_number adds, and a comma */
 
 struct text {
@@ -41,8 +39,5 @@ void text_string_field(struct text *text, const char *name, const char *value);
 void text_count_field(struct text *text, const char *name, uint64_t value);
 void text_shape_field(struct text *text, uint64_t rows, uint64_t columns);
 void text_version_field(struct text *text, uint64_t version);
-
-/* `"ok":false,"error":{…}` */
-void text_add_failure(struct text *text, const struct error *error);
 
 #endif

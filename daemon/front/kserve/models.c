@@ -16,7 +16,7 @@ static const struct matrix *model_of(const struct exchange *exchange) {
 /* While starting, the answer is not yet known. */
 static bool find_model(struct exchange *exchange, struct error *error) {
     return model_of(exchange) != NULL ||
-           (service_admits(exchange->session->service, error) &&
+           (service_check_ready(exchange->session->service, error) &&
             error_set(error, STATUS_UNKNOWN_MATRIX,
                       "there is no matrix \"%s\"; POST /v2/repository/index lists the %zu that there are",
                       exchange->frame.matrix, catalog_of(exchange)->count));

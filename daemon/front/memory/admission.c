@@ -82,11 +82,9 @@ static enum grant take(struct reservation *reservation, struct error *error) {
     enum grant grant = tensor_take(&reservation->body, admission->pool, error);
     for (size_t i = 0; i < COUNT_OF(reservation->results) && grant == GRANT_GIVEN; i++)
         grant = tensor_take(&reservation->results[i], admission->pool, error);
-    if (grant == GRANT_GIVEN && heap_bytes > reservation->heap_bytes) {
-        pool_make_way(admission->pool, heap_bytes - reservation->heap_bytes);
-        if (!budget_has_room(&admission->budget, heap_bytes - reservation->heap_bytes))
-            grant = GRANT_LATER;
-    }
+    if (grant == GRANT_GIVEN && heap_bytes > reservation->heap_bytes &&
+        !pool_make_room(admission->pool, &admission->budget, heap_bytes - reservation->heap_bytes))
+        grant = GRANT_LATER;
     if (grant != GRANT_GIVEN) {
         if (!had_body)
             tensor_release(&reservation->body);
@@ -192,8 +190,7 @@ static void serve(struct admission *admission) {
     }
 }
 
-/* With `error` NULL, only those whose deadline has passed. */
-static void refuse_waiting(struct admission *admission, const struct error *error) {
+void admission_refuse_waiting(struct admission *admission, const struct error *error) {
     for (struct list_node *node = admission->quota.users.first; node != NULL; node = node->next) {
         struct user *user = CONTAINER_OF(node, struct user, in_quota);
         user->passed_over = false;
@@ -211,14 +208,10 @@ static void refuse_waiting(struct admission *admission, const struct error *erro
     }
 }
 
-void admission_refuse_all(struct admission *admission, const struct error *error) {
-    refuse_waiting(admission, error);
-}
-
 static void on_timer(uv_timer_t *timer) {
     struct admission *admission = CONTAINER_OF(timer, struct admission, timer);
     serve(admission);
-    refuse_waiting(admission, NULL);
+    admission_refuse_waiting(admission, NULL);
     if (admission->waiting_count == 0)
         uv_timer_stop(timer);
 }

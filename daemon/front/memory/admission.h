@@ -42,8 +42,8 @@ MUST_CHECK bool admission_could_hold(const struct admission *admission, uint64_t
 void admission_charge(struct admission *admission, struct user *user, int64_t bytes);
 /* Whether `bytes` could be charged now, ahead of nobody. */
 bool admission_has_room(const struct admission *admission, const struct user *user, uint64_t bytes);
-/* Ends every wait with `error`. */
-void admission_refuse_all(struct admission *admission, const struct error *error);
+/* Ends every wait with `error` or, if that is NULL, those whose deadline has passed. */
+void admission_refuse_waiting(struct admission *admission, const struct error *error);
 
 /* Asks for the tensors as described, and for `heap_bytes` in place of those held. After GRANT_LATER `decided`
  * follows within `wait_ms`, unless the wait is cancelled. A short request that is `alone` on its connection

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/queue.h>
 
 enum {
     SLAB_BYTES = 16 << 20,
@@ -16,7 +15,7 @@ enum {
 struct slab {
     struct backend_buffer buffer;
     struct pool *pool;
-    TAILQ_ENTRY(slab) link;
+    struct list_node in_pool;
     enum grant state; /* of its registration */
     bool used_since_sweep, memory_is_short;
     size_t pages, free_pages;
@@ -33,7 +32,7 @@ struct pool {
     struct loader *loader;
     struct budget *budget;
     size_t slab_bytes;
-    TAILQ_HEAD(, slab) slabs; /* oldest first */
+    struct list slabs; /* oldest first */
     struct loop_task *waiters, **waiters_end;
     uv_timer_t sweep;
     bool closing;
@@ -86,45 +85,42 @@ static void on_unmapped(struct loader_job *job) {
 /* The budget has the bytes back at once: jobs run in order, so they are freed before any more are pinned. */
 static void retire(struct slab *slab) {
     struct pool *pool = slab->pool;
-    TAILQ_REMOVE(&pool->slabs, slab, link);
+    list_remove(&pool->slabs, &slab->in_pool);
     pool->budget->used_bytes -= slab->buffer.bytes;
-    slab->job = (struct loader_job){.run = run_unmap, .done = on_unmapped};
+    slab->job = (struct loader_job){.run = run_unmap, .done = on_unmapped, .bytes = slab->buffer.bytes};
     loader_submit(pool->loader, &slab->job);
 }
 
 static bool can_retire(const struct slab *slab) {
     const struct pool *pool = slab->pool;
-    bool stays = slab == TAILQ_FIRST(&pool->slabs) && slab->state == GRANT_GIVEN &&
+    bool stays = &slab->in_pool == pool->slabs.first && slab->state == GRANT_GIVEN &&
                  slab->buffer.bytes == pool->slab_bytes && !pool->closing;
     return slab->free_pages == slab->pages && slab->state != GRANT_LATER && !stays;
 }
 
-static void trim(struct pool *pool) {
-    for (struct slab *slab = TAILQ_FIRST(&pool->slabs), *next; slab != NULL; slab = next) {
-        next = TAILQ_NEXT(slab, link);
-        if (can_retire(slab))
+/* Retires the empty slabs; a `sweep` spares those used since the last. False if no empty one is left. */
+static bool trim(struct pool *pool, bool sweep) {
+    bool spared = false;
+    for (struct list_node *node = pool->slabs.first, *next; node != NULL; node = next) {
+        struct slab *slab = CONTAINER_OF(node, struct slab, in_pool);
+        next = node->next;
+        if (can_retire(slab) && !(sweep && slab->used_since_sweep))
             retire(slab);
+        else
+            spared |= can_retire(slab);
+        slab->used_since_sweep &= !sweep;
     }
+    return spared;
 }
 
-void pool_make_way(struct pool *pool, uint64_t bytes) {
-    if (pool != NULL && !budget_has_room(pool->budget, bytes))
-        trim(pool);
+bool pool_make_room(struct pool *pool, const struct budget *budget, uint64_t bytes) {
+    if (pool != NULL && !budget_has_room(budget, bytes))
+        trim(pool, false);
+    return budget_has_room(budget, bytes);
 }
 
 static void on_sweep(uv_timer_t *sweep) {
-    struct pool *pool = sweep->data;
-    bool more = false;
-    for (struct slab *slab = TAILQ_FIRST(&pool->slabs), *next; slab != NULL; slab = next) {
-        next = TAILQ_NEXT(slab, link);
-        if (can_retire(slab) && !slab->used_since_sweep) {
-            retire(slab);
-            continue;
-        }
-        slab->used_since_sweep = false;
-        more |= can_retire(slab);
-    }
-    if (!more)
+    if (!trim(sweep->data, true))
         uv_timer_stop(sweep);
 }
 
@@ -182,8 +178,7 @@ static struct slab *map_slab(size_t bytes, struct error *error) {
 }
 
 static enum grant grow(struct pool *pool, size_t bytes, struct slab **grown, struct error *error) {
-    pool_make_way(pool, bytes);
-    if (!budget_has_room(pool->budget, bytes))
+    if (!pool_make_room(pool, pool->budget, bytes))
         return GRANT_LATER;
     struct slab *slab = *grown = map_slab(bytes, error);
     if (slab == NULL)
@@ -192,8 +187,8 @@ static enum grant grow(struct pool *pool, size_t bytes, struct slab **grown, str
     slab->pool = pool;
     slab->state = GRANT_LATER;
     slab->memory_is_short = !budget_has_room(pool->budget, pool->budget->limit_bytes / 2);
-    slab->job = (struct loader_job){.run = run_register, .done = on_registered};
-    TAILQ_INSERT_TAIL(&pool->slabs, slab, link);
+    slab->job = (struct loader_job){.run = run_register, .done = on_registered, .bytes = bytes};
+    list_append(&pool->slabs, &slab->in_pool);
     pool->references++;
     loader_submit(pool->loader, &slab->job);
     return GRANT_GIVEN;
@@ -219,11 +214,11 @@ static bool take_from(struct slab *slab, size_t pages, struct buffer_ref *chunk)
 
 enum grant pool_take(struct pool *pool, size_t bytes, struct buffer_ref *chunk, struct error *error) {
     size_t pages = pages_for(bytes);
-    struct slab *slab = NULL;
-    TAILQ_FOREACH(slab, &pool->slabs, link) {
-        if (take_from(slab, pages, chunk))
+    for (struct list_node *node = pool->slabs.first; node != NULL; node = node->next) {
+        if (take_from(CONTAINER_OF(node, struct slab, in_pool), pages, chunk))
             return GRANT_GIVEN;
     }
+    struct slab *slab = NULL;
     /* A chunk that would leave much of a slab unusable gets one of its own size. */
     enum grant grant =
         grow(pool, bytes > pool->slab_bytes / 4 ? pages * POOL_PAGE_BYTES : pool->slab_bytes, &slab, error);
@@ -265,7 +260,6 @@ bool pool_open(uv_loop_t *loop, struct backend *backend, struct loader *loader, 
     uint64_t share_bytes = budget->limit_bytes / SLABS_IN_BUDGET;
     made->slab_bytes = share_bytes < SLAB_BYTES ? pages_for(share_bytes) * POOL_PAGE_BYTES : SLAB_BYTES;
     made->waiters_end = &made->waiters;
-    TAILQ_INIT(&made->slabs);
     struct slab *first = NULL;
     if (grow(made, made->slab_bytes, &first, error) != GRANT_GIVEN) {
         free(made);
@@ -283,6 +277,6 @@ static void on_closed(uv_handle_t *sweep) {
 
 void pool_close(struct pool *pool) {
     pool->closing = true;
-    trim(pool);
+    trim(pool, false);
     uv_close((uv_handle_t *)&pool->sweep, on_closed);
 }

@@ -27,9 +27,9 @@ MUST_CHECK enum grant pool_take(struct pool *pool, size_t bytes, struct buffer_r
                                 struct error *error);
 void pool_give(struct buffer_ref chunk, size_t bytes);
 
-/* If the budget lacks `bytes`, returns the empty slabs to it now. Otherwise they go after a second without
- * use. `pool` may be NULL. */
-void pool_make_way(struct pool *pool, uint64_t bytes);
+/* Whether the budget has room for `bytes`, if need be after taking back the empty slabs, which otherwise go
+ * after a second without use. `pool` may be NULL. */
+MUST_CHECK bool pool_make_room(struct pool *pool, const struct budget *budget, uint64_t bytes);
 
 /* Whether the device can use this chunk: now, once its slab is registered, or never. */
 enum grant pool_chunk_state(struct buffer_ref chunk, struct error *error);

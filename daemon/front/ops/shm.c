@@ -5,21 +5,12 @@
 #include "daemon/front/ops/ops.h"
 #include "daemon/front/shm/shm_object.h"
 
-struct shm_task {
-    struct shm_call call;
-    struct exchange *exchange;
-};
-
-static struct shm_call *call_of(const struct exchange *exchange) {
-    return &((struct shm_task *)exchange->task)->call;
-}
-
 static bool plan_object(struct exchange *exchange, enum shm_kind kind, uint64_t size, struct error *error) {
-    struct shm_call *call = call_of(exchange);
+    struct shm_call *call = exchange->task;
     call->kind = kind;
     call->size = size;
     exchange->work_bytes = shm_charged_bytes(call);
-    return shm_check_limits(exchange->session, call, error);
+    return shm_check_limits(exchange, error);
 }
 
 static bool plan_alloc(struct exchange *exchange, struct error *error) {
@@ -41,38 +32,27 @@ static bool plan_ring(struct exchange *exchange, struct error *error) {
         return error_set(error, entries > RING_ENTRIES_MAX ? STATUS_TOO_LARGE : STATUS_BAD_REQUEST,
                          "entries must be a power of two from 1 to %d, got %" PRIu64, RING_ENTRIES_MAX,
                          entries);
-    call_of(exchange)->entries = (uint32_t)entries;
+    ((struct shm_call *)exchange->task)->entries = (uint32_t)entries;
     return plan_object(exchange, SHM_RING, round_up(ring_bytes((uint32_t)entries), (size_t)getpagesize()),
                        error);
-}
-
-static void on_done(struct shm_call *call) {
-    exchange_complete(CONTAINER_OF(call, struct shm_task, call)->exchange,
-                      call->error.status != STATUS_OK ? &call->error : NULL);
-}
-
-static struct shm_call *start_call(struct exchange *exchange) {
-    ((struct shm_task *)exchange->task)->exchange = exchange;
-    call_of(exchange)->done = on_done;
-    return call_of(exchange);
 }
 
 /* The memory that the request was admitted with becomes the object's. */
 static bool run_create(struct exchange *exchange, struct error *error) {
     reservation_settle(&exchange->memory, 0);
-    return shm_create(exchange->session, start_call(exchange), error);
+    return shm_create(exchange, error);
 }
 
 /* A client that is finishing its work may still free regions during a drain. */
 static bool run_free(struct exchange *exchange, struct error *error) {
     const struct service *service = exchange->session->service;
     return ((service->status == HEALTH_DRAINING && exchange->session->shm_count > 0) ||
-            service_admits(service, error)) &&
-           shm_free_region(exchange->session, exchange->frame.region, start_call(exchange), error);
+            service_check_ready(service, error)) &&
+           shm_free_region(exchange, error);
 }
 
 static void write_created(struct exchange *exchange) {
-    struct shm_call *call = call_of(exchange);
+    struct shm_call *call = exchange->task;
     if (call->kind == SHM_RING) {
         text_count_field(&exchange->reply, "layout", RING_LAYOUT);
         text_count_field(&exchange->reply, "entries", call->entries);
@@ -87,11 +67,11 @@ static void write_created(struct exchange *exchange) {
 
 /* Closes descriptors that never reached a reply. */
 static void release(struct exchange *exchange) {
-    for (struct shm_call *call = call_of(exchange); call->fd_count > 0;)
+    for (struct shm_call *call = exchange->task; call->fd_count > 0;)
         close(call->fds[--call->fd_count]);
 }
 
-#define SHM_OPERATION .task_bytes = sizeof(struct shm_task), .release = release, .barrier = true
+#define SHM_OPERATION .task_bytes = sizeof(struct shm_call), .release = release, .barrier = true
 
 const struct operation op_alloc = {SHM_OPERATION, .plan = plan_alloc, .run = run_create,
                                    .write = write_created};

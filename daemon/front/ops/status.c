@@ -73,7 +73,8 @@ static void add_matrix(struct text *text, const char *before, const struct matri
 /* An empty list of matrices would pass for an answer while the first load is still under way. */
 static bool plan_info(struct exchange *exchange, struct error *error) {
     const struct service *service = exchange->session->service;
-    return (service->status != HEALTH_STARTING && service->backend != NULL) || service_admits(service, error);
+    return (service->status != HEALTH_STARTING && service->backend != NULL) ||
+           service_check_ready(service, error);
 }
 
 static void write_info(struct exchange *exchange) {

@@ -141,7 +141,7 @@ void ring_queue_answer_all(struct ring_context *context) {
     }
 }
 
-static bool admits(const struct ring_context *context, struct error *error) {
+static bool check_ready(const struct ring_context *context, struct error *error) {
     if (context->refusal == STATUS_OK)
         return true;
     request_count_refusal(NULL, context->scope.catalog, context->refusal);
@@ -169,9 +169,9 @@ static bool take_entry(struct ring_queue *queue, uint64_t now_ns) {
     struct error error;
     slot->queue = queue;
     slot->finished = false;
-    slot->accepted =
-        admits(context, &error) && ring_decode(&entry, &queue->target, queue->view.texts[index],
-                                               &context->scope, queue->owner, request, slot->regions, &error);
+    slot->accepted = check_ready(context, &error) &&
+                     ring_decode(&entry, &queue->target, queue->view.texts[index], &context->scope,
+                                 queue->owner, request, slot->regions, &error);
     if (!slot->accepted) {
         request->status = error.status;
         write_text(queue, index, error.message);

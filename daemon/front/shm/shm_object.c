@@ -19,11 +19,11 @@ struct shm_object {
     struct session *session; /* NULL once it is unmapped here */
     struct user *user;
     uint64_t charged_bytes;
-    struct list_node node; /* in its session while in service; then, while it has a watch, in `ended` */
-    struct shm_call *call; /* that waits for it */
-    size_t holds;          /* one until the engine has let go, and one for each request from the socket */
-    int watch;             /* -1 if nobody has its pages, or there is no telling */
-    struct region region;  /* of a ring, only the buffer is set */
+    struct list_node node;     /* in its session while in service; then, while it has a watch, in `ended` */
+    struct exchange *exchange; /* that waits for it */
+    size_t holds;              /* one until the engine has let go, and one for each request from the socket */
+    int watch;                 /* -1 if nobody has its pages, or there is no telling */
+    struct region region;      /* of a ring, only the buffer is set */
     struct ring_queue *queue;
     struct loader_job job;
     struct ring_recall recall;
@@ -126,7 +126,7 @@ static bool make_on_host(struct shm_object *object, struct shm_call *call) {
 static void make(struct loader_job *job) {
     struct shm_object *object = CONTAINER_OF(job, struct shm_object, job);
     struct backend *backend = object->service->backend;
-    struct shm_call *call = object->call;
+    struct shm_call *call = object->exchange->task;
     if (object->kind != SHM_DEVICE_REGION) {
         object->holds = make_on_host(object, call);
     } else if (backend->ops->device_alloc(backend, call->size, &object->region.buffer, &call->fds[0],
@@ -160,16 +160,21 @@ static void count_in_session(struct shm_object *object, int change) {
     }
 }
 
+static void complete(struct exchange *exchange) {
+    const struct error *error = &((struct shm_call *)exchange->task)->error;
+    exchange_complete(exchange, error->status != STATUS_OK ? error : NULL);
+}
+
 static void on_unmapped(struct loader_job *job) {
     struct shm_object *object = CONTAINER_OF(job, struct shm_object, job);
     struct session *session = object->session;
-    struct shm_call *call = object->call;
+    struct exchange *exchange = object->exchange;
     count_in_session(object, -1);
     object->session = NULL;
     discharge_if_gone(object);
     read_watches();
-    if (call != NULL)
-        call->done(call);
+    if (exchange != NULL)
+        complete(exchange);
     session_release(session);
 }
 
@@ -178,7 +183,7 @@ static void drop_hold(struct shm_object *object) {
         return;
     if (object->watch >= 0)
         list_append(&watcher.ended, &object->node);
-    object->job = (struct loader_job){.run = unmap, .done = on_unmapped};
+    object->job = (struct loader_job){.run = unmap, .done = on_unmapped, .bytes = object->charged_bytes};
     loader_submit(object->service->loader, &object->job);
 }
 
@@ -197,7 +202,8 @@ static bool put_in_service(struct shm_object *object, struct shm_call *call) {
 
 static void on_made(struct loader_job *job) {
     struct shm_object *object = CONTAINER_OF(job, struct shm_object, job);
-    struct shm_call *call = object->call;
+    struct exchange *exchange = object->exchange;
+    struct shm_call *call = exchange->task;
     if (object->holds == 0) {
         if (call->error.status == STATUS_DEVICE_FAILED)
             engine_fail(object->service->engine, &call->error);
@@ -206,8 +212,7 @@ static void on_made(struct loader_job *job) {
         drop_hold(object);
     } else {
         list_append(&object->session->shm_objects, &object->node);
-        object->call = NULL;
-        call->done(call);
+        complete(exchange);
     }
 }
 
@@ -218,7 +223,9 @@ uint64_t shm_charged_bytes(const struct shm_call *call) {
     return round_up(call->size, call->kind == SHM_DEVICE_REGION ? DEVICE_PAGE_BYTES : (size_t)getpagesize());
 }
 
-bool shm_check_limits(struct session *session, const struct shm_call *call, struct error *error) {
+bool shm_check_limits(const struct exchange *exchange, struct error *error) {
+    const struct session *session = exchange->session;
+    const struct shm_call *call = exchange->task;
     const struct option_limits *limits = &session->service->options->limits;
     const struct user *user = session->user;
     uint64_t bytes = shm_charged_bytes(call), most_bytes = quota_most(user->quota, RESOURCE_REGION_BYTES);
@@ -248,8 +255,10 @@ bool shm_check_limits(struct session *session, const struct shm_call *call, stru
     return true;
 }
 
-bool shm_create(struct session *session, struct shm_call *call, struct error *error) {
-    if (!shm_check_limits(session, call, error))
+bool shm_create(struct exchange *exchange, struct error *error) {
+    struct session *session = exchange->session;
+    const struct shm_call *call = exchange->task;
+    if (!shm_check_limits(exchange, error))
         return false;
     struct shm_object *object = malloc(sizeof *object);
     if (object == NULL)
@@ -259,9 +268,9 @@ bool shm_create(struct session *session, struct shm_call *call, struct error *er
                                   .session = session,
                                   .user = session->user,
                                   .charged_bytes = shm_charged_bytes(call),
-                                  .call = call,
+                                  .exchange = exchange,
                                   .watch = -1,
-                                  .job = {.run = make, .done = on_made}};
+                                  .job = {.run = make, .done = on_made, .bytes = call->size}};
     session->references++;
     session->user->references++;
     count_in_session(object, 1);
@@ -274,9 +283,9 @@ static void on_recalled(struct loop_task *returned) {
     drop_hold(CONTAINER_OF(returned, struct shm_object, recall.returned));
 }
 
-static void end_service(struct shm_object *object, struct shm_call *call) {
+static void end_service(struct shm_object *object, struct exchange *exchange) {
     list_remove(&object->session->shm_objects, &object->node);
-    object->call = call;
+    object->exchange = exchange;
     object->recall = (struct ring_recall){.returned.run = on_recalled,
                                           .queue = object->queue,
                                           .region = object->kind != SHM_RING ? &object->region : NULL};
@@ -287,10 +296,12 @@ static struct shm_object *object_of(struct region *region) {
     return CONTAINER_OF(region, struct shm_object, region);
 }
 
-bool shm_free_region(struct session *session, uint64_t id, struct shm_call *call, struct error *error) {
-    struct region *region = region_find(&session->service->rings->regions, session, "free", id, error);
+bool shm_free_region(struct exchange *exchange, struct error *error) {
+    const struct session *session = exchange->session;
+    struct region *region =
+        region_find(&session->service->rings->regions, session, "free", exchange->frame.region, error);
     if (region != NULL)
-        end_service(object_of(region), call);
+        end_service(object_of(region), exchange);
     return region != NULL;
 }
 

@@ -13,9 +13,8 @@ enum { SHM_RINGS_MAX = 16 }; /* of one connection */
 
 enum shm_kind { SHM_HOST_REGION, SHM_DEVICE_REGION, SHM_RING };
 
-/* A request to make or free one. The caller sets the first group, and keeps it in place until `done`. */
+/* The task of an exchange that makes or frees one. Its plan sets the first group. */
 struct shm_call {
-    void (*done)(struct shm_call *); /* comes once, and not before the call has returned */
     enum shm_kind kind;
     uint32_t entries; /* of a ring */
     uint64_t size;    /* the bytes to map, which a device may raise */
@@ -32,13 +31,12 @@ void shm_close_watch(void);
 
 uint64_t shm_charged_bytes(const struct shm_call *call);
 /* All limits but limits.memory_bytes, for which the caller has been admitted. */
-MUST_CHECK bool shm_check_limits(struct session *session, const struct shm_call *call, struct error *error);
+MUST_CHECK bool shm_check_limits(const struct exchange *exchange, struct error *error);
 
-/* After a false no `done` comes. */
-MUST_CHECK bool shm_create(struct session *session, struct shm_call *call, struct error *error);
-/* The id is unknown from now on. `done` comes once the requests that use the region have finished. */
-MUST_CHECK bool shm_free_region(struct session *session, uint64_t id, struct shm_call *call,
-                                struct error *error);
+/* These two are an operation's `run`. */
+MUST_CHECK bool shm_create(struct exchange *exchange, struct error *error);
+/* The id is unknown from now on. It completes once the requests that use the region have finished. */
+MUST_CHECK bool shm_free_region(struct exchange *exchange, struct error *error);
 /* For a cancelled session: ends its regions and rings, after the work that uses them. */
 void shm_end_all(struct session *session);
 

@@ -46,7 +46,7 @@ static void close_now(struct connection *connection) {
 }
 
 static bool wants_input(const struct connection *connection) {
-    return !connection->at_end && !connection->reading_away &&
+    return !connection->at_end && !connection->worker_reads &&
            (connection->finished || reader_may_advance(connection));
 }
 
@@ -64,19 +64,19 @@ static void watch_socket(struct connection *connection) {
 }
 
 /* For how long the client may now make no progress; 0 if the daemon is not waiting for it. */
-static uint64_t patience_ms(const struct connection *connection) {
+static uint64_t stall_limit_ms(const struct connection *connection) {
     const struct service *service = connection->session.service;
     if (connection->lingering)
         return LINGER_MS;
     if (connection->write_blocked)
         return service->options->limits.stall_ms;
     if (reader_is_mid_frame(connection) && reader_may_advance(connection))
-        return service_sender_patience_ms(service);
+        return service_sender_stall_ms(service);
     return connection->over_limit && connection->first == NULL ? OVER_LIMIT_MS : 0;
 }
 
 static void watch_clock(struct connection *connection) {
-    bool waiting = patience_ms(connection) > 0, running = uv_is_active((uv_handle_t *)&connection->timer);
+    bool waiting = stall_limit_ms(connection) > 0, running = uv_is_active((uv_handle_t *)&connection->timer);
     if (!running || connection->progress_bytes >= PROGRESS_BYTES) {
         connection->progress_ms = uv_now(connection->timer.loop);
         connection->progress_bytes = 0;
@@ -147,7 +147,7 @@ static void give_up(struct connection *connection) {
     }
     if (stalled)
         service_explain_stall(service, &error);
-    if (stalled || !reader_find_place(connection, &error))
+    if (stalled || !reader_bring_within_limit(connection, &error))
         reader_abort(connection, &error);
     advance(connection);
 }
@@ -157,7 +157,7 @@ static void on_check(uv_timer_t *timer) {
     /* A socket shows as writable only when mostly empty, so a slow reader is noticed by trying. */
     connection->write_blocked = false;
     advance(connection);
-    uint64_t allowed_ms = connection->closed ? 0 : patience_ms(connection);
+    uint64_t allowed_ms = connection->closed ? 0 : stall_limit_ms(connection);
     if (allowed_ms > 0 && uv_now(timer->loop) - connection->progress_ms >= allowed_ms)
         give_up(connection);
 }
@@ -188,7 +188,7 @@ bool connection_open(struct connection_table *table, int fd, struct user *user) 
 void connection_stop(struct connection *connection, const struct error *error) {
     if (receive(connection)) {
         reader_advance(connection);
-        bool is_parsing = connection->reading_away && connection->line.open;
+        bool is_parsing = connection->worker_reads && connection->line.open;
         if (!connection->finished && !is_parsing &&
             (reader_is_mid_frame(connection) || connection->over_limit))
             reader_abort(connection, error);

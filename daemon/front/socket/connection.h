@@ -57,8 +57,8 @@ struct connection {
         uint64_t parsed_bytes;         /* what those will take once parsed */
         struct frame_outline *outline; /* of a line that was refused its memory */
     } line;
-    uint64_t payload_left_bytes;     /* with no `incoming`, of a request that was answered early */
-    bool reading_away, writing_away; /* a worker has the line or the socket */
+    uint64_t payload_left_bytes;      /* with no `incoming`, of a request that was answered early */
+    bool worker_reads, worker_writes; /* a worker has the line or the socket */
     bool sends_fast, reads_slowly;
     bool yielded;  /* its turn ended, perhaps with whole frames still in the buffer */
     bool at_end;   /* the client will send no more */

@@ -10,9 +10,9 @@
 enum {
     LEAST_BYTES = 512 << 10, /* fewer are not worth a job */
     PIECES_MAX = 16,         /* chunks, after which other connections have their turn */
-    QUEUED_JOBS = 2,         /* that wait on workers, so that a place is taken again without the loop */
+    QUEUED_JOBS = 2,         /* that wait on workers, so that the next starts without the loop */
     SHARED_MS = 20,          /* transfers of two connections within this time count as side by side */
-    PATIENCE_NS = 300000,    /* a worker waits for its client so long, and a nanosecond for each byte moved */
+    CLIENT_WAIT_NS = 300000, /* a worker waits for its client so long, and a nanosecond for each byte moved */
 };
 
 struct copy_job {
@@ -29,10 +29,10 @@ struct copy_job {
 void copy_queue_init(struct copy_queue *queue, uv_loop_t *loop, size_t threads) {
     *queue =
         (struct copy_queue){.work = {.loop = loop, .running_max = threads + QUEUED_JOBS}, .threads = threads};
-    sem_init(&queue->places, 0, (unsigned)threads);
+    sem_init(&queue->free_threads, 0, (unsigned)threads);
 }
 
-static bool has_company(struct copy_queue *queue, int fd) {
+static bool others_are_copying(struct copy_queue *queue, int fd) {
     uint64_t now_ms = uv_now(queue->work.loop);
     if (fd != queue->last_fd && now_ms < queue->last_asked_ms + SHARED_MS)
         queue->shared_until_ms = now_ms + SHARED_MS;
@@ -42,7 +42,7 @@ static bool has_company(struct copy_queue *queue, int fd) {
 }
 
 static bool await_client(const struct copy_job *job, uint64_t began_ns) {
-    uint64_t end_ns = began_ns + PATIENCE_NS + job->moved_bytes, now_ns = clock_now_ns();
+    uint64_t end_ns = began_ns + CLIENT_WAIT_NS + job->moved_bytes, now_ns = clock_now_ns();
     struct pollfd socket = {.fd = job->fd, .events = job->outward ? POLLOUT : POLLIN};
     return now_ns < end_ns &&
            ppoll(&socket, 1, &(struct timespec){.tv_nsec = (long)least(end_ns - now_ns, 999999999)}, NULL) >
@@ -64,7 +64,7 @@ static void consume(struct msghdr *message, size_t bytes) {
 static void copy_on_worker(struct work_item *work) {
     struct copy_job *job = CONTAINER_OF(work, struct copy_job, work);
     struct msghdr message = {.msg_iov = job->pieces, .msg_iovlen = job->piece_count};
-    while (sem_wait(&job->queue->places) != 0)
+    while (sem_wait(&job->queue->free_threads) != 0)
         continue;
     for (uint64_t began_ns = clock_now_ns(); message.msg_iovlen > 0;) {
         ssize_t moved =
@@ -76,7 +76,7 @@ static void copy_on_worker(struct work_item *work) {
             break;
         }
     }
-    sem_post(&job->queue->places);
+    sem_post(&job->queue->free_threads);
 }
 
 static void on_copied(struct work_item *work) {
@@ -88,7 +88,7 @@ static void on_copied(struct work_item *work) {
 bool copy_start(struct copy_queue *queue, int fd, struct exchange *exchange, bool outward, size_t offset,
                 copy_done_fn *done) {
     size_t end = outward ? exchange_reply_bytes(exchange) : exchange->memory.body.bytes;
-    bool is_due = end - offset >= LEAST_BYTES && queue->threads > 0 && has_company(queue, fd);
+    bool is_due = end - offset >= LEAST_BYTES && queue->threads > 0 && others_are_copying(queue, fd);
     struct copy_job *job = is_due ? malloc(sizeof *job) : NULL;
     if (job == NULL)
         return false;

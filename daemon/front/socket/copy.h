@@ -13,7 +13,7 @@ enum { COPY_FAST_BYTES = 128 << 10 }; /* a client that moved less at once is too
 struct copy_queue {
     struct work_queue work;
     size_t threads;
-    sem_t places; /* one for each of them, which a worker takes while it copies */
+    sem_t free_threads; /* one for each of them, which a worker takes while it copies */
     int last_fd;
     uint64_t last_asked_ms, shared_until_ms;
 };

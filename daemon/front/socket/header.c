@@ -60,7 +60,8 @@ static void find_blanks(struct header_memo *memo) {
     }
 }
 
-static bool recall(const struct header_memo *memo, const char *text, const char *end, struct frame *frame) {
+static bool match_memo(const struct header_memo *memo, const char *text, const char *end,
+                       struct frame *frame) {
     uint64_t counts[COUNT_OF(memo->blanks)];
     size_t from = 0;
     for (size_t i = 0; i < memo->blank_count; from = memo->blanks[i++].end) {
@@ -102,7 +103,7 @@ bool header_parse_outline(struct frame *frame, const struct frame_outline *outli
 
 bool header_parse(struct exchange *exchange, const char *text, size_t bytes, struct header_memo *memo) {
     struct frame *frame = &exchange->frame;
-    if (memo != NULL && recall(memo, text, text + bytes, frame)) {
+    if (memo != NULL && match_memo(memo, text, text + bytes, frame)) {
         exchange_decode(exchange, ops_find(frame->op), NULL);
         return true;
     }

@@ -31,7 +31,7 @@ static bool may_begin_frame(const struct connection *connection) {
 
 /* While a request waits for memory nothing is read, so the kernel's socket buffer makes its sender wait. */
 bool reader_may_advance(const struct connection *connection) {
-    if (connection->finished || connection->reading_away)
+    if (connection->finished || connection->worker_reads)
         return false;
     if (connection->incoming != NULL)
         return connection->incoming->exchange.state != EXCHANGE_WAITING;
@@ -50,7 +50,7 @@ void reader_abort(struct connection *connection, const struct error *error) {
     log_line(LEVEL_DEBUG, "closing a connection: %s", error->message);
 }
 
-bool reader_find_place(struct connection *connection, struct error *error) {
+bool reader_bring_within_limit(struct connection *connection, struct error *error) {
     const struct quota *quota = connection->session.user->quota;
     if (connection_user_has_room(connection->session.user)) {
         connection_count(connection, -1);
@@ -84,7 +84,7 @@ static void count_payload(struct connection *connection, size_t bytes) {
     connection->incoming = NULL;
     connection->progress_bytes = PROGRESS_BYTES;
     if (incoming != NULL && incoming->exchange.state == EXCHANGE_BODY) {
-        writer_weigh(incoming);
+        writer_count_bytes(incoming);
         exchange_accept(&incoming->exchange);
     }
 }
@@ -106,7 +106,7 @@ static bool start_copying(struct connection *connection);
 
 static void on_copied(struct exchange *exchange, size_t moved_bytes) {
     struct connection *connection = connection_of(exchange);
-    connection->reading_away = false;
+    connection->worker_reads = false;
     connection->sends_fast = moved_bytes >= COPY_FAST_BYTES;
     if (!exchange_unhold(exchange) || connection->finished)
         return;
@@ -117,12 +117,12 @@ static void on_copied(struct exchange *exchange, size_t moved_bytes) {
 }
 
 static bool start_copying(struct connection *connection) {
-    connection->reading_away =
+    connection->worker_reads =
         connection->sends_fast && is_payload_wanted(connection) &&
         read_buffer_bytes(&connection->buffer) == 0 &&
         copy_start(&connection->table->copies, connection->session.peer_fd, &connection->incoming->exchange,
                    false, payload_offset(connection), on_copied);
-    return connection->reading_away;
+    return connection->worker_reads;
 }
 
 /* ---- The line ---- */
@@ -131,7 +131,7 @@ static bool start_copying(struct connection *connection) {
 static bool check_frame(struct connection *connection, struct exchange *exchange) {
     uint64_t bytes = exchange->frame.bytes, most_bytes = limits_of(connection)->tensor_bytes;
     if (connection->over_limit && (exchange->operation == NULL || !exchange->operation->over_limit) &&
-        !reader_find_place(connection, &exchange->error))
+        !reader_bring_within_limit(connection, &exchange->error))
         return false;
     if (connection->line.lost)
         return false;
@@ -167,7 +167,7 @@ static void parse_on_worker(struct work_item *work) {
 static void on_parsed(struct work_item *work) {
     struct exchange *exchange = CONTAINER_OF(work, struct exchange, work);
     struct connection *connection = connection_of(exchange);
-    connection->reading_away = false;
+    connection->worker_reads = false;
     if (!exchange_unhold(exchange))
         return;
     end_line(connection, connection->line.bytes);
@@ -210,7 +210,7 @@ static bool take_long_line(struct connection *connection, size_t bytes, bool who
         line->has_parse_room = true;
         exchange_reserve_parse(exchange, bytes, line->parsed_bytes);
     } else {
-        connection->reading_away = true;
+        connection->worker_reads = true;
         exchange_hold(exchange);
         work_start(&exchange->work, &connection->session.service->json_work, parse_on_worker, on_parsed);
     }
@@ -292,7 +292,7 @@ void reader_advance(struct connection *connection) {
     int steps = 0;
     while (steps < TURN_STEPS && reader_may_advance(connection) && step(connection))
         steps++;
-    if (connection->reading_away)
+    if (connection->worker_reads)
         return;
     /* `overloaded` leaves at once, since its client could be trying elsewhere. If the frame then breaks off,
      * that is an error of the connection's, with no id. Any other refusal would give way to that error. */

@@ -22,11 +22,11 @@ static void make_room_over_limit(struct connection_table *table) {
             chosen = each;
     }
     struct error error;
-    if (!reader_find_place(chosen, &error))
+    if (!reader_bring_within_limit(chosen, &error))
         connection_stop(chosen, &error);
 }
 
-static void admit(struct connection_table *table, int fd) {
+static void take_client(struct connection_table *table, int fd) {
     struct ucred peer;
     struct user *user = getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0
                             ? quota_user(&table->service->admission.quota, peer.uid)
@@ -54,7 +54,7 @@ static void on_ready(uv_poll_t *poll, int status, int events) {
     for (int i = 0; i < ACCEPTS_PER_TURN && cause == 0; i++) {
         int fd = accept4(server->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd >= 0)
-            admit(&server->table, fd);
+            take_client(&server->table, fd);
         else
             cause = errno;
     }

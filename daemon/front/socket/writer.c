@@ -25,7 +25,10 @@ static void write_reply(struct exchange *exchange) {
     }
     text_add_bytes(text, ",", id->kind != ID_NONE);
     if (exchange->error.status != STATUS_OK) {
-        text_add_failure(text, &exchange->error);
+        text_add(text, "\"ok\":false,\"error\":{\"code\":");
+        text_add_string(text, status_name(exchange->error.status));
+        text_string_field(text, "message", exchange->error.message);
+        text_add(text, status_worth_retry(exchange->error.status) ? ",\"retry\":true}" : "}");
     } else {
         text_add(text, "\"ok\":true");
         if (exchange->operation->write != NULL)
@@ -34,7 +37,7 @@ static void write_reply(struct exchange *exchange) {
     text_add(text, "}\n");
 }
 
-void writer_weigh(struct socket_exchange *each) {
+void writer_count_bytes(struct socket_exchange *each) {
     const struct exchange *exchange = &each->exchange;
     uint64_t bytes = each->request_bytes + exchange_reply_bytes(exchange) +
                      (exchange->state != EXCHANGE_ANSWERED ? exchange->reply_bytes : 0);
@@ -45,7 +48,7 @@ void writer_weigh(struct socket_exchange *each) {
 /* A client that does not read its refusal would make each request that it has piled up wait in vain too. */
 static void on_changed(struct exchange *exchange) {
     struct connection *connection = connection_of(exchange);
-    writer_weigh(CONTAINER_OF(exchange, struct socket_exchange, exchange));
+    writer_count_bytes(CONTAINER_OF(exchange, struct socket_exchange, exchange));
     connection->has_unsent_fds |= exchange->fd_count > 0;
     connection->wait_expired |= exchange->error.status == STATUS_OVERLOADED;
     connection_schedule(connection);
@@ -68,7 +71,7 @@ struct socket_exchange *writer_enqueue(struct connection *connection) {
     session->user->exchanges++;
     exchange_init(&made->exchange, session, &transport);
     made->exchange.alone = connection->first == NULL;
-    made->exchange.impatient = connection->wait_expired;
+    made->exchange.must_not_wait = connection->wait_expired;
     made->next = NULL;
     made->request_bytes = made->pipeline_bytes = made->sent_bytes = 0;
     *(connection->first == NULL ? &connection->first : &connection->last->next) = made;
@@ -147,7 +150,7 @@ static void count_sent(struct connection *connection, size_t bytes) {
 
 static void on_copied(struct exchange *exchange, size_t moved_bytes) {
     struct connection *connection = connection_of(exchange);
-    connection->writing_away = false;
+    connection->worker_writes = false;
     connection->reads_slowly = moved_bytes < COPY_FAST_BYTES;
     if (!exchange_unhold(exchange))
         return;
@@ -156,17 +159,17 @@ static void on_copied(struct exchange *exchange, size_t moved_bytes) {
 }
 
 bool writer_flush(struct connection *connection) {
-    for (size_t turn_bytes = 0; !connection->writing_away && is_ready(connection, connection->first);) {
+    for (size_t turn_bytes = 0; !connection->worker_writes && is_ready(connection, connection->first);) {
         struct exchange *first = &connection->first->exchange;
         if (first->reply.incomplete)
             return false;
         connection->write_blocked = turn_bytes >= TURN_BYTES;
         if (connection->write_blocked)
             break;
-        connection->writing_away = !connection->reads_slowly && first->fd_count == 0 &&
-                                   copy_start(&connection->table->copies, connection->session.peer_fd, first,
-                                              true, connection->first->sent_bytes, on_copied);
-        if (connection->writing_away)
+        connection->worker_writes = !connection->reads_slowly && first->fd_count == 0 &&
+                                    copy_start(&connection->table->copies, connection->session.peer_fd, first,
+                                               true, connection->first->sent_bytes, on_copied);
+        if (connection->worker_writes)
             break;
         struct batch batch;
         ssize_t sent = send_batch(connection, &batch);
