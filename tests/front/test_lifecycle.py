@@ -238,6 +238,16 @@ def test_rings_regions_and_the_pool_do_not_wait_for_a_load(device, mock_daemon, 
 
 
 @every_transport
+def test_a_lone_request_reaches_the_device_as_one_run_of_rows(device, caller):
+    b, a = random_rows(8, 4096), random_rows(64, 4096, seed=5)
+    daemon = device.start({"w": b})
+    device.cause("several_segments")
+    with caller(daemon) as client:
+        assert_right(client.call(a).array, reference(a, b))
+    assert not (device.folder / "several_segments.met").exists()
+
+
+@every_transport
 def test_a_stop_answers_accepted_work_and_refuses_new(device, mock_daemon, caller):
     with caller(mock_daemon) as accepted, caller(mock_daemon) as late:
         start_stuck_work(device, accepted)

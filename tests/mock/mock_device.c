@@ -58,6 +58,8 @@ static bool upload(struct backend *backend, struct backend_matrix *matrix, uint3
 static void submit(struct backend *backend, const struct slice *slice) {
     in_flight++;
     newest = *slice;
+    if (slice->segment_count > 1)
+        (void)is_on("several_segments");
     real->submit(backend, slice);
 }
 

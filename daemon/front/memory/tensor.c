@@ -73,8 +73,19 @@ enum grant tensor_state(const struct tensor *tensor, struct error *error) {
     return state;
 }
 
+static bool is_contiguous(const struct tensor *tensor) {
+    for (size_t i = 1; i < tensor->chunk_count; i++)
+        if (tensor->chunks[i].buffer != tensor->chunks[0].buffer ||
+            tensor->chunks[i].offset != tensor->chunks[0].offset + i * tensor->chunk_bytes)
+            return false;
+    return true;
+}
+
+/* A device takes one run of rows faster than several, whose addresses it must first fetch. */
 struct row_store tensor_row_store(const struct tensor *tensor) {
-    if (tensor->chunk_count <= 1)
-        return (struct row_store){.start = tensor->only_chunk};
+    if (tensor->chunk_count == 0)
+        return (struct row_store){0};
+    if (is_contiguous(tensor))
+        return (struct row_store){.start = tensor->chunks[0]};
     return (struct row_store){.chunks = tensor->chunks, .rows_per_chunk = tensor->rows_per_chunk};
 }
