@@ -1,31 +1,23 @@
 #include "daemon/table/imports.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <sys/random.h>
-#include <unistd.h>
 
-#include "daemon/table/transaction.h"
+#include "daemon/table/staging.h"
 #include "proto/clock.h"
 
 struct import {
     struct import *next;
     int64_t number;
-    uint64_t requests, rows, used_ns;
-    FILE *file; /* for each request: a record, its JSON and its payload */
-};
-
-struct record {
-    size_t json_bytes, body_bytes;
+    uint64_t used_ns;
+    struct staging staging;
 };
 
 static void discard(struct import **link) {
     struct import *import = *link;
     *link = import->next;
-    (void)fclose(import->file);
+    staging_close(&import->staging);
     free(import);
 }
 
@@ -38,10 +30,6 @@ void imports_expire(struct table *table, uint64_t idle_s) {
     }
 }
 
-static bool fail(struct error *error) {
-    return error_set(error, STATUS_STORAGE_FAILED, "cannot keep the import in the state folder: %m");
-}
-
 static bool begin(struct table *table, struct error *error) {
     size_t count = 0;
     for (const struct import *other = table->imports; other != NULL; other = other->next)
@@ -50,16 +38,13 @@ static bool begin(struct table *table, struct error *error) {
         return error_set(error, STATUS_OVERLOADED,
                          "the table has %d imports under way; one that is idle ends after %d s", IMPORTS_MAX,
                          IMPORT_IDLE_S);
-    char path[PATH_MAX];
-    (void)snprintf(path, sizeof path, "%s/import-XXXXXX.tmp", table->folder);
-    int fd = mkostemps(path, sizeof ".tmp" - 1, O_CLOEXEC);
     uint64_t random = 0;
-    struct import *import = calloc(1, sizeof *import);
-    if (fd < 0 || unlink(path) != 0 || import == NULL || getrandom(&random, sizeof random, 0) < 0 ||
-        (import->file = fdopen(fd, "w+")) == NULL) {
-        fail(error);
-        if (fd >= 0)
-            (void)close(fd);
+    if (getrandom(&random, sizeof random, 0) < 0)
+        return error_set(error, STATUS_OVERLOADED, "cannot get a random number: %m");
+    struct import *import = malloc(sizeof *import);
+    if (import == NULL)
+        return table_out_of_memory(error);
+    if (!staging_open(&import->staging, table, error)) {
         free(import);
         return false;
     }
@@ -72,62 +57,21 @@ static bool begin(struct table *table, struct error *error) {
 }
 
 static bool add(struct import *import, struct table_job *job) {
-    struct message_parts request = job->request;
     struct rows rows;
-    bool ok = rows_decode(request, &job->table->copy.definition, import->rows, &rows, &job->error);
-    import->rows += rows.ids.count;
-    import->requests++;
+    bool ok =
+        rows_decode(job->request, &job->table->copy.definition, import->staging.count, &rows, &job->error) &&
+        staging_add(&import->staging, &rows, &job->error);
     rows_free(&rows);
-    if (ok && import->rows > TABLE_SLOTS_MAX)
-        return error_set(&job->error, STATUS_TOO_LARGE, "a table may have %d rows", TABLE_SLOTS_MAX);
-    char *json = ok ? json_dumps(request.arguments, JSON_COMPACT) : NULL;
-    if (json == NULL)
-        return ok && table_out_of_memory(&job->error);
-    struct record record = {strlen(json), request.body_bytes};
-    ok = (fwrite(&record, sizeof record, 1, import->file) == 1 && fputs(json, import->file) >= 0 &&
-          (request.body_bytes == 0 || fwrite(request.body, request.body_bytes, 1, import->file) == 1) &&
-          fflush(import->file) == 0) ||
-         fail(&job->error);
-    free(json);
     import->used_ns = clock_now_ns();
-    return ok;
-}
-
-static bool replay_request(FILE *file, struct transaction *transaction, struct error *error) {
-    struct record record;
-    errno = EIO; /* the reason for a short read */
-    if (fread(&record, sizeof record, 1, file) != 1)
-        return fail(error);
-    char *bytes = malloc(record.json_bytes + record.body_bytes);
-    if (bytes == NULL)
-        return table_out_of_memory(error);
-    bool ok = fread(bytes, record.json_bytes + record.body_bytes, 1, file) == 1 || fail(error);
-    json_t *arguments = ok ? json_loadb(bytes, record.json_bytes, 0, NULL) : NULL;
-    struct rows rows = {0};
-    ok = ok && (arguments != NULL || table_out_of_memory(error)) &&
-         rows_decode((struct message_parts){arguments, bytes + record.json_bytes, record.body_bytes},
-                     &transaction->table->copy.definition, transaction->written.count, &rows, error) &&
-         transaction_upsert(transaction, &rows, error);
-    rows_free(&rows);
-    json_decref(arguments);
-    free(bytes);
     return ok;
 }
 
 static bool commit(struct import *import, struct table *table, bool replace, struct error *error) {
     struct transaction transaction;
     bool ok = transaction_begin(&transaction, table, error) &&
-              (fseek(import->file, 0, SEEK_SET) == 0 || fail(error)) &&
-              (!replace || transaction_clear(&transaction, error));
-    for (uint64_t i = 0; ok && i < import->requests; i++) {
-        ok = table_goes_on(table, error) && replay_request(import->file, &transaction, error);
-        /* What has been read makes room for the log, on file systems that have holes. */
-        (void)fallocate(fileno(import->file), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-                        ftello(import->file));
-    }
-    int64_t repeated = ok ? id_list_sort(&transaction.written) : -1;
-    if (repeated >= 0)
-        ok = error_set(error, STATUS_BAD_REQUEST, "the id %" PRId64 " comes twice", repeated);
+              (!replace || transaction_clear(&transaction, error)) &&
+              staging_upsert(&import->staging, &transaction, error);
+    staging_close(&import->staging); /* which makes room for the log to be copied into the table's file */
     return transaction_end(&transaction, ok, error);
 }
 
@@ -178,8 +122,8 @@ void imports_run(struct table_work *work) {
                                : step != STEP_COMMIT || commit(*link, job->table, replace, &job->error);
     if (step == STEP_COMMIT || !ok)
         transaction_note_write(job->table, ok ? NULL : &job->error);
-    json_t *reply =
-        json_pack("{sIsI}", "import", (json_int_t)(*link)->number, "rows", (json_int_t)(*link)->rows);
+    json_t *reply = json_pack("{sIsI}", "import", (json_int_t)(*link)->number, "rows",
+                              (json_int_t)(*link)->staging.count);
     /* A refused part ends the import, so that the rest cannot be committed without it. */
     if (!ok || step == STEP_COMMIT || step == STEP_ABORT)
         discard(link);

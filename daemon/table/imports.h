@@ -1,5 +1,5 @@
-/* An import is one write that comes in many requests. They are checked as they come and kept in a nameless
- * file, so that a slow or dead client holds no other writer up. The table's writer thread only. */
+/* An import is one write that comes in many requests. They are checked as they come and
+ * staged, so that a slow or dead client holds no other writer up. The table's writer thread only. */
 #ifndef DAEMON_TABLE_IMPORTS_H
 #define DAEMON_TABLE_IMPORTS_H
 

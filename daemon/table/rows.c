@@ -213,6 +213,10 @@ static bool decode_attributes(json_t *attributes, const struct definition *defin
     json_t *list;
     json_object_foreach(attributes, name, list) {
         int number = definition_find(definition, name, strlen(name), error);
+        for (size_t row = 0; number < 0 && row < rows->ids.count; row++) {
+            if (!rows_value_is_kept(json_array_get(list, row)))
+                return rows_blame(rows, row, error);
+        }
         if (number < 0 || !check_list(rows, name, list, error))
             return false;
         for (size_t row = 0; row < rows->ids.count; row++) {

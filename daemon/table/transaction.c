@@ -16,9 +16,10 @@ bool transaction_upsert(struct transaction *transaction, const struct rows *rows
            database_upsert(transaction->table->writer_database, rows, &transaction->rows, error);
 }
 
-bool transaction_delete(struct transaction *transaction, const struct id_list *ids, uint64_t *count,
+bool transaction_delete(struct transaction *transaction, struct id_list *ids, uint64_t *count,
                         struct error *error) {
     *count = 0;
+    (void)id_list_sort(ids); /* so that each page is changed once */
     bool ok = id_list_append(&transaction->removed, ids->ids, ids->count, error) &&
               database_delete(transaction->table->writer_database, ids, count, error);
     transaction->rows -= *count;
@@ -75,7 +76,8 @@ bool transaction_end(struct transaction *transaction, bool ok, struct error *err
     } else {
         database_rollback(table->writer_database);
     }
-    if ((!ok && error->status == STATUS_STORAGE_FAILED) || transaction->written.count >= LARGE_WRITE_ROWS)
+    if ((!ok && error->status == STATUS_STORAGE_FAILED) || transaction->cleared ||
+        transaction->written.count + transaction->removed.count >= LARGE_WRITE_ROWS)
         database_trim_log(table->writer_database);
     table->figures.disk_bytes = database_bytes(table->writer_database);
     free(transaction->written.ids);

@@ -16,8 +16,9 @@ struct transaction {
 MUST_CHECK bool transaction_begin(struct transaction *transaction, struct table *table, struct error *error);
 MUST_CHECK bool transaction_upsert(struct transaction *transaction, const struct rows *rows,
                                    struct error *error);
-MUST_CHECK bool transaction_delete(struct transaction *transaction, const struct id_list *ids,
-                                   uint64_t *count, struct error *error);
+/* Sorts `ids`. */
+MUST_CHECK bool transaction_delete(struct transaction *transaction, struct id_list *ids, uint64_t *count,
+                                   struct error *error);
 MUST_CHECK bool transaction_clear(struct transaction *transaction, struct error *error);
 
 /* Commits if `ok`, and else rolls back. If it returns true, every later search sees the changes. */

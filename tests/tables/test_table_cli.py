@@ -112,15 +112,15 @@ def test_what_is_exported_imports_as_it_was(ctl, table, tmp_path, name):
 def test_lines_as_people_save_them_change_only_what_they_give(ctl, table):
     rows = fill(table)
     lines = [
-        '{"id":0,"attributes":{"stock":5}}',
+        '{"id":0,"vector":null,"attributes":{"stock":5}}',
         "",
-        '\ufeff{"id":10,"payload":"new"}',  # where a second file was joined on
+        '\ufeff{"id":10,"attributes":null,"payload":"a\\u0000b"}',  # where a second file was joined on
         ' {"vector":[1,2,3],"id":1}',
     ]
     ctl("import", "t", "-", input="\ufeff" + "\r\n".join(lines))
     assert table.get([0, 10, 1]) == {
         0: (rows[0][0], {**rows[0][1], "stock": 5}, rows[0][2]),
-        10: (*rows[10][:2], b"new"),
+        10: (*rows[10][:2], b"a\0b"),
         1: (np.array([1, 2, 3], "f4").tobytes(), dict.fromkeys(TYPES), None),
     }
 
@@ -134,7 +134,9 @@ def test_lines_as_people_save_them_change_only_what_they_give(ctl, table):
         ('{"id":9,"vector":[1,2,3],"price":1}', "line 3: a row is"),
         ('{"id":9,"vector":[1,2,3],"attributes":{"stock":"1"}}', "row 2 (id 9): stock must be an integer"),
         ('{"id":9}', "row 2 (id 9): the table has no such row"),
-        ('{"id":1}', "the id 1 comes twice"),
+        ('{"id":1}', "row 2 (id 1): the id comes twice"),
+        ('{"id":9,"vector":[1,2,3],"attributes":{"size":1}}', "row 2 (id 9): the table has no attribute"),
+        ('{"id":9,"vector":[1,2,3],"attributes":{"shop":"\\u0000"}}', "line 3: shop holds a NUL"),
     ],
 )
 def test_a_bad_line_is_named_and_nothing_is_imported(ctl, table, line, message):
@@ -174,6 +176,8 @@ def test_arrays(ctl, table, tmp_path):
     assert "integer ids" in ctl("import", "t", "v.npy", "--ids", "utf16.jsonl", status=1)
     assert "UTF-8" in ctl("import", "t", "utf16.jsonl", status=1)
     ctl("import", "t", "v.npy")
+    np.save(tmp_path / "none.npy", VECTORS[:0])
+    assert "no rows" in ctl("import", "t", "none.npy", "--replace", status=1)
     assert "has no ids" in ctl("import", "t", "v.npy", status=2)
     ctl("import", "t", "v.npy", "--first-id", 40)
     assert table.ids() == list(range(80))

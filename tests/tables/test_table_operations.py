@@ -236,6 +236,20 @@ def test_an_import_with_a_refused_part_cannot_be_committed(new_table):
     assert new_table.ids() == []
 
 
+@pytest.mark.plain_build
+def test_the_order_of_an_imports_ids_does_not_change_what_is_written(new_table):
+    """Rows that reach SQLite out of order split its pages, which is slow and leaves them part empty."""
+    sizes = []
+    for ids in (np.arange(2000), np.random.default_rng(0).permutation(2000)):
+        number = {"import": new_table.create(384).call("import", step="begin")["import"]}
+        for part in np.split(ids, 40):
+            new_table.upsert(part, np.ones((len(part), 384), "f4"), **number)
+        new_table.call("import", step="commit", replace=True, **number)
+        sizes.append(new_table.describe()["disk_bytes"])
+        new_table.call("drop_table")
+    assert sizes[0] == sizes[1] > 2000 * 384 * 4
+
+
 def test_a_ring_carries_searches(table):
     region, memory = table.wire.alloc(4096)
     queries = VECTORS[:3].astype(DTYPES["bf16"])

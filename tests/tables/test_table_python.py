@@ -86,6 +86,8 @@ def test_writes_and_reads(client, items):
     assert items.get([]).vectors.shape == (0, 6)
     again = client.create_table("items", dim=6, metric="l2", attributes=TYPES, exist_ok=True)
     assert (again.dim, again.metric, again.dtype, again.attributes, len(again)) == (6, "l2", "f32", TYPES, 4)
+    with pytest.raises(matmuld.Error, match="where must be text"):
+        items.search(VECTORS, 1, where={"shop": "a"})
     with pytest.raises(TypeError, match="name"):
         client.table(None)
     client.drop_table("items")
@@ -136,7 +138,7 @@ def test_an_upsert_of_many_requests_is_one_write_despite_signals(client):
     count = 70_000
     table = client.create_table("t", dim=1, attributes={"s": str})
     ids, vectors = np.arange(count), np.arange(count, dtype="f4")[:, None]
-    with pytest.raises(matmuld.Error, match="the id 0 comes twice"):
+    with pytest.raises(matmuld.Error, match=r"row 69999 \(id 0\): the id comes twice"):
         table.upsert(ids % (count - 1), vectors)
     with pytest.raises(matmuld.Error, match="row 69999 "):
         table.upsert(ids, np.where(vectors == count - 1, np.nan, vectors))

@@ -18,11 +18,26 @@ struct settings {
     bool is_bf16, replace;
 };
 
+static bool holds_nul(const json_t *json) {
+    return json_is_string(json) && strlen(json_string_value(json)) < json_string_length(json);
+}
+
+static bool check_attributes(json_t *attributes, struct error *error) {
+    const char *name;
+    json_t *value;
+    json_object_foreach(attributes, name, value) {
+        if (holds_nul(value))
+            return error_set(error, STATUS_BAD_REQUEST, "%s holds a NUL, which only a payload may", name);
+    }
+    return attributes == NULL || json_is_object(attributes) || json_is_null(attributes) ||
+           error_set(error, STATUS_BAD_REQUEST, "\"attributes\" must be an object");
+}
+
 static bool add_line(struct importer *importer, const char *text, size_t bytes, uint64_t number,
                      float *vector) {
     json_error_t syntax;
     struct error error = {0};
-    json_t *line = json_loadb(text, bytes, JSON_REJECT_DUPLICATES, &syntax);
+    json_t *line = json_loadb(text, bytes, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &syntax);
     json_t *list = NULL, *attributes = NULL, *payload = NULL;
     json_int_t id = 0;
     bool ok = line != NULL || error_set(&error, STATUS_BAD_REQUEST, "%s", syntax.text);
@@ -31,10 +46,16 @@ static bool add_line(struct importer *importer, const char *text, size_t bytes, 
         ok = error_set(&error, STATUS_BAD_REQUEST,
                        "a row is {\"id\":INTEGER,\"vector\":[...],\"attributes\":{...},\"payload\":TEXT}: %s",
                        syntax.text);
-    if (ok && attributes != NULL && !json_is_object(attributes))
-        ok = error_set(&error, STATUS_BAD_REQUEST, "\"attributes\" must be an object");
-    ok = ok && (list == NULL ||
-                table_vector_from_json(list, vector, importer->table.dim, importer->table.is_cosine, &error));
+    if (json_is_null(list)) /* as a data frame writes what a row lacks */
+        list = NULL;
+    ok = ok && check_attributes(attributes, &error) &&
+         (list == NULL ||
+          table_vector_from_json(list, vector, importer->table.dim, importer->table.is_cosine, &error));
+    if (ok && holds_nul(payload)) {
+        payload = table_payload_to_json(json_string_value(payload), json_string_length(payload));
+        ok = json_object_set_new(line, "payload", payload) == 0 ||
+             error_set(&error, STATUS_OVERLOADED, "out of memory");
+    }
     if (ok)
         ok = importer_add(importer, id, list != NULL ? vector : NULL, attributes, payload);
     else
@@ -80,13 +101,18 @@ static bool add_lines(struct importer *importer, FILE *file) {
     return ok;
 }
 
+static bool end_import(struct importer *importer, bool ok, bool replace) {
+    if (ok && replace && importer->sent + importer->rows == 0) /* as when the file's writer has failed */
+        ok = cli_fail(importer->cli, FAILURE_FILE, "%s has no rows, so --replace would empty the table",
+                      importer->source);
+    return importer_end(importer, ok, replace);
+}
+
 static bool import_lines(struct cli *cli, const struct table_info *table, FILE *file, const char *source,
                          bool replace) {
     struct importer importer;
     bool ok = importer_begin(&importer, cli, table, source, 0) && add_lines(&importer, file);
-    if (ok && replace && importer.sent + importer.rows == 0) /* as when a pipe's writer has failed */
-        ok = cli_fail(cli, FAILURE_FILE, "%s has no rows, so --replace would empty the table", source);
-    return importer_end(&importer, ok, replace);
+    return end_import(&importer, ok, replace);
 }
 
 bool command_upsert(struct cli *cli) {
@@ -190,7 +216,7 @@ static bool import_rows(struct cli *cli, const struct table_info *table, const s
              importer_add(&importer, ids->file != NULL ? read_id(ids, row) : (int64_t)(first_id + row),
                           vector, NULL, NULL);
     free(vector);
-    return importer_end(&importer, ok, settings->replace);
+    return end_import(&importer, ok, settings->replace);
 }
 
 static bool import_array(struct cli *cli, const struct table_info *table, const char *path,

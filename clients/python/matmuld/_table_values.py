@@ -234,6 +234,8 @@ def filter_json(
 ) -> bytes:
     fields: dict[str, Any] = {}
     if where is not None:
+        if not isinstance(where, str):
+            raise error_for("bad_request", f'where must be text, such as "price < 5"; got {where!r:.100}')
         fields["where"] = json_value(where, "where")
     if params is not None:
         fields["params"] = {
