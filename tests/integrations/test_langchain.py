@@ -1,5 +1,6 @@
 """matmuld.langchain: LangChain's own suite for vector stores, and filters."""
 
+import asyncio
 import importlib
 
 import numpy as np
@@ -56,6 +57,7 @@ def filled(client, request):
         ({"shop": {"$gt": "s'1"}}, lambda m: m.get("shop") == "s'2"),
         ({"shop": {"$nin": ["s'0", "s'1"]}}, lambda m: m.get("shop", "s'2") == "s'2"),
         ({"n": [3, 4, 900]}, lambda m: m["n"] in (3, 4)),
+        ({"n": (3, 4)}, lambda m: m["n"] in (3, 4)),
         ({"n": {"$in": []}}, lambda m: False),
         ({"n": {}}, lambda m: False),
         ({"n": "3"}, lambda m: False),
@@ -90,7 +92,15 @@ def test_scores_are_cosines_and_retrievers_work(filled):
     assert diverse[0] == first and diverse[1] != second
 
 
-def test_mistakes_are_named_and_lose_nothing(vectorstore, monkeypatch):
+def test_texts_may_come_from_a_generator_and_hold_half_a_character(vectorstore):
+    texts = ["plain", "as from a PDF: \ud83d"]
+    vectorstore._embedding = importlib.import_module("langchain_core.embeddings").FakeEmbeddings(size=4)
+    for ids in vectorstore.add_texts(iter(texts)), asyncio.run(vectorstore.aadd_texts(iter(texts))):
+        assert [document.page_content for document in vectorstore.get_by_ids(ids)] == texts
+
+
+def test_mistakes_are_named_and_lose_nothing(vectorstore, client, monkeypatch):
+    client.create_table("other", dim=EMBEDDING.size).upsert([1], [np.ones(EMBEDDING.size)], payloads=["text"])
     vectorstore.add_texts(["first", "kept"], [{}, {"n": np.int64(3)}], ids=["a", "a"])
     assert module._row_id("a") == 0x17A1332D9CCF7C20  # which stored tables rely on
     monkeypatch.setattr(module, "_row_id", lambda _: 0x17A1332D9CCF7C20)
@@ -99,6 +109,10 @@ def test_mistakes_are_named_and_lose_nothing(vectorstore, monkeypatch):
         (lambda: vectorstore.add_texts(["other"], [{"when": object()}], ids=["a"]), "must be JSON"),
         (lambda: vectorstore.similarity_search("q", filter={"n": {"$like": 1}}), "operators are"),
         (lambda: vectorstore.similarity_search("q", where="n > 1"), "where"),
+        (lambda: vectorstore.add_texts(["one", "two"], ids=["a"]), "an id for each of 2"),
+        (lambda: vectorstore.add_texts(["one", "two"], [{}]), "metadata for each of 2"),
+        (lambda: vectorstore.add_texts("one"), "list of texts"),
+        (lambda: module.MatmuldVectorStore(EMBEDDING, client, "other").similarity_search("q"), "not a doc"),
         (lambda: vectorstore.delete(), "list of ids"),
         (lambda: vectorstore.delete("a"), "list of ids"),
     ]:

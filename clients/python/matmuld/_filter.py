@@ -21,7 +21,7 @@ _OPPOSITES = {"$ne": "$eq", "$nin": "$in"}
 def _conditions(given: Any) -> Mapping[str, Any]:
     if isinstance(given, Mapping) and given:
         return given
-    return {"$in" if isinstance(given, list) else "$eq": given}
+    return {"$in" if isinstance(given, list | tuple | set) else "$eq": given}
 
 
 def _compare(key: str, name: str, operand: Any) -> Test:

@@ -39,8 +39,23 @@ def _row_ids(document_ids: Iterable[str]) -> Array:
 
 
 def _document(payload: bytes) -> Document:
-    stored = json.loads(payload)
-    return Document(stored["text"], id=stored["id"], metadata=stored["metadata"])
+    try:
+        stored = json.loads(payload)
+        return Document(stored["text"], id=stored["id"], metadata=stored["metadata"])
+    except (ValueError, LookupError, TypeError):
+        raise ValueError(
+            f"the table holds {payload[:60]!r}, which is not a document; give the store a table of its own"
+        ) from None
+
+
+def _documents(texts: Iterable[str], metadatas: list[dict[str, Any]] | None) -> list[Document]:
+    """The base class's way drops the texts of a generator, and those beyond a short list of ids."""
+    if isinstance(texts, str):
+        raise TypeError("wanted a list of texts, got one text")
+    texts = list(texts)
+    if metadatas and len(metadatas) != len(texts):
+        raise ValueError(f"wanted metadata for each of {len(texts)} texts, got {len(metadatas)}")
+    return [Document(text, metadata=metadatas[i] if metadatas else {}) for i, text in enumerate(texts)]
 
 
 def _plain(value: Any) -> Any:
@@ -125,12 +140,22 @@ class MatmuldVectorStore(VectorStore):
                 {"id": name, "text": document.page_content, "metadata": document.metadata},
                 default=_plain,
                 ensure_ascii=False,
-            )
+            ).encode(errors="backslashreplace")  # which is JSON's escape for a lone surrogate
             for name, document in zip(last, kept, strict=True)
         ]
         attributes = {key: [document.metadata.get(key) for document in kept] for key in table.attributes}
         table.upsert(row_ids, rows, attributes=attributes, payloads=payloads)
         return names
+
+    def add_texts(
+        self, texts: Iterable[str], metadatas: list[dict[str, Any]] | None = None, **options: Any
+    ) -> list[str]:
+        return self.add_documents(_documents(texts, metadatas), **options)
+
+    async def aadd_texts(
+        self, texts: Iterable[str], metadatas: list[dict[str, Any]] | None = None, **options: Any
+    ) -> list[str]:
+        return await self.aadd_documents(_documents(texts, metadatas), **options)
 
     def add_documents(
         self, documents: list[Document], ids: Sequence[str | None] | None = None, **_: Any
