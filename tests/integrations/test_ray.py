@@ -77,6 +77,7 @@ def test_shards_answer_as_one_table_through_kills_and_never_without_one(module, 
     with module.ShardedTable(tmp_path, 2, **DEFINITION, **ON_CPU) as sharded:
         for table in (sharded, whole):
             table.upsert(IDS, VECTORS, attributes={"n": np.arange(600)}, payloads=list(map(str, IDS)))
+            table.upsert(5, VECTORS[0], attributes={"n": 1}, payloads="one row")
             assert table.delete([*IDS[20:60], 1]) == 40
         assert min(np.bincount(module.shard_of(IDS, 3))) > 150
         assert_same_answers(sharded, whole)
@@ -85,6 +86,9 @@ def test_shards_answer_as_one_table_through_kills_and_never_without_one(module, 
         assert_same_bits(got.vectors, wanted.vectors)
         with pytest.raises(matmuld.Error, match=r"row 17\b"):
             sharded.upsert(IDS[:18], np.where(np.arange(18)[:, None] == 17, np.nan, VECTORS[:18]))
+        for columns, words in [({"v": VECTORS[0]}, 'no column "vector"'), ({"vector": [1.0]}, "dim=12")]:
+            with pytest.raises(matmuld.Error, match=words):
+                sharded.load(importlib.import_module("ray.data").from_items([{"id": 1, **columns}]))
 
         killer = threading.Timer(0.02, os.kill, [daemon_of(tmp_path / "shard-1"), signal.SIGKILL])
         killer.start()

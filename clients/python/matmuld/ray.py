@@ -5,6 +5,7 @@ named "I-of-N", so that a missing shard, or another number of shards, is noticed
 """
 
 import os
+import pickle
 import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -145,7 +146,7 @@ class ShardedTable:
     ) -> None:
         if not 1 <= shards <= 1024:
             raise ValueError(f"a table has from 1 to 1024 shards, got {shards}")
-        path = Path(folder).absolute()
+        path = Path(folder).expanduser().absolute()
         self.shards, self.dim, self.metric, self._timeout = shards, dim, metric, timeout
         self._definition: dict[str, Any] = {
             "dim": dim,
@@ -217,8 +218,15 @@ class ShardedTable:
         self, ids: Any, vectors: Any, *, attributes: Mapping[str, Any] | None = None, payloads: Any = None
     ) -> None:
         """Whole or not at all in each shard, but not across them. After a failure, call it again."""
-        ids = to_ids(ids)
+        if isinstance(ids, set | frozenset):
+            raise error_for("bad_request", "a set has no order to match the rows by; give a list")
+        is_one_row, ids = isinstance(ids, int | np.integer), to_ids(ids)
         places, calls = self._split(ids), {}
+        if is_one_row:
+            (shard,) = places
+            row = {"attributes": attributes, "payloads": payloads}
+            self._collect({shard: self._send(shard, "upsert", ids[0], vectors, **row)})
+            return
         for shard, rows in places.items():
             calls[shard] = self._send(
                 shard,
@@ -281,20 +289,34 @@ class ShardedTable:
         The arguments name its columns. Each attribute comes from the column of its own name, if there is one.
         """
 
-        def write(batch: Any) -> dict[str, Array]:
-            if len(batch):
-                present = [name for name in self._definition["attributes"] if name in batch.column_names]
-                self.upsert(
-                    batch[id].to_numpy(),
-                    np.stack(batch[vector].to_numpy()),
-                    attributes={name: batch[name].to_pylist() for name in present},
-                    payloads=None if payload is None else batch[payload].to_pylist(),
-                )
-            return {"rows": np.array([len(batch)])}
+        def write(batch: Any) -> None:
+            for name in (id, vector, payload):
+                if name is not None and name not in batch.column_names:
+                    message = f'the dataset has no column "{name}"; it has {", ".join(batch.column_names)}'
+                    raise error_for("bad_request", message)
+            present = [name for name in self._definition["attributes"] if name in batch.column_names]
+            self.upsert(
+                batch[id].to_numpy(),
+                np.stack(batch[vector].to_numpy()),
+                attributes={name: batch[name].to_pylist() for name in present},
+                payloads=None if payload is None else batch[payload].to_pylist(),
+            )
 
-        rows_at_once = max(1, (16 << 20) // self.dim)
-        counts = dataset.map_batches(write, batch_format="pyarrow", batch_size=rows_at_once)
-        return sum(int(count["rows"]) for count in counts.take_all())
+        def outcome(batch: Any) -> dict[str, list[Any]]:
+            """An error goes back as a value, as Ray Data would raise one of its own in its place."""
+            try:
+                if len(batch):
+                    write(batch)
+            except (Error, ValueError) as error:
+                return {"rows": [0], "error": [pickle.dumps(error)]}
+            return {"rows": [len(batch)], "error": [b""]}
+
+        count, rows_at_once = 0, max(1, (16 << 20) // self.dim)
+        for part in dataset.map_batches(outcome, batch_format="pyarrow", batch_size=rows_at_once).iter_rows():
+            if part["error"]:
+                raise pickle.loads(part["error"])
+            count += int(part["rows"])
+        return count
 
     def close(self) -> None:
         """Stops the daemons and frees their resources. The rows stay on disk."""
