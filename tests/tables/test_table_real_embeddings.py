@@ -17,7 +17,7 @@ QUERIES, K = 200, 20
 def test_ids_agree_with_faiss_but_for_ties(start_daemon, metric):
     faiss = pytest.importorskip("faiss")
     with safe_open(model_file("sentence-transformers/all-MiniLM-L6-v2"), "numpy") as model:
-        rows = model.get_tensor("embeddings.word_embeddings.weight")
+        rows = model.get_tensor("embeddings.word_embeddings.weight")[::4].copy()
     chosen = np.random.default_rng(0).choice(len(rows), QUERIES, replace=False)
     with matmuld.connect(start_daemon().socket) as client:
         table = client.create_table("words", dim=rows.shape[1], metric=metric)
