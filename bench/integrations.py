@@ -48,8 +48,8 @@ def faiss_classes() -> None:
         ratios: dict[tuple[int, int], list[float]] = {(1, 10): [], (64, 100): []}
         for _ in ("whole", "after a removal"):
             for (m, k), found in ratios.items():
-                searched = index.index._table, index.index, index
-                own, *others = medians_us(*(partial(each.search, rows(m), k) for each in searched))
+                searched, queries = (index.index._table, index.index, index), rows(m)
+                own, *others = medians_us(*(partial(each.search, queries, k) for each in searched))
                 found += [*([] if found else [own]), *(other / own for other in others)]
             index.remove_ids(np.arange(0, count, 10) * 7)
         for (m, k), (own, *found) in ratios.items():

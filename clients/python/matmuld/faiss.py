@@ -6,6 +6,7 @@ Faiss, several threads may search an index while none changes it.
 """
 
 import contextlib
+import functools
 import mmap
 import operator
 import os
@@ -89,11 +90,23 @@ class Index:
     def train(self, x: Any) -> None:
         """An exact index has nothing to learn."""
 
-    def __getattr__(self, name: str) -> NoReturn:
-        _refuse(f"{type(self).__name__}.{name}")
-
     def __reduce__(self) -> NoReturn:
         _refuse("copying or pickling an index")
+
+
+def _refuse_attribute(name: str, index: Index) -> NoReturn:
+    _refuse(f"{type(index).__name__}.{name}")
+
+
+# The rest of Faiss's interface. A __getattr__ would need no list, but it slows every attribute of a search.
+_OTHER_ATTRIBUTES = """
+    add_dataset add_sa_codes assign check_compatible_for_merge check_consistency code_size codes
+    compute_distance_subset compute_residual compute_residual_n construct_rev_map get_distance_computer
+    get_xb id_map merge_from permute_entries reconstruct_batch reconstruct_n rev_map sa_code_size sa_decode
+    sa_encode search1 search_and_reconstruct search_subset sync_l2norms
+"""
+for _name in _OTHER_ATTRIBUTES.split():
+    setattr(Index, _name, property(functools.partial(_refuse_attribute, _name)))
 
 
 class IndexFlat(Index):
@@ -136,10 +149,9 @@ class IndexFlat(Index):
 
     def _rows(self, x: Any) -> Array:
         rows = np.ascontiguousarray(x, np.float32)
-        if rows.ndim != 2:
-            raise ValueError(f"wanted an array of shape (n, {self.d}), got {rows.shape}")
-        if rows.shape[1] != self.d:
-            raise AssertionError(f"wanted an array of shape (n, {self.d}), got {rows.shape}")
+        if rows.ndim != 2 or rows.shape[1] != self.d:
+            kind = AssertionError if rows.ndim == 2 else ValueError  # as Faiss raises
+            raise kind(f"wanted an array of shape (n, {self.d}), got {rows.shape}")
         return rows
 
     def _keys(self, positions: Array) -> Array:
@@ -166,7 +178,7 @@ class IndexFlat(Index):
     def search(self, x: Any, k: int, **options: Any) -> tuple[Array, Array]:
         """Distances and ids, each (n, k). Past the last row they are ±FLT_MAX and -1."""
         distances, keys = self._search(x, k, options)
-        return distances, keys if self._key_count == self.ntotal else self._positions.take(keys)
+        return distances, keys if self._key_count == self.ntotal else self._positions[keys]
 
     def _search(self, x: Any, k: int, options: dict[str, Any]) -> tuple[Array, Array]:
         if options:
@@ -197,7 +209,7 @@ class IndexFlat(Index):
     def range_search(self, x: Any, thresh: float, **options: Any) -> tuple[Array, Array, Array]:
         """Query i has the rows strictly better than `thresh` at lims[i]:lims[i + 1], in the index's order."""
         limits, distances, keys = self._range_search(x, thresh, options)
-        return limits, distances, self._positions.take(keys)
+        return limits, distances, self._positions[keys]
 
     def _range_search(self, x: Any, thresh: float, options: dict[str, Any]) -> tuple[Array, Array, Array]:
         _refuse_options(options)
@@ -294,11 +306,11 @@ class IndexIDMap(Index):
 
     def search(self, x: Any, k: int, **options: Any) -> tuple[Array, Array]:
         distances, keys = self._flat()._search(x, k, options)
-        return distances, self._ids.take(keys)
+        return distances, self._ids[keys]
 
     def range_search(self, x: Any, thresh: float, **options: Any) -> tuple[Array, Array, Array]:
         limits, distances, keys = self._flat()._range_search(x, thresh, options)
-        return limits, distances, self._ids.take(keys)
+        return limits, distances, self._ids[keys]
 
     def remove_ids(self, ids: Any) -> int:
         count = self.index.remove_ids(np.flatnonzero(np.isin(self._ids_by_position(), _ids(ids))))
