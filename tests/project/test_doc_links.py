@@ -41,7 +41,7 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 def test_broken_ones_are_caught():
-    text = "[a](cli.md#gemm) [b](cli.md#gem) [c](gone.md) [d](#gone) `proto/ring.h` `proto/gone.h`"
+    text = "[a](cli.md#bench) [b](cli.md#gem) [c](gone.md) [d](#gone) `proto/ring.h` `proto/gone.h`"
     assert list(broken_pointers(DOCS / "ring.md", text)) == ["cli.md#gem", "gone.md", "#gone", "proto/gone.h"]
 
 
