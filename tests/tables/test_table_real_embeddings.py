@@ -43,7 +43,7 @@ def test_ids_agree_with_faiss_but_for_ties(start_daemon, metric):
 
 def test_the_search_guide(backend, tmp_path):
     pytest.importorskip("onnxruntime")
-    pytest.importorskip("tokenizers", "1.0")
+    pytest.importorskip("tokenizers")
     for name in ("onnx/model.onnx", "tokenizer.json"):
         model_file("Xenova/all-MiniLM-L6-v2", name)
     program = "".join(doc_blocks("search.md", "python")).replace(
