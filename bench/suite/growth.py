@@ -78,7 +78,7 @@ def scale(session: Session) -> Iterator[Figure]:
     session.stop()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    daemon = session.new_daemon(session.reference)
+    daemon = session.new_daemon(session.reference, limits={"connections": 8192})
     try:
         daemon.wait_ready()
         for transport in ("ring", "payload"):
