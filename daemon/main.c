@@ -127,9 +127,10 @@ static void stop_listening(struct daemon *daemon) {
     if (!daemon->listening || service_check_ready(&daemon->service, &error))
         return;
     daemon->listening = false;
+    /* HTTP's go first, or a thread that had begun to send this same error would be cut off. */
+    http_server_stop(&daemon->http);
     exchange_fail_all(&daemon->service, &error, true);
     server_stop(&daemon->server, &error);
-    http_server_stop(&daemon->http);
 }
 
 /* Any other thread may be stuck in the driver, so none is joined and no exit handler runs. */

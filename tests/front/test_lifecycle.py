@@ -274,6 +274,21 @@ def test_a_stop_answers_those_that_are_half_sent_or_waiting(mock_daemon, caller)
         assert mock_daemon.wait() == 0
 
 
+@streams
+def test_a_drain_that_runs_out_answers_the_work_that_is_left(device, caller):
+    daemon = device.start({"w": B}, options={**PATIENT, "limits.drain_ms": 0, "batch.max_rows": 1})
+    device.cause("endless_kernel")
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(caller(daemon)) for _ in range(100)]
+        for client in clients:
+            client.send(LARGE[:30])
+        wait_until(lambda: daemon.call("stats")["queued_rows"] > 99 * 30)
+        daemon.signal(signal.SIGTERM)
+        assert {client.answer().code for client in clients} == {"unavailable"}
+    device.mend("endless_kernel")
+    assert daemon.wait() == 0
+
+
 @every_transport
 def test_a_lost_device_fails_accepted_work(device, mock_daemon, caller):
     with caller(mock_daemon) as client:

@@ -17,7 +17,8 @@ struct http_server {
 /* `server` starts zeroed. Its connections take up to `descriptors`. */
 MUST_CHECK bool http_server_start(struct http_server *server, struct service *service, size_t descriptors,
                                   http_dispatch_fn *dispatch, struct error *error);
-/* Stops listening and ends every connection, if it runs. No exchange may be left waiting or running. */
+/* Stops listening and ends every connection, if it runs, answering each request that has no reply yet. The
+ * caller must then fail the exchanges that wait or run, which frees their threads. */
 void http_server_stop(struct http_server *server);
 /* True once it has stopped, and the engine has handed back all of its requests. */
 bool http_server_is_idle(const struct http_server *server);
