@@ -5,11 +5,23 @@
  * A block's warps have four jobs: to multiply, to feed B, to feed A, and to serve the link. */
 #pragma once
 
-#include "kernels/cuda/resident_link.cuh"
+#include "kernels/cuda/resident_collect.cuh"
 #include "kernels/cuda/resident_multiply.cuh"
 
 constexpr uint32_t FIRST_B_FEED_WARP = MULTIPLY_WARPS, FIRST_A_FEED_WARP = FIRST_B_FEED_WARP + B_FEED_WARPS;
 constexpr uint32_t FIRST_LINK_WARP = FIRST_A_FEED_WARP + A_FEED_WARPS;
+
+/* The first blocks form pairs, which take the rows in turn. The even block of a pair relays, and the odd one
+ * collects. */
+DEVICE void link(const resident_params &p, const resident_request &r, uint32_t sequence, uint32_t thread) {
+    uint32_t pair = blockIdx.x / 2;
+    if (pair >= p.link_pairs || r.rows == 0)
+        return;
+    if (blockIdx.x % 2 == 0)
+        relay(p, r, pair, thread);
+    else
+        collect(p, r, sequence, pair, thread);
+}
 
 /* Runs one job's loop. Each job has a loop of its own, so that none holds registers for another. `begin` says
  * whether the kernel may go on to the next request. */

@@ -147,7 +147,7 @@ DEVICE void feed_rows(const resident_params &p, const resident_request &r, uint3
             uint32_t along = i / share.row_warps % share.stages * STAGE_ROW_BYTES + lane_id() * 16;
             uint32_t rows = r.rows - min(first, r.rows);
             uint4 pieces[WARP_ROWS];
-            pieces_await(p, p.a + first * row_bytes + along, row_bytes, rows, pieces);
+            pieces_await(p, relayed_rows(p, r.half) + first * row_bytes + along, row_bytes, rows, pieces);
 #pragma unroll
             for (uint32_t row = 0; row < WARP_ROWS; row++)
                 if (row < rows)

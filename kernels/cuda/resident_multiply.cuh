@@ -33,33 +33,34 @@ struct Reader {
 };
 
 /* Each step waits for the one before, so the time is the chain's length unless something else holds the warp
- * up. The loads therefore run one atom ahead, also across stages, and the rings are tended between the steps.
- */
+ * up, as every branch does. The loads therefore run one atom ahead, the rings are tended between the steps,
+ * and the inner loop goes on for as long as the next stage is already there. */
 template <bool BF16>
 DEVICE void multiply_narrow(const resident_params &p, Reader &reader, uint32_t stages, float (&c)[1][4]) {
-    static_assert(STAGE_ATOMS == 4, "the loop below is one stage");
-    Atom<1> even, odd;
-    reader.await(p);
-    atom_load(even, reader.a.data(), reader.b.data());
+    static_assert(STAGE_ATOMS == 4, "the inner loop is one stage");
 #pragma unroll 1
-    for (uint32_t left = stages; left > 0; left--) {
-        Reader stage = reader;
-        uint32_t a = stage.a.data(), b = stage.b.data();
-        atom_load(odd, a + A_ATOM_BYTES, b + B_ATOM_BYTES);
-        atom_multiply<BF16>(c, even);
-        reader.advance();
-        atom_load(even, a + 2 * A_ATOM_BYTES, b + 2 * B_ATOM_BYTES);
-        atom_multiply<BF16>(c, odd);
-        atom_load(odd, a + 3 * A_ATOM_BYTES, b + 3 * B_ATOM_BYTES);
-        bool is_filled = reader.is_filled();
-        atom_multiply<BF16>(c, even);
-        stage.release();
-        if (left > 1) {
-            if (!__all_sync(WHOLE_WARP, is_filled))
-                reader.await(p);
-            atom_load(even, reader.a.data(), reader.b.data());
-        }
-        atom_multiply<BF16>(c, odd);
+    while (stages > 0) {
+        Atom<1> even, odd;
+        reader.await(p);
+        atom_load(even, reader.a.data(), reader.b.data());
+        bool goes_on;
+#pragma unroll 1
+        do {
+            Reader stage = reader;
+            uint32_t a = stage.a.data(), b = stage.b.data();
+            atom_load(odd, a + A_ATOM_BYTES, b + B_ATOM_BYTES);
+            atom_multiply<BF16>(c, even);
+            reader.advance();
+            atom_load(even, a + 2 * A_ATOM_BYTES, b + 2 * B_ATOM_BYTES);
+            bool is_filled = reader.is_filled();
+            atom_multiply<BF16>(c, odd);
+            atom_load(odd, a + 3 * A_ATOM_BYTES, b + 3 * B_ATOM_BYTES);
+            goes_on = __all_sync(WHOLE_WARP, is_filled & (--stages > 0));
+            atom_multiply<BF16>(c, even);
+            atom_load(even, reader.a.data(), reader.b.data()); /* unused unless it goes on */
+            stage.release();
+            atom_multiply<BF16>(c, odd);
+        } while (goes_on);
     }
 }
 
@@ -143,7 +144,7 @@ DEVICE int shift_await(const resident_params &p, const resident_request &r, uint
     uint32_t twice = 0;
     spin_until(p, [&] {
         if (row < r.rows)
-            twice = *at<volatile uint32_t>(p.shifts + 4 * row);
+            twice = *at<volatile uint32_t>(relayed_shifts(p, r.half) + 4 * row);
         return twice != RESIDENT_EMPTY;
     });
     return static_cast<int>(twice) / 2;

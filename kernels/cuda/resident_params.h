@@ -28,6 +28,15 @@ enum {
     /* Pairs of blocks that move rows across the link. This many fill it; with more, later rows would hold up
      * earlier ones. */
     LINK_PAIRS_MAX = 32,
+    PART_COLUMNS = 512, /* a row's results are split among collectors in runs of this many */
+
+    /* In device memory. Half of `relayed` holds twice each row's shift, which is never RESIDENT_EMPTY, and then
+     * the rows, in whole stages. */
+    RELAYED_SHIFTS_BYTES = RESIDENT_ROWS_MAX * sizeof(uint32_t),
+    RELAYED_ROWS_BYTES = 2 << 20,
+    RELAYED_HALF_BYTES = RELAYED_SHIFTS_BYTES + RELAYED_ROWS_BYTES,
+    RESIDENT_RESULTS_BYTES = 2 << 20,
+    RESIDENT_RANKS_BYTES = LINK_PAIRS_MAX * RESIDENT_TOP_K_MAX * sizeof(uint64_t),
 };
 
 /* With no rows, it only has the blocks load the start of B. */
@@ -37,25 +46,24 @@ struct resident_request {
     uint32_t n, k;
     uint32_t generation; /* a request for any other makes the kernel leave */
     uint16_t rows;
-    uint8_t uses_table, top_k, output, a_type;
-    uint8_t type, normalize, vector_count;
-    uint8_t has_shifts;
+    uint16_t stale_stages; /* of rows, in the half of `relayed` that it does not use, and clears for the next */
+    uint8_t top_k, output, a_type, type, vector_count;
     uint8_t column_warps, row_warps; /* 1, 2 or 4, and together at most MULTIPLY_WARPS */
+    uint8_t half : 1, uses_table : 1, normalize : 1, has_shifts : 1;
 };
 
 /* A request is read while it is being replaced. So it is posted 32 bits at a time, each below the request's
  * sequence number in one word, and is whole when those numbers agree. */
 enum { POST_WORDS = sizeof(struct resident_request) / sizeof(uint32_t) };
 
-/* In host memory. Pair i writes a request's sequence number to done[i] once its rows' results have arrived.
- */
+/* In host memory. Pair i writes a request's sequence number to done[i] once its results have arrived. */
 struct resident_mailbox {
     uint64_t post[POST_WORDS] __attribute__((aligned(128)));
     uint32_t done[LINK_PAIRS_MAX] __attribute__((aligned(128)));
     struct row_entry table[RESIDENT_ROWS_MAX] __attribute__((aligned(128)));
 };
 
-/* Every word of `a`, `shifts` and `results` holds this between requests, and blocks wait for it to change.
+/* Every word of `relayed`, `results` and `ranks` holds this before it is used, and blocks wait for it to change.
  * That spares the writer a fence and a flag. It is a NaN in every type, and so never has to stand for itself.
  */
 #define RESIDENT_EMPTY 0xffffffffU
@@ -63,9 +71,9 @@ struct resident_mailbox {
 struct resident_params {
     uint64_t mailbox;
     uint64_t post;    /* block 0's copy of the mailbox's, in device memory like the next three */
-    uint64_t a;       /* the rows, in whole stages */
-    uint64_t shifts;  /* uint32_t[rows]: twice each row's shift, which is never RESIDENT_EMPTY */
+    uint64_t relayed; /* two halves, which requests use in turn */
     uint64_t results; /* float[rows][n, padded to COLUMN_ALIGNMENT] */
+    uint64_t ranks;   /* the top k of each part of a row */
     uint32_t patience_ns;
     uint32_t generation;
     uint32_t sequence; /* of the last request before the launch */
@@ -79,6 +87,12 @@ NUMERICS uint32_t stages_of(uint32_t k, uint32_t type) {
 
 NUMERICS uint32_t result_row_bytes(uint32_t n) {
     return (n + COLUMN_ALIGNMENT - 1) / COLUMN_ALIGNMENT * COLUMN_ALIGNMENT * sizeof(float);
+}
+
+/* The collectors that share each row. */
+NUMERICS uint32_t row_parts(uint32_t rows, uint32_t n, uint32_t link_pairs) {
+    uint32_t runs = (n + PART_COLUMNS - 1) / PART_COLUMNS, most = rows < link_pairs ? link_pairs / rows : 1;
+    return runs < most ? runs : most;
 }
 
 #endif

@@ -16,7 +16,7 @@ static struct {
     struct backend_matrix plain, other, layer;
     struct segment segment;
     bool probe;
-    unsigned starts, launches;
+    unsigned starts, launches, clears;
     cudaError_t start_result, query_result;
 } f;
 static struct error error;
@@ -45,6 +45,7 @@ cudaError_t __wrap_cudaStreamQuery(cudaStream_t stream) {
 }
 
 cudaError_t __wrap_cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) {
+    f.clears++;
     return cudaSuccess;
 }
 // NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,misc-unused-parameters)
@@ -166,7 +167,7 @@ static void every_card_gets_a_layout_that_the_kernel_takes(void **state) {
         assert_int_equal(MULTIPLY_WARPS % (request.column_warps * request.row_warps), 0);
         assert_in_range(request.rows * result_row_bytes(request.n), 1, RESIDENT_RESULTS_BYTES);
         assert_in_range(request.rows * stages_of(request.k, request.type), 1,
-                        RESIDENT_A_BYTES / STAGE_ROW_BYTES);
+                        RELAYED_ROWS_BYTES / STAGE_ROW_BYTES);
     }
 }
 
@@ -187,13 +188,28 @@ static void one_kernel_serves_matrices_in_turn_and_an_epilogue_has_its_own(void 
 static void a_slice_is_complete_when_every_pair_has_answered(void **state) {
     (void)state;
     f.pipeline.resident.sequence = UINT32_MAX;
-    f.mailbox.done[4] = 1;
+    f.mailbox.done[19] = 1;
     submit(&f.plain, 5, REDUCE_NONE, &on_host);
-    answer(4);
+    answer(19); /* each row's 2,048 columns are four parts */
     assert_int_equal(poll_at(1), 0);
     assert_int_equal(pipeline_pass_rows(&f.pipeline, &f.other, 1000), 0);
-    answer(5);
+    answer(20);
     assert_int_equal(poll_at(1), 1);
+}
+
+static void a_request_clears_the_rows_of_the_one_before(void **state) {
+    (void)state;
+    submit(&f.plain, 5, REDUCE_NONE, &on_host);
+    struct resident_request first = posted();
+    complete();
+    assert_int_equal(poll_at(2) + poll_at(100), 0);
+    assert_int_equal(posted().rows, 0); /* which only keeps the kernel waiting */
+    run(&f.other, REDUCE_NONE);
+    assert_int_not_equal(posted().half, first.half);
+    assert_int_equal(posted().stale_stages, 5 * stages_of(first.k, first.type));
+    assert_int_equal(f.clears, 0);
+    resident_rest(&f.pipeline.resident);
+    assert_int_equal(f.clears, 1);
 }
 
 static void traffic_that_alternates_stops_starting_the_kernel(void **state) {
@@ -287,6 +303,7 @@ int main(void) {
         cmocka_unit_test_setup(every_card_gets_a_layout_that_the_kernel_takes, start),
         cmocka_unit_test_setup(one_kernel_serves_matrices_in_turn_and_an_epilogue_has_its_own, start),
         cmocka_unit_test_setup(a_slice_is_complete_when_every_pair_has_answered, start),
+        cmocka_unit_test_setup(a_request_clears_the_rows_of_the_one_before, start),
         cmocka_unit_test_setup(traffic_that_alternates_stops_starting_the_kernel, start),
         cmocka_unit_test_setup(the_kernel_answers_and_then_makes_way_for_a_load, start),
         cmocka_unit_test_setup(rows_on_the_device_are_launched_unless_mps_shares_it, start),

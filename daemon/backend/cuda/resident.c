@@ -1,5 +1,6 @@
 #include "daemon/backend/cuda/resident.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -8,8 +9,8 @@
 
 enum {
     POST_BYTES = 1024,
-    SHIFTS_BYTES = RESIDENT_ROWS_MAX * sizeof(uint32_t),
-    WATCHED_BYTES = RESIDENT_A_BYTES + RESIDENT_RESULTS_BYTES + SHIFTS_BYTES,
+    RELAYED_BYTES = 2 * RELAYED_HALF_BYTES,
+    WATCHED_BYTES = RELAYED_BYTES + RESIDENT_RESULTS_BYTES + RESIDENT_RANKS_BYTES,
     MEMORY_BYTES = POST_BYTES + WATCHED_BYTES,
 
     PATIENCE_MS = 200,
@@ -118,7 +119,8 @@ static void post(struct resident *resident, uint16_t rows) {
     for (size_t i = 0; i < POST_WORDS; i++)
         __atomic_store_n(&resident->mailbox->post[i], (uint64_t)resident->sequence << 32 | words[i],
                          __ATOMIC_RELEASE);
-    resident->awaited = MIN(rows, resident->grid.link_pairs);
+    uint32_t pairs = resident->grid.link_pairs;
+    resident->awaited = rows == 0 ? 0 : MIN(rows * row_parts(rows, resident->request.n, pairs), pairs);
     resident->posted_ns = 0;
 }
 
@@ -135,8 +137,11 @@ static void post_slice(struct resident *resident, const struct slice *slice,
     request.uses_table = slice->segment_count > 1;
     if (request.uses_table)
         slice_list_rows(slice, resident->mailbox->table);
+    request.half = resident->served % 2;
+    request.stale_stages = resident->relayed_stages;
     resident->request = request;
     post(resident, request.rows);
+    resident->relayed_stages = (uint16_t)(request.rows * stages_of(request.k, request.type));
     resident->served++;
 }
 
@@ -147,7 +152,10 @@ static void leave(struct resident *resident) {
     resident->generation++;
     resident->running = NULL;
     post(resident, 0);
-    gpu_note(resident->gpu, "the resident kernel leaves after %u slices", resident->served);
+    /* It leaves rows behind, and results if it gave up halfway, which the next would take for its own. */
+    if (clear_watched(resident) != cudaSuccess)
+        resident->grid.blocks = 0;
+    gpu_note(resident->gpu, "the resident kernel leaves after %" PRIu64 " slices", resident->served);
 }
 
 static bool start(struct resident *resident, const struct backend_matrix *matrix) {
@@ -157,9 +165,9 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
     uint64_t watched = resident->memory + POST_BYTES;
     struct resident_params params = {.mailbox = (uintptr_t)resident->mailbox,
                                      .post = resident->memory,
-                                     .a = watched,
-                                     .results = watched + RESIDENT_A_BYTES,
-                                     .shifts = watched + RESIDENT_A_BYTES + RESIDENT_RESULTS_BYTES,
+                                     .relayed = watched,
+                                     .results = watched + RELAYED_BYTES,
+                                     .ranks = watched + RELAYED_BYTES + RESIDENT_RESULTS_BYTES,
                                      .patience_ns = PATIENCE_MS * 1000000U,
                                      .generation = resident->generation,
                                      .sequence = resident->sequence,
@@ -182,6 +190,7 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
     }
     resident->running = kernel_of(matrix);
     resident->served = 0;
+    resident->relayed_stages = 0;
     return true;
 }
 
@@ -224,7 +233,6 @@ bool resident_answered(struct resident *resident) {
     return true;
 }
 
-/* A kernel that gave up halfway may have left results behind, which the next would take for its own. */
 cudaError_t resident_check(struct resident *resident) {
     cudaError_t result = cudaStreamQuery(resident->stream);
     if (result != cudaSuccess)
@@ -233,7 +241,7 @@ cudaError_t resident_check(struct resident *resident) {
     resident->awaited = 0;
     resident->streak = 0;
     leave(resident);
-    return clear_watched(resident);
+    return cudaSuccess;
 }
 
 void resident_tend(struct resident *resident, uint64_t now_ns) {

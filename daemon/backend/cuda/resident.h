@@ -21,7 +21,8 @@ struct resident {
     uint32_t awaited;   /* pairs that owe an answer to it */
     bool must_leave;    /* once they have answered */
     uint64_t posted_ns; /* 0 until the turn after a post */
-    uint32_t served;    /* by the running kernel */
+    uint64_t served;    /* by the running kernel */
+    uint16_t relayed_stages; /* of the last slice's rows */
 
     cudaKernel_t streak_kernel; /* which could have taken each of the last `streak` slices */
     uint32_t streak, streak_needed;

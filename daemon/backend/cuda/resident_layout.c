@@ -50,7 +50,7 @@ static uint32_t bands_of(const struct resident_request *request) {
 bool resident_arrange(struct resident_grid grid, struct resident_request *request) {
     uint64_t rows = request->rows;
     if (grid.blocks == 0 || rows > RESIDENT_ROWS_MAX || request->n > RESIDENT_RESULTS_BYTES ||
-        rows * stages_of(request->k, request->type) * STAGE_ROW_BYTES > RESIDENT_A_BYTES ||
+        rows * stages_of(request->k, request->type) * STAGE_ROW_BYTES > RELAYED_ROWS_BYTES ||
         rows * result_row_bytes(request->n) > RESIDENT_RESULTS_BYTES)
         return false;
 

@@ -6,9 +6,6 @@
 
 #include "kernels/cuda/resident_params.h"
 
-/* The device memory for a request's rows, and for its results. */
-enum { RESIDENT_A_BYTES = 2 << 20, RESIDENT_RESULTS_BYTES = 2 << 20 };
-
 struct resident_grid {
     uint32_t blocks, link_pairs;
     uint32_t a_slots, b_slots;
