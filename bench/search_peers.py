@@ -64,11 +64,15 @@ def faiss_gpu(rows: int, dim: int) -> Peer:
 def cuvs(rows: int, dim: int) -> Peer:
     import cupy
     import cupyx
+    import rmm
     from cuvs.common import Resources
     from cuvs.neighbors import brute_force
 
+    # Without a pool, each search would allocate and free its scratch.
+    rmm.reinitialize(pool_allocator=True, initial_pool_size=8 << 30)
+    stream = cupy.cuda.Stream()
+    stream.use()
     table = cupy.random.standard_normal((rows, dim), np.float32).astype(np.float16)
-    stream = cupy.cuda.get_current_stream()
     stream.synchronize()
     resources = Resources(stream.ptr)
     index = brute_force.build(table, metric="inner_product", resources=resources)

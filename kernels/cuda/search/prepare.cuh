@@ -81,32 +81,52 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS) prepare(const __grid
         p.queries[blockIdx.x] = state;
 }
 
-/* A lane follows one row of each tile through the tests. The warp takes the earliest test that any awaits. */
-DEVICE uint32_t run_filter(const search_params &p, filter_program filter,
-                           const table_place (&rows)[FILTER_TILES], uint32_t live) {
-    const table_layout &layout = p.table.layout;
+/* A lane's row of each of FILTER_TILES tiles, with their keys in the column that was last tested. */
+struct FilterRows {
+    table_place places[FILTER_TILES];
+    int64_t keys[FILTER_TILES];
+    uint32_t live = 0, present; /* a bit for each row */
+    uint32_t column = UINT32_MAX;
+
+    __device__ void load(const table_layout &layout, uint32_t wanted) {
+        if (column == wanted)
+            return;
+        column = wanted;
+        present = 0;
+#pragma unroll
+        for (int j = 0; j < FILTER_TILES; j++) {
+            keys[j] = __ldg(table_key(&layout, places[j], column));
+            present |= (__ldg(table_bits(&layout, places[j], column)) >> lane_id() & 1) << j;
+        }
+    }
+};
+
+/* A lane follows its rows through the tests. The warp takes the earliest test that any awaits. */
+DEVICE uint32_t run_filter(const search_params &p, filter_program filter, FilterRows &rows) {
     uint32_t awaited[FILTER_TILES], next = filter.test_count > 0 ? 0 : FILTER_PASS;
 #pragma unroll
     for (int j = 0; j < FILTER_TILES; j++)
-        awaited[j] = live >> j & 1 ? next : FILTER_FAIL;
+        awaited[j] = rows.live >> j & 1 ? next : FILTER_FAIL;
     while (next < FILTER_PASS) {
         filter_test test = p.tests[filter.first_test + next];
-        int64_t keys[FILTER_TILES];
-        uint32_t present[FILTER_TILES], earliest = FILTER_FAIL;
+        uint32_t earliest = FILTER_FAIL;
+        rows.load(p.table.layout, test.column);
+        auto follow = [&](auto is_inside) {
 #pragma unroll
-        for (int j = 0; j < FILTER_TILES; j++) {
-            keys[j] = __ldg(table_key(&layout, rows[j], test.column));
-            present[j] = __ldg(table_bits(&layout, rows[j], test.column));
-        }
-#pragma unroll
-        for (int j = 0; j < FILTER_TILES; j++) {
-            bool is_inside = filter_is_inside(&test, p.filter_values + filter.first_value, keys[j]);
-            uint32_t target = !(present[j] >> lane_id() & 1) ? test.if_null
-                              : is_inside                    ? test.if_inside
-                                                             : test.if_outside;
-            awaited[j] = awaited[j] == next ? target : awaited[j];
-            earliest = min(earliest, awaited[j]);
-        }
+            for (int j = 0; j < FILTER_TILES; j++) {
+                uint32_t target = !(rows.present >> j & 1)  ? test.if_null
+                                  : is_inside(rows.keys[j]) ? test.if_inside
+                                                            : test.if_outside;
+                awaited[j] = awaited[j] == next ? target : awaited[j];
+                earliest = min(earliest, awaited[j]);
+            }
+        };
+        if (test.value_count == 0) /* which needs no branches */
+            follow([&](int64_t key) { return (key >= test.low) & (key <= test.high); });
+        else
+            follow([&](int64_t key) {
+                return filter_is_inside(&test, p.filter_values + filter.first_value, key);
+            });
         next = __reduce_min_sync(WHOLE_WARP, earliest);
     }
     uint32_t own = 0;
@@ -126,15 +146,15 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
     uint32_t first = (blockIdx.x * (TABLE_THREADS / 32) + warp_id()) * FILTER_TILES, tile = first + lane_id();
     if (first >= p.count)
         return;
-    uint32_t own_slot = first_slot_of(p, min(tile, p.count - 1)), live = 0;
-    table_place rows[FILTER_TILES];
+    uint32_t own_slot = first_slot_of(p, min(tile, p.count - 1));
+    FilterRows rows;
 #pragma unroll
     for (int j = 0; j < FILTER_TILES; j++) {
-        rows[j] = place_of(p.table, __shfl_sync(WHOLE_WARP, own_slot, j) + lane_id());
-        live |= table_holds_row(&p.table.layout, rows[j]) << j;
+        rows.places[j] = place_of(p.table, __shfl_sync(WHOLE_WARP, own_slot, j) + lane_id());
+        rows.live |= table_holds_row(&p.table.layout, rows.places[j]) << j;
     }
     for (uint32_t filter = blockIdx.y; filter < p.filter_count; filter += gridDim.y) {
-        uint32_t passed = run_filter(p, p.filters[filter], rows, live);
+        uint32_t passed = run_filter(p, p.filters[filter], rows);
         if (lane_id() < FILTER_TILES && tile < p.count)
             p.passing[tile * p.filter_count + filter] = passed;
     }

@@ -14,6 +14,7 @@
 struct __align__(16) ScreenedQuery {
     screen_query bound;
     float bar; /* NaN, which nothing reaches, unless the query is active */
+    float inverse_step;
     uint32_t filter, first_place, places;
 };
 
@@ -86,36 +87,48 @@ DEVICE void list_rows(const search_params &p, const Tile &tile, const ScreenedQu
                     uppers[c][r], tile.first_slot + first_row + 8 * r, false};
 }
 
-/* Nearly all products fall far short. So a lane first tries its 4 rows at once, with the most slack that any
- * of them has, and only then each by its own. */
+/* Of numbers that are not negative. */
+DEVICE float warp_largest(float value) {
+    return __uint_as_float(__reduce_max_sync(WHOLE_WARP, __float_as_uint(value)));
+}
+
+/* The query's bar, less the most slack that a row of the tile has, in the query's steps. */
+DEVICE float bar_in_steps(const ScreenedQuery &query, screen_row most) {
+    return (query.bar - (screen_slack(query.bound, most) + query.bound.offset)) * query.inverse_step;
+}
+
+/* Nearly all products fall far short. So they are first tried against a bar for the whole tile, which takes
+ * four instructions each, and only then each by its own slack. `alongs` has each query's, in its steps. */
 template <int QUERIES>
 DEVICE void screen_tile(const search_params &p, const Tile &tile, const screen_row *summaries,
-                        const ScreenedQuery *queries, const int32_t (&products)[2][QUERIES / 2]) {
-    screen_row rows[4], most = {};
+                        const ScreenedQuery *queries, const float *alongs,
+                        const int32_t (&products)[2][QUERIES / 2]) {
+    screen_row most = summaries[lane_id()], rows[4];
+    most = {0, warp_largest(fabsf(most.along)), warp_largest(most.error), warp_largest(most.length)};
+    float bars[(QUERIES + 31) / 32];
+#pragma unroll
+    for (int i = 0; 32 * i < QUERIES; i++)
+        bars[i] = bar_in_steps(queries[(32 * i + lane_id()) % QUERIES], most);
 #pragma unroll
     for (int r = 0; r < 4; r++) {
         uint32_t row = lane_id() / 4 + 8 * r;
         rows[r] = summaries[row];
         if (!(tile.rows >> row & 1))
             rows[r].along = NAN; /* which reaches no bar */
-        most = {0, fmaxf(most.along, fabsf(rows[r].along)), fmaxf(most.error, rows[r].error),
-                fmaxf(most.length, rows[r].length)};
     }
 
     uint32_t first_query = lane_id() % 4 * 2, may_reach = 0;
 #pragma unroll
     for (int i = 0; i < QUERIES / 8; i++) {
+        float2 along = *reinterpret_cast<const float2 *>(alongs + 8 * i + first_query);
         bool reaches = false;
 #pragma unroll
         for (int c = 0; c < 2; c++) {
-            const ScreenedQuery &query = queries[8 * i + first_query + c];
-            screen_query bound = query.bound;
-            float rest = fmaf(bound.per_along, most.along, bound.constant + bound.offset);
-            rest = fmaf(bound.per_error, most.error, fmaf(bound.per_length, most.length, rest));
+            float bar = __shfl_sync(WHOLE_WARP, bars[i / 4], i % 4 * 8 + first_query + c);
 #pragma unroll
             for (int r = 0; r < 4; r++) {
-                float product = rows[r].step * static_cast<float>(products[r / 2][4 * i + r % 2 * 2 + c]);
-                reaches |= fmaf(bound.step, product, fmaf(bound.along, rows[r].along, rest)) >= query.bar;
+                float product = static_cast<float>(products[r / 2][4 * i + r % 2 * 2 + c]);
+                reaches |= fmaf(rows[r].step, product, (c ? along.y : along.x) * rows[r].along) >= bar;
             }
         }
         may_reach |= reaches << i;
@@ -137,7 +150,7 @@ DEVICE void screen_tile(const search_params &p, const Tile &tile, const screen_r
 
 /* Starts to copy the block's rounded queries. True in a thread that has found an active one. */
 template <int QUERIES>
-DEVICE bool load_queries(const search_params &p, ScreenedQuery *queries, uint32_t rounded) {
+DEVICE bool load_queries(const search_params &p, ScreenedQuery *queries, float *alongs, uint32_t rounded) {
     uint32_t number = blockIdx.x * QUERIES + threadIdx.x, bytes = QUERIES * screen_depth(p.table);
     for (uint32_t i = 16 * threadIdx.x; i < bytes; i += 16 * blockDim.x)
         copy_async(rounded + i, reinterpret_cast<uint64_t>(p.rounded + blockIdx.x * bytes + i));
@@ -147,8 +160,10 @@ DEVICE bool load_queries(const search_params &p, ScreenedQuery *queries, uint32_
     const query_state &state = p.queries[min(number, p.query_count - 1)];
     const query_request &request = state.request;
     bool is_active = number < p.query_count && state.status == QUERY_ACTIVE;
-    queries[threadIdx.x] = {state.bound, is_active ? request.bar : NAN, request.filter, request.first_place,
-                            request.places};
+    float inverse_step = 1 / state.bound.step;
+    queries[threadIdx.x] = {state.bound,    is_active ? request.bar : NAN, inverse_step,
+                            request.filter, request.first_place,           request.places};
+    alongs[threadIdx.x] = state.bound.along * inverse_step;
     return is_active;
 }
 
@@ -156,11 +171,12 @@ template <int QUERIES> DEVICE void screen(const search_params &p) {
     constexpr bool IN_WARPGROUPS = QUERIES == WARPGROUP_QUERIES;
     extern __shared__ __align__(128) int8_t rounded_queries[];
     __shared__ ScreenedQuery queries[QUERIES];
+    __shared__ __align__(8) float alongs[QUERIES];
     __shared__ screen_row summaries[SCREEN_THREADS(QUERIES) / 32][TILE_SLOTS];
     let_next_kernel_start();
     wait_for_previous_kernel();
     uint32_t rounded = shared_offset(rounded_queries), pitch = p.table.copy_pitch;
-    bool is_active = load_queries<QUERIES>(p, queries, rounded);
+    bool is_active = load_queries<QUERIES>(p, queries, alongs, rounded);
     TileWalk walk;
     Tile next = walk.next(p);
     Fragments arriving = {};
@@ -198,7 +214,7 @@ template <int QUERIES> DEVICE void screen(const search_params &p) {
             multiply(depth, cuda::std::false_type());
         copies_wait<0>();
         __syncwarp();
-        screen_tile<QUERIES>(p, tile, summaries[warp_id()], queries, products);
+        screen_tile<QUERIES>(p, tile, summaries[warp_id()], queries, alongs, products);
     }
 }
 
