@@ -2,6 +2,8 @@
  * range, and padded. GATHER_THREADS threads share a row, and each takes *runs* of eight values. */
 #pragma once
 
+#include <string.h>
+
 #include "kernels/cuda/rows.cuh"
 
 static_assert(GATHER_THREADS == SQUARES_SUMS && SQUARES_RUN == 8 && SQUARES_FOLD == 32,
@@ -22,7 +24,47 @@ template <bool FRESH> DEVICE uint4 piece_load(uint64_t from) {
     return FRESH ? __ldcv(at<uint4>(from)) : *at<uint4>(from);
 }
 
-/* The runs that start at `first`, GATHER_BLOCK_K apart, with zeros from `end` on. */
+/* A run of f32 is two pieces. If each lane loaded its own, every line would cross the link twice. So eight
+ * lanes load one line at a time, and then each swaps a piece with the lane four away. */
+template <bool FRESH> DEVICE void wide_runs_read(Runs &runs, uint64_t a, uint32_t first, uint32_t end) {
+    bool is_upper = lane_id() & 4;
+    uint4 pieces[RUNS_AT_ONCE][2] = {};
+#pragma unroll
+    for (uint32_t i = 0; i < 2 * RUNS_AT_ONCE; i++) {
+        uint32_t k = first - (is_upper ? 28 : 0) + i / 2 * GATHER_BLOCK_K + i % 2 * 32;
+        if (k < end)
+            pieces[i / 2][i % 2] = piece_load<FRESH>(a + 4 * k);
+    }
+#pragma unroll
+    for (uint32_t run = 0; run < RUNS_AT_ONCE; run++) {
+        float x[8];
+        memcpy(x, pieces[run], sizeof x);
+#pragma unroll
+        for (uint32_t i = 0; i < 4; i++) {
+            float other = __shfl_xor_sync(WHOLE_WARP, is_upper ? x[i] : x[4 + i], 4);
+            runs.x[run][i] = is_upper ? other : x[i];
+            runs.x[run][4 + i] = is_upper ? x[4 + i] : other;
+        }
+    }
+}
+
+template <bool FRESH>
+DEVICE void narrow_runs_read(Runs &runs, uint64_t a, bool bf16, uint32_t first, uint32_t end) {
+    uint4 pieces[RUNS_AT_ONCE] = {};
+#pragma unroll
+    for (uint32_t run = 0, k = first; run < RUNS_AT_ONCE; run++, k += GATHER_BLOCK_K)
+        if (k < end)
+            pieces[run] = piece_load<FRESH>(a + 2 * k);
+#pragma unroll
+    for (uint32_t run = 0; run < RUNS_AT_ONCE; run++) {
+        uint32_t words[4] = {pieces[run].x, pieces[run].y, pieces[run].z, pieces[run].w};
+#pragma unroll
+        for (uint32_t i = 0; i < 8; i++)
+            runs.x[run][i] = widen(words[i / 2] >> i % 2 * 16, bf16);
+    }
+}
+
+/* The runs that start at `first`, GATHER_BLOCK_K apart, with zeros from `end` on. The whole warp calls it. */
 template <bool FRESH> DEVICE Runs runs_read(uint64_t a, uint32_t a_type, uint32_t first, uint32_t end) {
     bool is_f32 = a_type == VALUES_F32, bf16 = a_type == VALUES_BF16;
     Runs runs = {};
@@ -35,24 +77,16 @@ template <bool FRESH> DEVICE Runs runs_read(uint64_t a, uint32_t a_type, uint32_
         }
         return runs;
     }
+    if (is_f32)
+        wide_runs_read<FRESH>(runs, a, first, end);
+    else
+        narrow_runs_read<FRESH>(runs, a, bf16, first, end);
     /* The row's last piece may reach past it, but not into another page. */
-    uint4 pieces[RUNS_AT_ONCE][2] = {};
+    if (end % 8 != 0) {
 #pragma unroll
-    for (uint32_t run = 0, k = first; run < RUNS_AT_ONCE; run++, k += GATHER_BLOCK_K) {
-        if (k < end)
-            pieces[run][0] = piece_load<FRESH>(a + k * (is_f32 ? 4 : 2));
-        if (k + 4 < end && is_f32)
-            pieces[run][1] = piece_load<FRESH>(a + k * 4 + 16);
-    }
-#pragma unroll
-    for (uint32_t run = 0, k = first; run < RUNS_AT_ONCE; run++, k += GATHER_BLOCK_K) {
-        uint4 low = pieces[run][0], high = pieces[run][1];
-        uint32_t words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-        for (uint32_t i = 0; i < 8; i++) {
-            float value = is_f32 ? __uint_as_float(words[i]) : widen(words[i / 2] >> i % 2 * 16, bf16);
-            runs.x[run][i] = k + i < end ? value : 0;
-        }
+        for (uint32_t i = 0; i < RUNS_AT_ONCE * 8; i++)
+            if (first + i / 8 * GATHER_BLOCK_K + i % 8 >= end)
+                runs.x[i / 8][i % 8] = 0;
     }
     return runs;
 }
@@ -118,7 +152,7 @@ DEVICE int convert_row(row_format format, uint64_t a, uint32_t a_type, uint64_t 
     if (is_whole) {
         RowSize size = {};
 #pragma unroll 1
-        for (uint32_t k = own; k < known; k += CONVERT_STEP_K) {
+        for (uint32_t k = own; k - 8 * lane_id() < known; k += CONVERT_STEP_K) {
             runs = runs_read<FRESH>(a, a_type, k, known);
             size_add(size, runs, format.normalize);
         }
@@ -128,7 +162,7 @@ DEVICE int convert_row(row_format format, uint64_t a, uint32_t a_type, uint64_t 
         shift = row_shift(static_cast<value_type>(format.type), size.largest);
     }
 #pragma unroll 1
-    while (own < end) {
+    while (own - 8 * lane_id() < end) {
         if (!is_held)
             runs = runs_read<FRESH>(a, a_type, own, known);
 #pragma unroll

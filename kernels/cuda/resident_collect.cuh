@@ -13,8 +13,8 @@ struct Part {
     uint32_t row, index, count; /* of the row's parts */
 };
 
-/* Calls `take(column, values)` in the whole warp, for each four of the part's results, and clears them. It waits
- * for PIECES of them at once. */
+/* Calls `take(column, values)` in the whole warp, for each four of the part's results, and clears them. It
+ * waits for PIECES of them at once. */
 template <int PIECES, class Take>
 DEVICE void results_take(const resident_params &p, uint32_t n, Part part, uint32_t thread, Take take) {
     uint64_t results = p.results + part.row * result_row_bytes(n);

@@ -95,11 +95,9 @@ DEVICE void multiply_f32_row(const resident_params &p, Reader &reader, uint32_t 
     for (uint32_t stage = 0; stage < stages; stage += 2) {
         bool is_pair = stage + 1 < stages;
         Reader first = reader;
-        reader.await(p);
-        if (is_pair) {
+        if (is_pair)
             reader.advance();
-            reader.await(p);
-        }
+        spin_until(p, [&] { return first.is_filled() & reader.is_filled(); });
         uint32_t a = lane_id() < WARP_COLUMNS ? first.a.data() : reader.a.data();
         uint32_t b = lane_id() < WARP_COLUMNS ? first.b.data() : reader.b.data();
         float chain = 0;

@@ -25,13 +25,11 @@ enum {
 
     RESIDENT_ROWS_MAX = 256,
     RESIDENT_TOP_K_MAX = 32,
-    /* Pairs of blocks that move rows across the link. This many fill it; with more, later rows would hold up
-     * earlier ones. */
-    LINK_PAIRS_MAX = 32,
-    PART_COLUMNS = 512, /* a row's results are split among collectors in runs of this many */
+    LINK_PAIRS_MAX = 64, /* of blocks that move rows across the link */
+    PART_COLUMNS = 512,  /* a row's results are split among collectors in runs of this many */
 
-    /* In device memory. Half of `relayed` holds twice each row's shift, which is never RESIDENT_EMPTY, and then
-     * the rows, in whole stages. */
+    /* In device memory. Half of `relayed` holds twice each row's shift, which is never RESIDENT_EMPTY, and
+     * then the rows, in whole stages. */
     RELAYED_SHIFTS_BYTES = RESIDENT_ROWS_MAX * sizeof(uint32_t),
     RELAYED_ROWS_BYTES = 2 << 20,
     RELAYED_HALF_BYTES = RELAYED_SHIFTS_BYTES + RELAYED_ROWS_BYTES,
@@ -46,7 +44,8 @@ struct resident_request {
     uint32_t n, k;
     uint32_t generation; /* a request for any other makes the kernel leave */
     uint16_t rows;
-    uint16_t stale_stages; /* of rows, in the half of `relayed` that it does not use, and clears for the next */
+    uint16_t
+        stale_stages; /* of rows, in the half of `relayed` that it does not use, and clears for the next */
     uint8_t top_k, output, a_type, type, vector_count;
     uint8_t column_warps, row_warps; /* 1, 2 or 4, and together at most MULTIPLY_WARPS */
     uint8_t half : 1, uses_table : 1, normalize : 1, has_shifts : 1;
@@ -63,14 +62,15 @@ struct resident_mailbox {
     struct row_entry table[RESIDENT_ROWS_MAX] __attribute__((aligned(128)));
 };
 
-/* Every word of `relayed`, `results` and `ranks` holds this before it is used, and blocks wait for it to change.
- * That spares the writer a fence and a flag. It is a NaN in every type, and so never has to stand for itself.
+/* Every word of `relayed`, `results` and `ranks` holds this before it is used, and blocks wait for it to
+ * change. That spares the writer a fence and a flag. It is a NaN in every type, and so never has to stand for
+ * itself.
  */
 #define RESIDENT_EMPTY 0xffffffffU
 
 struct resident_params {
     uint64_t mailbox;
-    uint64_t post;    /* block 0's copy of the mailbox's, in device memory like the next three */
+    uint64_t copy;    /* block 0's copy of the mailbox, in device memory like the next three */
     uint64_t relayed; /* two halves, which requests use in turn */
     uint64_t results; /* float[rows][n, padded to COLUMN_ALIGNMENT] */
     uint64_t ranks;   /* the top k of each part of a row */

@@ -1,4 +1,5 @@
-/* Brings a request's rows across the link, from the client into device memory, where every block can read them.
+/* Brings a request's rows across the link, from the client into device memory, where every block can read
+ * them.
  */
 #pragma once
 
@@ -10,8 +11,8 @@ static_assert(LINK_THREADS == GATHER_THREADS, "the link warps convert a row toge
 
 DEVICE row_entry request_row(const resident_params &p, const resident_request &r, uint64_t row) {
     if (r.uses_table) {
-        const uint4 *from = reinterpret_cast<const uint4 *>(at<resident_mailbox>(p.mailbox)->table + row);
-        uint4 halves[] = {__ldcv(from), __ldcv(from + 1)};
+        const uint4 *from = reinterpret_cast<const uint4 *>(at<resident_mailbox>(p.copy)->table + row);
+        uint4 halves[] = {__ldcg(from), __ldcg(from + 1)};
         row_entry entry;
         static_assert(sizeof entry == sizeof halves);
         memcpy(&entry, halves, sizeof entry);

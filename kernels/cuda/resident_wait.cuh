@@ -4,6 +4,8 @@
  * nothing, and leaves at the end of the request. */
 #pragma once
 
+#include <stddef.h>
+
 #include "kernels/cuda/resident_params.h"
 #include "kernels/cuda/ring.cuh"
 
@@ -63,7 +65,7 @@ DEVICE void pieces_await(const resident_params &p, uint64_t from, uint32_t step_
 #pragma unroll
         for (uint4 piece : pieces)
             most = max(most, largest_word(piece));
-        watches = count > 1 && most == RESIDENT_EMPTY;
+        watches = count > 2 && most == RESIDENT_EMPTY;
         return most != RESIDENT_EMPTY;
     });
 }
@@ -80,26 +82,42 @@ DEVICE void piece_clear(uint64_t piece) {
     __stcg(at<uint4>(piece), make_uint4(RESIDENT_EMPTY, RESIDENT_EMPTY, RESIDENT_EMPTY, RESIDENT_EMPTY));
 }
 
+DEVICE void table_copy(const resident_params &p, uint32_t rows) {
+    constexpr uint32_t TABLE_AT = offsetof(resident_mailbox, table);
+#pragma unroll 1
+    for (uint32_t i = 16 * lane_id(); i < rows * sizeof(row_entry); i += 1024) {
+        uint4 low = __ldcv(at<uint4>(p.mailbox + TABLE_AT + i)), high = {};
+        if (i + 512 < rows * sizeof(row_entry))
+            high = __ldcv(at<uint4>(p.mailbox + TABLE_AT + i + 512));
+        __stcg(at<uint4>(p.copy + TABLE_AT + i), low);
+        __stcg(at<uint4>(p.copy + TABLE_AT + i + 512), high);
+    }
+    __syncwarp();
+    __threadfence();
+}
+
 /* One warp waits for a request later than `sequence`, and replaces both. False if the kernel must leave.
- * Reads of one line of host memory queue behind each other, a round trip each, so only block 0 watches the
- * mailbox, and the others watch its copy. The acquire orders the loads of the request's rows and table after
- * it. */
+ * Reads of one line of host memory queue behind each other, a round trip each, so only block 0 reads the
+ * mailbox, and the others its copy. The acquire orders the loads of the request's rows and table after it. */
 DEVICE bool request_await(const resident_params &p, resident_request &request, uint32_t &sequence) {
     uint32_t own = lane_id() % POST_WORDS, seen = sequence;
-    uint64_t *copy = at<uint64_t>(p.post) + own, word = 0;
+    uint64_t *copy = at<resident_mailbox>(p.copy)->post + own, word = 0;
     const uint64_t *from = blockIdx.x == 0 ? at<resident_mailbox>(p.mailbox)->post + own : copy;
     spin_until(p, [&] {
         asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
         uint32_t number = word >> 32;
         return (number == __shfl_sync(WHOLE_WARP, number, 0)) & (static_cast<int32_t>(number - seen) > 0);
     });
-    if (lane_id() < POST_WORDS && !abandoned) {
-        if (blockIdx.x == 0)
-            *static_cast<volatile uint64_t *>(copy) = word;
+    if (abandoned)
+        return false;
+    if (lane_id() < POST_WORDS)
         reinterpret_cast<uint32_t *>(&request)[own] = static_cast<uint32_t>(word);
-        if (own == 0)
-            sequence = word >> 32;
-    }
+    if (lane_id() == 0)
+        sequence = word >> 32;
     __syncwarp();
-    return !abandoned && request.generation == p.generation;
+    if (blockIdx.x == 0 && request.uses_table)
+        table_copy(p, request.rows);
+    if (blockIdx.x == 0 && lane_id() < POST_WORDS)
+        *static_cast<volatile uint64_t *>(copy) = word;
+    return request.generation == p.generation;
 }

@@ -16,14 +16,15 @@ pytestmark = pytest.mark.cuda_only
 # N, K, dtype, and rows that the kernel takes at once on any card. Their weights stay in shared memory or
 # stream through it, in one tile for each block or in many.
 SHAPES = {
-    "reference": (2048, 4096, "f16", 64),
-    "ragged": (1001, 520, "bf16", 256),
+    "reference": (2048, 4096, "f16", 16),
+    "ragged": (1001, 520, "bf16", 80),
     "layer": (12001, 264, "f16", 32),
-    "long": (300, 9232, "f16", 64),
+    "long": (300, 9232, "f16", 32),
     "tall": (70001, 392, "f16", 7),
-    "unit": (4100, 776, "f16", 64),
-    "f32": (2100, 1412, "f32", 32),
-    "f32-tall": (20001, 132, "f32", 8),
+    "unit": (4100, 776, "f16", 32),
+    "f32": (2100, 1412, "f32", 16),
+    "f32-tall": (20001, 132, "f32", 16),
+    "short": (600, 72, "f16", 256),
 }
 SCALE, BIAS = random_rows(2, SHAPES["layer"][0], "f32")
 HEIGHTS = (1, 2, 7, 8, 9, 16, 17, 24, 31, 32, 33, 40, 41, 64, 100, 255, 256)
@@ -214,8 +215,8 @@ def test_launched_work_and_an_epilogue_come_between(daemon, stock):
 def test_the_daemon_is_stopped_for_longer_than_the_kernel_waits(daemon, stock):
     logged = len(daemon.log)
     with resident_caller(daemon, stock, "reference") as caller:
-        caller.run([[1], [20, 4]] * 10)
-        caller.submit_batch([24])  # with the next, few enough for the kernel on any card
+        caller.run([[1], [10, 4]] * 10)
+        caller.submit_batch([8])  # with the next, few enough for the kernel on any card
         daemon.signal(signal.SIGSTOP)
         try:
             time.sleep(0.5)
@@ -223,5 +224,5 @@ def test_the_daemon_is_stopped_for_longer_than_the_kernel_waits(daemon, stock):
         finally:
             daemon.signal(signal.SIGCONT)
         caller.check_pending()
-        caller.run([[1], [20, 4]] * 10)
+        caller.run([[1], [10, 4]] * 10)
     assert "the resident kernel ran out of patience" in daemon.log[logged:]

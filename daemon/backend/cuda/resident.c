@@ -8,10 +8,10 @@
 #include "daemon/backend/cuda/pass.h"
 
 enum {
-    POST_BYTES = 1024,
+    COPY_BYTES = sizeof(struct resident_mailbox),
     RELAYED_BYTES = 2 * RELAYED_HALF_BYTES,
     WATCHED_BYTES = RELAYED_BYTES + RESIDENT_RESULTS_BYTES + RESIDENT_RANKS_BYTES,
-    MEMORY_BYTES = POST_BYTES + WATCHED_BYTES,
+    MEMORY_BYTES = COPY_BYTES + WATCHED_BYTES,
 
     PATIENCE_MS = 200,
     KEEPALIVE_MS = 50,
@@ -26,7 +26,7 @@ enum {
 _Static_assert(POST_WORDS * sizeof(uint64_t) == 128, "a post is one read across the link");
 
 static cudaError_t clear_watched(const struct resident *resident) {
-    return cudaMemsetAsync(gpu_pointer(resident->memory + POST_BYTES), 0xff, WATCHED_BYTES, resident->stream);
+    return cudaMemsetAsync(gpu_pointer(resident->memory + COPY_BYTES), 0xff, WATCHED_BYTES, resident->stream);
 }
 
 bool resident_open(struct resident *resident, struct gpu *gpu, const struct kernel *kernel,
@@ -62,7 +62,7 @@ static cudaKernel_t kernel_of(const struct backend_matrix *matrix) {
 }
 
 /* All of a request but where its rows are. False if the kernel cannot take that many. */
-static bool describe(const struct resident *resident, const struct backend_matrix *matrix, uint64_t rows,
+static bool describe(struct resident *resident, const struct backend_matrix *matrix, uint64_t rows,
                      struct resident_request *request) {
     *request = (struct resident_request){.b = matrix->b,
                                          .vectors = matrix->vectors,
@@ -72,7 +72,16 @@ static bool describe(const struct resident *resident, const struct backend_matri
                                          .type = value_type_of(matrix->shape.dtype),
                                          .normalize = matrix->normalize,
                                          .vector_count = (uint8_t)matrix->vector_count};
-    return resident_arrange(resident->grid, request);
+    const struct resident_request *last = &resident->arranged;
+    if (last->n != request->n || last->k != request->k || last->type != request->type ||
+        last->rows != request->rows) {
+        if (!resident_arrange(resident->grid, request))
+            return false;
+        resident->arranged = *request;
+    }
+    request->column_warps = last->column_warps;
+    request->row_warps = last->row_warps;
+    return resident->grid.blocks != 0;
 }
 
 uint32_t resident_pass_rows(struct resident *resident, const struct backend_matrix *matrix,
@@ -95,7 +104,7 @@ static bool takes_segment(const struct resident *resident, const struct segment 
            (is_on_host || resident->gpu->properties.mpsEnabled);
 }
 
-static bool takes_slice(const struct resident *resident, const struct slice *slice,
+static bool takes_slice(struct resident *resident, const struct slice *slice,
                         struct resident_request *request) {
     if (resident->has_backlog || slice->columns != slice->matrix->n)
         return false;
@@ -162,9 +171,9 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
     if (atomic_load(&resident->gpu->loader_busy) != 0)
         return false;
     struct resident_grid grid = resident->grid;
-    uint64_t watched = resident->memory + POST_BYTES;
+    uint64_t watched = resident->memory + COPY_BYTES;
     struct resident_params params = {.mailbox = (uintptr_t)resident->mailbox,
-                                     .post = resident->memory,
+                                     .copy = resident->memory,
                                      .relayed = watched,
                                      .results = watched + RELAYED_BYTES,
                                      .ranks = watched + RELAYED_BYTES + RESIDENT_RESULTS_BYTES,

@@ -15,13 +15,14 @@ struct resident {
     struct resident_mailbox *mailbox;
     uint64_t memory;
 
-    cudaKernel_t running;            /* NULL for none. Matrices without an epilogue share one. */
-    struct resident_request request; /* the last that was posted */
+    cudaKernel_t running;             /* NULL for none. Matrices without an epilogue share one. */
+    struct resident_request request;  /* the last that was posted */
+    struct resident_request arranged; /* the last that it could take, which saves arranging its like */
     uint32_t generation, sequence;
-    uint32_t awaited;   /* pairs that owe an answer to it */
-    bool must_leave;    /* once they have answered */
-    uint64_t posted_ns; /* 0 until the turn after a post */
-    uint64_t served;    /* by the running kernel */
+    uint32_t awaited;        /* pairs that owe an answer to it */
+    bool must_leave;         /* once they have answered */
+    uint64_t posted_ns;      /* 0 until the turn after a post */
+    uint64_t served;         /* by the running kernel */
     uint16_t relayed_stages; /* of the last slice's rows */
 
     cudaKernel_t streak_kernel; /* which could have taken each of the last `streak` slices */

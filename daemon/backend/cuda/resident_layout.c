@@ -6,13 +6,12 @@
 
 /* An H100's rates, in cycles. Only their ratios matter, which are much the same on other cards. */
 enum {
-    NARROW_STAGE_CYCLES = 400,
+    NARROW_STAGE_CYCLES = 440,
     F32_STAGE_CYCLES = 750,
     F32_ROW_STAGE_CYCLES = 320,
     SM_BYTES_PER_CYCLE = 50,
     MEMORY_BYTES_PER_CYCLE = 1700,
-    LINK_BYTES_PER_CYCLE = 28,
-    LAUNCHES_CYCLES = 10000,
+    LAUNCHES_CYCLES = 6000, /* beyond what a post takes */
 };
 
 struct resident_grid resident_grid_for(uint32_t sms, uint32_t shared_bytes) {
@@ -43,8 +42,24 @@ static uint64_t band_cycles(struct resident_grid grid, const struct resident_req
     return MAX(working, reading) + MIN(working, reading) / 4;
 }
 
-static uint32_t bands_of(const struct resident_request *request) {
-    return (uint32_t)divide_up(MAX(request->rows, 1), request->row_warps * WARP_ROWS);
+/* Sets the fastest arrangement, and returns its cycles. */
+static uint64_t arrange(struct resident_grid grid, struct resident_request *request) {
+    /* One f32 row holds two stages at once, and the ring needs room for two more. */
+    uint32_t most = request->type == VALUES_F32 ? MIN(grid.b_slots / 4, MULTIPLY_WARPS) : MULTIPLY_WARPS;
+    uint64_t least_cycles = UINT64_MAX;
+    struct resident_request tried = *request;
+    for (tried.column_warps = 1; tried.column_warps <= most; tried.column_warps *= 2) {
+        tried.row_warps = MULTIPLY_WARPS / tried.column_warps;
+        while (tried.row_warps > 1 && tried.rows <= tried.row_warps / 2U * WARP_ROWS)
+            tried.row_warps /= 2;
+        uint64_t bands = divide_up(MAX(tried.rows, 1), tried.row_warps * WARP_ROWS);
+        uint64_t cycles = bands * band_cycles(grid, &tried);
+        if (cycles < least_cycles) {
+            least_cycles = cycles;
+            *request = tried;
+        }
+    }
+    return least_cycles;
 }
 
 bool resident_arrange(struct resident_grid grid, struct resident_request *request) {
@@ -53,24 +68,10 @@ bool resident_arrange(struct resident_grid grid, struct resident_request *reques
         rows * stages_of(request->k, request->type) * STAGE_ROW_BYTES > RELAYED_ROWS_BYTES ||
         rows * result_row_bytes(request->n) > RESIDENT_RESULTS_BYTES)
         return false;
+    uint64_t cycles = arrange(grid, request);
 
-    /* One f32 row holds two stages at once, and the ring needs room for two more. */
-    uint32_t most = request->type == VALUES_F32 ? MIN(grid.b_slots / 4, MULTIPLY_WARPS) : MULTIPLY_WARPS;
-    uint64_t least_cycles = UINT64_MAX;
-    struct resident_request tried = *request;
-    for (tried.column_warps = 1; tried.column_warps <= most; tried.column_warps *= 2) {
-        tried.row_warps = MULTIPLY_WARPS / tried.column_warps;
-        while (tried.row_warps > 1 && rows <= tried.row_warps / 2U * WARP_ROWS)
-            tried.row_warps /= 2;
-        uint64_t cycles = bands_of(&tried) * band_cycles(grid, &tried);
-        if (cycles < least_cycles) {
-            least_cycles = cycles;
-            *request = tried;
-        }
-    }
-
-    /* A launch takes about as long as the first band. The others must hide behind the link. */
-    uint64_t link_bytes = rows * (request->k + request->n) * value_bytes(request->type);
-    return least_cycles - least_cycles / bands_of(request) <=
-           link_bytes / LINK_BYTES_PER_CYCLE + LAUNCHES_CYCLES;
+    /* A launched kernel takes this many rows about as fast as this one takes two. */
+    struct resident_request two = *request;
+    two.rows = 2;
+    return rows <= two.rows || cycles <= arrange(grid, &two) + LAUNCHES_CYCLES;
 }
