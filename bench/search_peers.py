@@ -70,11 +70,10 @@ def cuvs(rows: int, dim: int) -> Peer:
 
     # Without a pool, each search would allocate and free its scratch.
     rmm.reinitialize(pool_allocator=True, initial_pool_size=8 << 30)
-    stream = cupy.cuda.Stream()
-    stream.use()
     table = cupy.random.standard_normal((rows, dim), np.float32).astype(np.float16)
+    stream = cupy.cuda.get_current_stream()
     stream.synchronize()
-    resources = Resources(stream.ptr)
+    resources = Resources()  # giving it a stream crashes cuVS 26.10; its own is ordered with the default one
     index = brute_force.build(table, metric="inner_product", resources=resources)
 
     def prepare(queries: int, k: int) -> Search:

@@ -57,7 +57,7 @@ dev_bench() {
     need_packages libopenblas-dev
     need_python tests/requirements.txt
     dev_build
-    PYTHONPATH=$build/lib/python "$python" bench/run.py "$@"
+    PYTHONPATH=$build/lib/python${PYTHONPATH:+:$PYTHONPATH} "$python" bench/run.py "$@"
 }
 
 dev_soak() {
