@@ -128,6 +128,13 @@ template <int PENDING> DEVICE void copies_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
+/* Orders ordinary accesses to shared memory before wgmma's, on the cards that have it. */
+DEVICE void fence_for_wgmma() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 /* A kernel may be launched while the one before it still runs. These two mark the hand-over. */
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

@@ -49,25 +49,21 @@ struct Rings {
 };
 static __shared__ Rings rings;
 
-DEVICE uint32_t slots_start() {
-    extern __shared__ __align__(ATOM_ROW_BYTES) uint8_t slots[];
-    return shared_offset(slots);
-}
-
 DEVICE Ring ring_from(Ring ring, uint32_t position) {
     ring.advance(position / 2);
     ring.advance(position - position / 2);
     return ring;
 }
 
-DEVICE Ring a_ring(const resident_params &p) {
-    return ring_from({shared_offset(rings.a_barriers), slots_start(), A_SLOT_BYTES, p.a_slots},
-                     rings.a_position);
+/* B comes first in shared memory, because wgmma reads on past its slot. */
+DEVICE Ring b_ring(const resident_params &p) {
+    return ring_from({shared_offset(rings.b_barriers), dynamic_shared(), B_SLOT_BYTES, p.b_slots},
+                     rings.b_position);
 }
 
-DEVICE Ring b_ring(const resident_params &p) {
-    uint32_t start = slots_start() + p.a_slots * A_SLOT_BYTES;
-    return ring_from({shared_offset(rings.b_barriers), start, B_SLOT_BYTES, p.b_slots}, rings.b_position);
+DEVICE Ring a_ring(const resident_params &p) {
+    uint32_t start = dynamic_shared() + p.b_slots * B_SLOT_BYTES;
+    return ring_from({shared_offset(rings.a_barriers), start, A_SLOT_BYTES, p.a_slots}, rings.a_position);
 }
 
 /* The slots ahead that the request cannot use, and first has to release. */
@@ -152,6 +148,7 @@ DEVICE void feed_rows(const resident_params &p, const resident_request &r, uint3
             for (uint32_t row = 0; row < WARP_ROWS; row++)
                 if (row < rows)
                     *shared_at<uint4>(slot.data() + slot_offset(WARP_ROWS, row)) = pieces[row];
+            fence_for_wgmma();
             barrier_arrive_if(true, slot.full());
         });
 }

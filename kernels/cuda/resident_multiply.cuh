@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/finish.cuh"
 #include "kernels/cuda/resident_feed.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 constexpr uint32_t A_ATOM_BYTES = WARP_ROWS * ATOM_ROW_BYTES, B_ATOM_BYTES = WARP_COLUMNS * ATOM_ROW_BYTES;
 static_assert(STAGE_ATOMS == F32_CHAIN_ATOMS, "a stage of f32 is one chain");
@@ -62,6 +63,51 @@ DEVICE void multiply_narrow(const resident_params &p, Reader &reader, uint32_t s
             atom_multiply<BF16>(c, odd);
         } while (goes_on);
     }
+}
+
+/* A step of wgmma takes 19 cycles where one of mma.sync takes 24, but it needs all four warps. So it serves
+ * where one warp would work alone, on weights that stay. The other three multiply whatever follows the slot
+ * of B, and their results are dropped. */
+DEVICE bool takes_wgmma(const resident_params &p, const resident_request &r, const Share &share) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    return __all_sync(WHOLE_WARP, r.type != VALUES_F32 && share.column_warps * share.row_warps == 1 &&
+                                      share.tiles == 1 && share.bands == 1 && weights_stay(p, share));
+#else
+    return false;
+#endif
+}
+
+/* One stage's instructions stay in flight while the next one's are issued, so stages are released one late.
+ */
+template <bool BF16>
+DEVICE void multiply_in_warpgroup(const resident_params &p, Ring a, Ring b, uint32_t stages, float (&c)[4]) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    Ring weights = b;
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < stages; stage++, weights.advance())
+        slot_await(p, weights.full(), weights.parity);
+    fence_for_wgmma();
+    a.barriers = in_register(a.barriers);
+    uint32_t earlier = 0;
+    bool is_filled = false;
+    wgmma_pin(c);
+#pragma unroll 1
+    for (; stages > 0; stages--, b.advance()) {
+        if (!is_filled)
+            slot_await(p, a.full(), a.parity);
+        uint32_t rows = a.data() / 16, own = a.empty();
+        a.advance();
+        wgmma_atoms<BF16, WARP_ROWS, STAGE_ATOMS>(
+            c, {rows, A_ATOM_BYTES / 16}, {b.data() / 16, B_ATOM_BYTES / 16},
+            [&] { is_filled = __all_sync(WHOLE_WARP, barrier_test(a.full(), a.parity)); });
+        wgmma_wait<1>();
+        barrier_arrive_if(earlier != 0 && lane_id() == 0, earlier);
+        earlier = own;
+    }
+    wgmma_wait<0>();
+    wgmma_pin(c);
+    barrier_arrive_if(lane_id() == 0, earlier);
+#endif
 }
 
 DEVICE void multiply_f32(const resident_params &p, Reader &reader, uint32_t stages, float (&c)[4]) {
@@ -138,14 +184,20 @@ DEVICE void results_hand_over(const resident_params &p, const resident_request &
     }
 }
 
-DEVICE int shift_await(const resident_params &p, const resident_request &r, uint32_t row) {
-    uint32_t twice = 0;
+/* The shifts of the lane's two rows. Nobody waits for a warp that has only padding, so it must not look: its
+ * shifts may have been cleared. */
+DEVICE void shifts_await(const resident_params &p, const resident_request &r, uint32_t first_row,
+                         uint32_t first_column, int (&shifts)[2]) {
+    if (!r.has_shifts || first_column >= r.n)
+        return;
+    uint32_t row = first_row + lane_id() % WARP_ROWS, twice = 0;
     spin_until(p, [&] {
         if (row < r.rows)
             twice = *at<volatile uint32_t>(relayed_shifts(p, r.half) + 4 * row);
         return twice != RESIDENT_EMPTY;
     });
-    return static_cast<int>(twice) / 2;
+    for (int i = 0; i < 2; i++)
+        shifts[i] = __shfl_sync(WHOLE_WARP, static_cast<int>(twice) / 2, accumulator_row(i));
 }
 
 DEVICE void multiply(const resident_params &p, const resident_request &r, uint32_t warp) {
@@ -155,6 +207,19 @@ DEVICE void multiply(const resident_params &p, const resident_request &r, uint32
     for (uint32_t stale = stale_slots(r); stale > 0; stale--, b.advance()) {
         slot_await(p, b.full(), b.parity);
         barrier_arrive_if(lane_id() == 0, b.empty());
+    }
+    if (takes_wgmma(p, r, share)) {
+        float c[4] = {};
+        int shifts[2] = {};
+        if (warp == 0)
+            shifts_await(p, r, 0, share.first_column, shifts);
+        if (r.type == VALUES_BF16)
+            multiply_in_warpgroup<true>(p, rows, b, share.stages, c);
+        else
+            multiply_in_warpgroup<false>(p, rows, b, share.stages, c);
+        if (warp == 0)
+            results_hand_over(p, r, 0, share.first_column, c, shifts);
+        return;
     }
     uint32_t column_warp = warp % share.column_warps, row_warp = warp / share.column_warps;
     if (row_warp >= share.row_warps || share.tiles == 0)
@@ -173,12 +238,7 @@ DEVICE void multiply(const resident_params &p, const resident_request &r, uint32
     for (uint32_t band = 0; band < share.bands; band++) {
         uint32_t row = (band * share.row_warps + row_warp) * WARP_ROWS;
         int shifts[2] = {};
-        /* Nobody waits for a warp that has only padding, so its shifts may be cleared before it looks. */
-        if (r.has_shifts && first_column < r.n) {
-            int shift = shift_await(p, r, row + lane_id() % WARP_ROWS);
-            shifts[0] = __shfl_sync(WHOLE_WARP, shift, accumulator_row(0));
-            shifts[1] = __shfl_sync(WHOLE_WARP, shift, accumulator_row(1));
-        }
+        shifts_await(p, r, row, first_column, shifts);
         if (stays)
             reader.b = b;
 #pragma unroll 1

@@ -26,7 +26,7 @@ enum {
     RESIDENT_ROWS_MAX = 256,
     RESIDENT_TOP_K_MAX = 32,
     LINK_PAIRS_MAX = 64, /* of blocks that move rows across the link */
-    PART_COLUMNS = 512,  /* a row's results are split among collectors in runs of this many */
+    RUN_COLUMNS = 512,   /* a row's results are split among collectors in runs of this many */
 
     /* In device memory. Half of `relayed` holds twice each row's shift, which is never RESIDENT_EMPTY, and
      * then the rows, in whole stages. */
@@ -89,10 +89,13 @@ NUMERICS uint32_t result_row_bytes(uint32_t n) {
     return (n + COLUMN_ALIGNMENT - 1) / COLUMN_ALIGNMENT * COLUMN_ALIGNMENT * sizeof(float);
 }
 
-/* The collectors that share each row. */
-NUMERICS uint32_t row_parts(uint32_t rows, uint32_t n, uint32_t link_pairs) {
-    uint32_t runs = (n + PART_COLUMNS - 1) / PART_COLUMNS, most = rows < link_pairs ? link_pairs / rows : 1;
-    return runs < most ? runs : most;
+/* The collectors that share each row. Each costs a fence across the link, so results that are only stored go
+ * to fewer. */
+NUMERICS uint32_t row_parts(const struct resident_request *request, uint32_t link_pairs) {
+    uint32_t columns = request->top_k != 0 ? RUN_COLUMNS : 4 * RUN_COLUMNS;
+    uint32_t wanted = (request->n + columns - 1) / columns;
+    uint32_t most = request->rows < link_pairs ? link_pairs / request->rows : 1;
+    return wanted < most ? wanted : most;
 }
 
 #endif

@@ -6,7 +6,7 @@
 #include "daemon/backend/cuda/pipeline.h"
 #include "tests/unit/core_support.h"
 
-enum { H100_SHARED_BYTES = 230000, A100_SHARED_BYTES = 164500, L4_SHARED_BYTES = 99000, MS = 1000000 };
+enum { H100_SHARED_BYTES = 230656, A100_SHARED_BYTES = 165120, L4_SHARED_BYTES = 99584, MS = 1000000 };
 
 static struct {
     struct gpu gpu;
@@ -154,7 +154,7 @@ static void every_card_gets_a_layout_that_the_kernel_takes(void **state) {
     assert_int_equal(resident_grid_for(132, 48 << 10).blocks, 0);
     for (uint32_t i = 0; i < 3000; i++) {
         struct resident_grid grid = resident_grid_for(2 + i % 140, shared[i % 3]);
-        assert_in_range(grid.a_slots * A_SLOT_BYTES + grid.b_slots * B_SLOT_BYTES, 96 << 10, shared[i % 3]);
+        assert_in_range(resident_shared_bytes(grid), 96 << 10, shared[i % 3]);
         assert_int_equal(grid.a_slots % A_FEED_WARPS + grid.b_slots % B_FEED_WARPS, 0);
         struct resident_request request = {.n = 1 + i * i % 70000,
                                            .k = 1 + i * 37 % 15000,
@@ -188,12 +188,12 @@ static void one_kernel_serves_matrices_in_turn_and_an_epilogue_has_its_own(void 
 static void a_slice_is_complete_when_every_pair_has_answered(void **state) {
     (void)state;
     f.pipeline.resident.sequence = UINT32_MAX;
-    f.mailbox.done[19] = 1;
-    submit(&f.plain, 5, REDUCE_NONE, &on_host);
-    answer(19); /* each row's 2,048 columns are four parts */
+    f.mailbox.done[49] = 1;
+    submit(&f.other, 2, REDUCE_NONE, &on_host);
+    answer(49); /* each row's 50,257 columns are 25 parts */
     assert_int_equal(poll_at(1), 0);
     assert_int_equal(pipeline_pass_rows(&f.pipeline, &f.other, 1000), 0);
-    answer(20);
+    answer(50);
     assert_int_equal(poll_at(1), 1);
 }
 

@@ -129,7 +129,7 @@ static void post(struct resident *resident, uint16_t rows) {
         __atomic_store_n(&resident->mailbox->post[i], (uint64_t)resident->sequence << 32 | words[i],
                          __ATOMIC_RELEASE);
     uint32_t pairs = resident->grid.link_pairs;
-    resident->awaited = rows == 0 ? 0 : MIN(rows * row_parts(rows, resident->request.n, pairs), pairs);
+    resident->awaited = rows == 0 ? 0 : MIN(rows * row_parts(&resident->request, pairs), pairs);
     resident->posted_ns = 0;
 }
 
@@ -185,7 +185,7 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
                                      .link_pairs = grid.link_pairs};
     struct launch launch = {.blocks_x = grid.blocks,
                             .threads = RESIDENT_THREADS,
-                            .shared_bytes = grid.a_slots * A_SLOT_BYTES + grid.b_slots * B_SLOT_BYTES,
+                            .shared_bytes = resident_shared_bytes(grid),
                             .all_at_once = true};
     cudaError_t result =
         kernel_launch(&matrix->kernels.table[KERNEL_RESIDENT], launch, &params, resident->stream);

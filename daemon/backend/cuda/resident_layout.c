@@ -14,7 +14,10 @@ enum {
     LAUNCHES_CYCLES = 6000, /* beyond what a post takes */
 };
 
+enum { ALIGNING_BYTES = 1024 };
+
 struct resident_grid resident_grid_for(uint32_t sms, uint32_t shared_bytes) {
+    shared_bytes -= MIN(shared_bytes, ALIGNING_BYTES);
     /* B comes first, since it is what can stay from one request to the next. */
     uint32_t least_a_bytes = A_FEED_WARPS * A_SLOT_BYTES;
     uint32_t b_slots = MIN((shared_bytes - MIN(shared_bytes, least_a_bytes)) / B_SLOT_BYTES, B_SLOTS_MAX);
@@ -26,6 +29,10 @@ struct resident_grid resident_grid_for(uint32_t sms, uint32_t shared_bytes) {
                                   .link_pairs = MIN(sms / 2, LINK_PAIRS_MAX),
                                   .a_slots = a_slots - a_slots % A_FEED_WARPS,
                                   .b_slots = b_slots};
+}
+
+uint32_t resident_shared_bytes(struct resident_grid grid) {
+    return grid.a_slots * A_SLOT_BYTES + grid.b_slots * B_SLOT_BYTES + ALIGNING_BYTES;
 }
 
 static uint64_t band_cycles(struct resident_grid grid, const struct resident_request *request) {

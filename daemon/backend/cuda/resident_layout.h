@@ -14,6 +14,8 @@ struct resident_grid {
 /* `shared_bytes` is what a block can have. No blocks if the kernel does not fit. */
 struct resident_grid resident_grid_for(uint32_t sms, uint32_t shared_bytes);
 
+uint32_t resident_shared_bytes(struct resident_grid grid);
+
 /* Sets the request's `column_warps` and `row_warps` from its `n`, `k`, `type` and `rows`. False if it is too
  * large for the kernel, or so tall that launches would be faster. */
 bool resident_arrange(struct resident_grid grid, struct resident_request *request);

@@ -182,8 +182,7 @@ template <int QUERIES> DEVICE void screen(const search_params &p) {
     Fragments arriving = {};
     load_fragments(arriving, next.copy, next.rows, 0, pitch);
     copies_wait<0>();
-    if constexpr (IN_WARPGROUPS)
-        asm volatile("fence.proxy.async;" ::: "memory");
+    fence_for_wgmma();
     if (!__syncthreads_or(is_active))
         return;
 
