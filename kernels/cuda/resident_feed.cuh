@@ -83,7 +83,7 @@ DEVICE uint32_t streamed_slots(const resident_params &p, const Share &share) {
 /* One thread calls these two, while no other uses the rings. */
 DEVICE void rings_prepare(const resident_params &p) {
     rings.a_position = rings.b_position = rings.ahead = rings.column_warps = rings.b = 0;
-    ring_prepare<A_SLOTS_MAX>(a_ring(p), 32, MULTIPLY_WARPS);
+    ring_prepare<A_SLOTS_MAX>(a_ring(p), 1, MULTIPLY_WARPS);
     ring_prepare<B_SLOTS_MAX>(b_ring(p), 32, MULTIPLY_WARPS);
 }
 
@@ -149,6 +149,7 @@ DEVICE void feed_rows(const resident_params &p, const resident_request &r, uint3
                 if (row < rows)
                     *shared_at<uint4>(slot.data() + slot_offset(WARP_ROWS, row)) = pieces[row];
             fence_for_wgmma();
-            barrier_arrive_if(true, slot.full());
+            __syncwarp();
+            barrier_arrive_if(lane_id() == 0, slot.full());
         });
 }

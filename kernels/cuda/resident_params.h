@@ -89,10 +89,10 @@ NUMERICS uint32_t result_row_bytes(uint32_t n) {
     return (n + COLUMN_ALIGNMENT - 1) / COLUMN_ALIGNMENT * COLUMN_ALIGNMENT * sizeof(float);
 }
 
-/* The collectors that share each row. Each costs a fence across the link, so results that are only stored go
- * to fewer. */
+/* The collectors that share each row. Each costs a fence across the link, so several rows that are only
+ * stored get fewer. */
 NUMERICS uint32_t row_parts(const struct resident_request *request, uint32_t link_pairs) {
-    uint32_t columns = request->top_k != 0 ? RUN_COLUMNS : 4 * RUN_COLUMNS;
+    uint32_t columns = request->top_k != 0 || request->rows == 1 ? RUN_COLUMNS : 4 * RUN_COLUMNS;
     uint32_t wanted = (request->n + columns - 1) / columns;
     uint32_t most = request->rows < link_pairs ? link_pairs / request->rows : 1;
     return wanted < most ? wanted : most;

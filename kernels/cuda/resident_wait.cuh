@@ -41,31 +41,22 @@ DEVICE uint4 load_fresh(uint64_t from) {
     return v;
 }
 
-DEVICE uint32_t largest_word(uint4 piece) {
-    return max(max(piece.x, piece.y), max(piece.z, piece.w));
-}
-
-/* Loads a lane's first `count` pieces, `step_bytes` apart, until none holds a RESIDENT_EMPTY. After a first
- * try it watches only the last one, since every SM loading them all would keep L2 from delivering them. */
+/* Loads a lane's first `count` pieces, `step_bytes` apart, until none holds a RESIDENT_EMPTY. */
 template <int PIECES>
 DEVICE void pieces_await(const resident_params &p, uint64_t from, uint32_t step_bytes, uint32_t count,
                          uint4 (&pieces)[PIECES]) {
 #pragma unroll
     for (uint4 &piece : pieces)
         piece = {};
-    bool watches = false;
     spin_until(p, [&] {
-        if (watches && largest_word(load_fresh(from + (count - 1) * step_bytes)) == RESIDENT_EMPTY)
-            return false;
 #pragma unroll
         for (uint32_t i = 0; i < PIECES; i++)
             if (i < count)
                 pieces[i] = load_fresh(from + i * step_bytes);
         uint32_t most = 0;
 #pragma unroll
-        for (uint4 piece : pieces)
-            most = max(most, largest_word(piece));
-        watches = count > 2 && most == RESIDENT_EMPTY;
+        for (uint4 v : pieces)
+            most = max(most, max(max(v.x, v.y), max(v.z, v.w)));
         return most != RESIDENT_EMPTY;
     });
 }

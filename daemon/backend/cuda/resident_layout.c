@@ -11,7 +11,7 @@ enum {
     F32_ROW_STAGE_CYCLES = 320,
     SM_BYTES_PER_CYCLE = 50,
     MEMORY_BYTES_PER_CYCLE = 1700,
-    LAUNCHES_CYCLES = 6000, /* beyond what a post takes */
+    LAUNCHES_CYCLES = 7500, /* beyond what a post takes */
 };
 
 enum { ALIGNING_BYTES = 1024 };

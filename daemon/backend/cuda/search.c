@@ -20,14 +20,16 @@ enum {
 
     UNSCREENED_VALUES = 4 << 20, /* rows × queries × dim, up to which the screen saves less than it costs */
     FIRST_ROWS = 4096,
+    FIRST_PAIRS = 1 << 20, /* of a row and a query, all of which the first round lists */
     FIRST_ROWS_PER_RESULT = 4,
     SURVIVORS_PER_RESULT = 24, /* allowed for in a list; the screen usually leaves 2 to 8 */
     ROUND_RESULTS = 16384,     /* g × the sum of k, which costs about as much as one more round */
+    TEST_TERMS = 64,           /* that cost as much as the screen's test of a product */
     GROWTH_MIN = 8,
     GROWTH_MAX = 256,
 };
 
-/* What an H100 does in about half a millisecond. Shorter slices would each lose a few per cent in starting
+/* What an H100 does in under a millisecond. Shorter slices would each lose a few per cent in starting
  * and ending. */
 static const double slice_bytes = 1.6e9, slice_screened_terms = 3e11, slice_exact_terms = 8e9;
 
@@ -142,15 +144,15 @@ static void plan_rounds(struct gpu_search *search, uint32_t results) {
 
     const struct device_table *table = &params->table;
     double terms = (double)table->layout.pitch * params->query_count;
-    /* For each pair of a row and a query, the screen's test costs as much as this many more terms. */
     double rows =
         params->is_screened
             ? fmin(slice_bytes / (table->copy_pitch + sizeof(struct screen_row)),
-                   slice_screened_terms / (terms + SCREEN_DEPTH * params->query_count))
+                   slice_screened_terms / (terms + TEST_TERMS * params->query_count))
             : fmin(fmin(slice_bytes / table->layout.row_bytes, slice_exact_terms / terms), spare_rows);
     search->tiles_max = MIN((uint32_t)(rows / TILE_SLOTS), ROUND_FILTER_TILES / MAX(1, params->filter_count));
+    uint32_t first_rows = MIN(FIRST_ROWS, FIRST_PAIRS / params->query_count);
     search->first_tiles =
-        MIN(spare_rows, MAX(FIRST_ROWS, FIRST_ROWS_PER_RESULT * search->k_max)) / TILE_SLOTS;
+        MIN(spare_rows, MAX(first_rows, FIRST_ROWS_PER_RESULT * search->k_max)) / TILE_SLOTS;
 }
 
 static void begin(struct gpu_search *search, struct table_kernels *kernels, struct search_pass *pass) {
