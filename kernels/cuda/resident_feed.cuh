@@ -148,7 +148,8 @@ DEVICE void feed_rows(const resident_params &p, const resident_request &r, uint3
             for (uint32_t row = 0; row < WARP_ROWS; row++)
                 if (row < rows)
                     *shared_at<uint4>(slot.data() + slot_offset(WARP_ROWS, row)) = pieces[row];
-            fence_for_wgmma();
+            if (share.row_warps == 1)
+                fence_for_wgmma();
             __syncwarp();
             barrier_arrive_if(lane_id() == 0, slot.full());
         });
