@@ -62,6 +62,7 @@ def test_the_wheel_holds_everything_for_a_first_search(git_url, tmp_path):
     programs = make_environment(tmp_path / "venv", wheel)
     (package,) = tmp_path.glob("venv/lib/*/site-packages/matmuld")
     assert (package / "py.typed").exists()
+    assert list(package.parent.glob("matmuld-*.dist-info/licenses/libmicrohttpd*"))
     libraries = [
         line.split() for line in succeed("ldd", package / "bin/matmuld").splitlines() if "=>" in line
     ]
