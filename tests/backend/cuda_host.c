@@ -220,6 +220,47 @@ static void traffic_that_alternates_stops_starting_the_kernel(void **state) {
     assert_int_equal(f.launches, 99);
 }
 
+static void searches_between_products_stop_starting_the_kernel(void **state) {
+    (void)state;
+    for (int i = 0; i < 50; i++) {
+        run(&f.plain, REDUCE_NONE);
+        resident_make_way(&f.pipeline.resident);
+    }
+    assert_int_equal(f.starts, 1);
+    assert_int_equal(f.launches, 49);
+}
+
+static void a_caller_that_only_searches_is_warmed_up_for_once(void **state) {
+    (void)state;
+    struct resident *resident = &f.pipeline.resident;
+    run(&f.plain, REDUCE_NONE);
+    for (int i = 0; i < 10; i++) {
+        resident_make_way(resident);
+        resident_rest(resident);
+        resident_warm_up(resident);
+    }
+    assert_int_equal(f.starts, 2);
+}
+
+static void a_brief_stay_ends_whether_the_kernel_is_idle_or_busy(void **state) {
+    (void)state;
+    run(&f.plain, REDUCE_NONE);
+    assert_int_equal(poll_at(1000), 0);
+    assert_int_equal(f.starts, 1);
+    f.pipeline.resident.stays_briefly = true;
+    assert_int_equal(poll_at(1001) + poll_at(1002) + poll_at(1200), 0);
+    assert_int_equal(f.starts, 2);
+
+    submit(&f.plain, 1, REDUCE_NONE, &on_host);
+    assert_int_equal(poll_at(1300), 0);
+    assert_int_equal(posted().rows, 1);
+    answer(LINK_PAIRS_MAX);
+    assert_int_equal(poll_at(1301), 1);
+    submit(&f.plain, 1, REDUCE_NONE, &on_host);
+    assert_int_equal(f.starts, 3);
+    assert_int_equal(f.launches, 0);
+}
+
 static void the_kernel_answers_and_then_makes_way_for_a_load(void **state) {
     (void)state;
     submit(&f.plain, 1, REDUCE_NONE, &on_host);
@@ -305,6 +346,9 @@ int main(void) {
         cmocka_unit_test_setup(a_slice_is_complete_when_every_pair_has_answered, start),
         cmocka_unit_test_setup(a_request_clears_the_rows_of_the_one_before, start),
         cmocka_unit_test_setup(traffic_that_alternates_stops_starting_the_kernel, start),
+        cmocka_unit_test_setup(searches_between_products_stop_starting_the_kernel, start),
+        cmocka_unit_test_setup(a_caller_that_only_searches_is_warmed_up_for_once, start),
+        cmocka_unit_test_setup(a_brief_stay_ends_whether_the_kernel_is_idle_or_busy, start),
         cmocka_unit_test_setup(the_kernel_answers_and_then_makes_way_for_a_load, start),
         cmocka_unit_test_setup(rows_on_the_device_are_launched_unless_mps_shares_it, start),
         cmocka_unit_test_setup(a_slice_is_launched_if_the_kernel_gives_up_or_cannot_start, start),

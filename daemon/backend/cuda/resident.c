@@ -15,6 +15,7 @@ enum {
 
     PATIENCE_MS = 200,
     KEEPALIVE_MS = 50,
+    STAY_MS = 250,
 
     /* It starts with the first slice that it can take. Each time it is sent away before it has served a few,
      * it waits for a run of such slices twice as long, so traffic that alternates soon stops paying for it.
@@ -38,6 +39,11 @@ bool resident_open(struct resident *resident, struct gpu *gpu, const struct kern
     uint32_t sms = (uint32_t)gpu->properties.multiProcessorCount / (gpu->properties.mpsEnabled ? 2 : 1);
     if (kernel != NULL && gpu->properties.cooperativeLaunch)
         resident->grid = resident_grid_for(sms, kernel->shared_bytes);
+    int has_watchdog = 0;
+    if (!gpu_check(cudaDeviceGetAttribute(&has_watchdog, cudaDevAttrKernelExecTimeout, gpu->ordinal), doing,
+                   error))
+        return false;
+    resident->stays_briefly = has_watchdog || gpu->properties.mpsEnabled;
     return gpu_check(
                cudaStreamCreateWithPriority(&resident->stream, cudaStreamNonBlocking, gpu->top_priority),
                doing, error) &&
@@ -198,9 +204,24 @@ static bool start(struct resident *resident, const struct backend_matrix *matrix
         return false;
     }
     resident->running = kernel_of(matrix);
+    resident->started_ns = 0;
     resident->served = 0;
     resident->relayed_stages = 0;
     return true;
+}
+
+static void interrupt(struct resident *resident) {
+    if (resident->running != NULL && !resident->must_leave)
+        resident->streak_needed =
+            resident->served >= WORTHWHILE_SERVED ? STREAK_MIN : MIN(2 * resident->streak_needed, STREAK_MAX);
+    leave(resident);
+}
+
+void resident_make_way(struct resident *resident) {
+    if (resident->served == 0) /* it was warmed up for a caller that wanted a table */
+        atomic_store_explicit(&resident->last_matrix, NULL, memory_order_relaxed);
+    interrupt(resident);
+    resident->streak = 0;
 }
 
 bool resident_offer(struct resident *resident, const struct slice *slice, bool alone) {
@@ -216,11 +237,7 @@ bool resident_offer(struct resident *resident, const struct slice *slice, bool a
         return takes;
     }
     if (!takes) {
-        if (resident->running != NULL && !resident->must_leave)
-            resident->streak_needed = resident->served >= WORTHWHILE_SERVED
-                                          ? STREAK_MIN
-                                          : MIN(2 * resident->streak_needed, STREAK_MAX);
-        leave(resident);
+        interrupt(resident);
         resident->streak = suits ? 1 + (resident->streak_kernel == kernel ? resident->streak : 0) : 0;
         resident->streak_kernel = kernel;
         takes = alone && resident->streak >= resident->streak_needed && start(resident, slice->matrix);
@@ -256,12 +273,18 @@ cudaError_t resident_check(struct resident *resident) {
 void resident_tend(struct resident *resident, uint64_t now_ns) {
     if (resident->running == NULL)
         return;
-    if (atomic_load_explicit(&resident->gpu->loader_busy, memory_order_relaxed))
+    if (resident->started_ns == 0)
+        resident->started_ns = now_ns;
+    if (atomic_load_explicit(&resident->gpu->loader_busy, memory_order_relaxed)) {
         leave(resident);
-    else if (resident->posted_ns == 0)
+    } else if (resident->stays_briefly && now_ns - resident->started_ns > STAY_MS * 1000000ULL) {
+        leave(resident);
+        resident_warm_up(resident);
+    } else if (resident->posted_ns == 0) {
         resident->posted_ns = now_ns;
-    else if (resident->awaited == 0 && now_ns - resident->posted_ns > KEEPALIVE_MS * 1000000ULL)
+    } else if (resident->awaited == 0 && now_ns - resident->posted_ns > KEEPALIVE_MS * 1000000ULL) {
         post(resident, 0);
+    }
 }
 
 void resident_rest(struct resident *resident) {

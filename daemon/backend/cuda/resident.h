@@ -14,6 +14,9 @@ struct resident {
     cudaStream_t stream;
     struct resident_mailbox *mailbox;
     uint64_t memory;
+    /* The watchdog of a card with a display kills a kernel after a few seconds, and under MPS another process
+     * may be waiting for these very SMs. There the kernel is started afresh several times a second. */
+    bool stays_briefly;
 
     cudaKernel_t running;             /* NULL for none. Matrices without an epilogue share one. */
     struct resident_request request;  /* the last that was posted */
@@ -21,6 +24,7 @@ struct resident {
     uint32_t generation, sequence;
     uint32_t awaited;        /* pairs that owe an answer to it */
     bool must_leave;         /* once they have answered */
+    uint64_t started_ns;     /* 0 until the turn after a start */
     uint64_t posted_ns;      /* 0 until the turn after a post */
     uint64_t served;         /* by the running kernel */
     uint16_t relayed_stages; /* of the last slice's rows */
@@ -50,6 +54,9 @@ uint32_t resident_pass_rows(struct resident *resident, const struct backend_matr
  * makes way. `alone` says that no other slice is in flight. */
 bool resident_offer(struct resident *resident, const struct slice *slice, bool alone);
 
+/* For a slice of a table, which it never takes. */
+void resident_make_way(struct resident *resident);
+
 /* Whether the slice that it took is complete. */
 bool resident_answered(struct resident *resident);
 
@@ -57,7 +64,7 @@ bool resident_answered(struct resident *resident);
  * patience and left, in which case the slice must be launched after all. */
 cudaError_t resident_check(struct resident *resident);
 
-/* Every turn: keeps an idle kernel from giving up, and sends it away if the loader needs the device. */
+/* Every turn: keeps an idle kernel from giving up, and sends it away for the loader or after its stay. */
 void resident_tend(struct resident *resident, uint64_t now_ns);
 
 /* As in backend.h. */

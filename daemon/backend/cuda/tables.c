@@ -68,7 +68,7 @@ static uint64_t bytes(const struct backend_table *table) {
 /* These two bracket the launches of a slice. */
 static struct table_scratch *begin_slice(struct gpu_tables *tables, struct backend_table *table) {
     gpu_enter(tables->pipeline->gpu);
-    resident_rest(&tables->pipeline->resident);
+    resident_make_way(&tables->pipeline->resident);
     pthread_mutex_lock(&table->lock);
     return tables->scratch;
 }
