@@ -11,6 +11,7 @@ if(MATMULD_HAVE_CUDA)
 
   add_executable(cuda_host cuda_host.c)
   target_link_libraries(cuda_host PRIVATE cuda_parts PkgConfig::cmocka)
-  target_link_options(cuda_host PRIVATE
-                      LINKER:--wrap=kernel_launch,--wrap=launcher_run,--wrap=cudaStreamQuery,--wrap=cudaMemsetAsync)
+  foreach(function cudaLaunchKernelExC launcher_run cudaStreamQuery cudaMemsetAsync cudaStreamBeginCapture)
+    target_link_options(cuda_host PRIVATE LINKER:--wrap=${function})
+  endforeach()
 endif()

@@ -16,7 +16,8 @@ static struct {
     struct backend_matrix plain, other, layer;
     struct segment segment;
     bool probe;
-    unsigned starts, launches, clears;
+    unsigned starts, launches, clears, attributes;
+    cudaStream_t captured;
     cudaError_t start_result, query_result;
 } f;
 static struct error error;
@@ -27,10 +28,15 @@ static const struct backend_buffer on_host = {.host = kernels, .address = 4096},
 // NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp,misc-unused-parameters)
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
-cudaError_t __wrap_kernel_launch(const struct kernel *kernel, struct launch launch, void *params,
-                                 cudaStream_t stream) {
+cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel, void **params) {
     f.starts++;
+    f.attributes = config->numAttrs;
     return f.start_result;
+}
+
+cudaError_t __wrap_cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+    f.captured = stream;
+    return cudaErrorNotSupported;
 }
 
 cudaError_t __wrap_launcher_run(struct launcher *launcher, struct device_pass *pass,
@@ -338,6 +344,24 @@ static void a_warm_up_loads_the_last_matrix_while_it_exists(void **state) {
     assert_int_equal(f.starts, 2);
 }
 
+static void only_code_that_can_wait_is_launched_early(void **state) {
+    (void)state;
+    for (unsigned can_wait = 0; can_wait < 2; can_wait++) {
+        struct kernel kernel = {.can_wait = can_wait};
+        assert_int_equal(kernel_launch(&kernel, (struct launch){.early = true}, NULL, NULL), cudaSuccess);
+        assert_int_equal(f.attributes, can_wait);
+    }
+}
+
+static void timing_never_captures_the_stream_that_tables_allocate_on(void **state) {
+    (void)state;
+    f.gpu.loader_stream = (cudaStream_t)&f.gpu;
+    struct tuner tuner = {.gpu = &f.gpu, .capture_stream = (cudaStream_t)&f.pipeline};
+    float time_us;
+    assert_false(tuner_time(&tuner, NULL, NULL, 1, 1, &time_us, &error));
+    assert_ptr_equal(f.captured, tuner.capture_stream);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(every_pass_and_slice_fits_its_memory, start),
@@ -355,6 +379,8 @@ int main(void) {
         cmocka_unit_test_setup(a_failed_kernel_fails_the_device, start),
         cmocka_unit_test_setup(the_probe_checks_a_running_kernel_and_starts_none, start),
         cmocka_unit_test_setup(a_warm_up_loads_the_last_matrix_while_it_exists, start),
+        cmocka_unit_test_setup(only_code_that_can_wait_is_launched_early, start),
+        cmocka_unit_test_setup(timing_never_captures_the_stream_that_tables_allocate_on, start),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

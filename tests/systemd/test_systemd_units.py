@@ -55,6 +55,14 @@ def test_installed_units_have_no_line_that_systemd_ignores(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_the_service_may_make_the_gpus_nodes_and_open_wsls():
+    lines = (ROOT / "systemd" / SERVICE).read_text().splitlines()
+    allowed = dict(line.split("=")[1].split() for line in lines if line.startswith("DeviceAllow="))
+    assert allowed.pop("/dev/dxg") == "rw"
+    assert allowed["char-nvidia"] == allowed["char-nvidia-uvm"] == "rwm"
+    assert all("m" in access for access in allowed.values())
+
+
 def test_the_template_is_run_and_sandboxed_like_the_service():
     def rules(name):
         return (ROOT / "systemd" / name).read_text().split("ExecReload=")[1].split("[Install]")[0]

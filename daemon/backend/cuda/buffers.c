@@ -17,7 +17,7 @@ void buffer_unregister(struct backend_buffer *buffer) {
     (void)cudaHostUnregister(buffer->host);
 }
 
-/* Not on the loader's stream, which a load on another thread may be capturing. */
+/* Not on the loader's stream, where it would wait behind a load on another thread. */
 static bool map_and_clear(struct gpu *gpu, struct backend_buffer *buffer, CUmemLocation location,
                           struct error *error) {
     const char *doing = "mapping a region on the GPU";

@@ -57,7 +57,7 @@ MUST_CHECK bool gpu_check(int result, const char *doing, struct error *error);
 
 PRINTF_LIKE(2) void gpu_note(const struct gpu *gpu, const char *format, ...);
 
-/* Loader thread. Device memory filled with the byte `fill`. Freeing takes 0 too. */
+/* Any thread that may block. Device memory filled with the byte `fill`. Freeing takes 0 too. */
 MUST_CHECK bool gpu_allocate(struct gpu *gpu, size_t bytes, int fill, uint64_t *address, struct error *error);
 void gpu_free(struct gpu *gpu, uint64_t address, size_t bytes);
 

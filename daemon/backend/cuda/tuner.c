@@ -52,7 +52,8 @@ bool tuner_open(struct tuner *tuner, struct gpu *gpu, const struct kernels *kern
     tuner->unlike = tuner->workspace + LT_WORKSPACE_BYTES;
 
     const char *doing = "preparing to try kernels";
-    return gpu_check(cudaEventCreate(&tuner->began), doing, error) &&
+    return gpu_check(cudaStreamCreateWithFlags(&tuner->capture_stream, cudaStreamNonBlocking), doing, error) &&
+           gpu_check(cudaEventCreate(&tuner->began), doing, error) &&
            gpu_check(cudaEventCreate(&tuner->ended), doing, error) &&
            gpu_check(fill(tuner, tuner->a, rows, 1), doing, error) &&
            gpu_check(fill(tuner, tuner->b, shape.columns, 2), doing, error) &&
@@ -60,6 +61,8 @@ bool tuner_open(struct tuner *tuner, struct gpu *gpu, const struct kernels *kern
 }
 
 void tuner_close(struct tuner *tuner) {
+    if (tuner->capture_stream != NULL)
+        (void)cudaStreamDestroy(tuner->capture_stream);
     if (tuner->began != NULL)
         (void)cudaEventDestroy(tuner->began);
     if (tuner->ended != NULL)
@@ -173,7 +176,7 @@ bool tuner_time(struct tuner *tuner, tuner_work *work, void *context, int calls,
     float times_ms[REPEATS_MAX] = {0};
     repeats = MIN(repeats, REPEATS_MAX);
     cudaGraphExec_t runnable = NULL;
-    cudaError_t result = record(tuner->gpu->loader_stream, work, context, calls, &runnable);
+    cudaError_t result = record(tuner->capture_stream, work, context, calls, &runnable);
     for (int i = 0; i < repeats && result == cudaSuccess; i++) {
         result = replay(tuner, runnable, &times_ms[i]);
         if (tuner->rests)

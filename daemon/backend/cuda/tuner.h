@@ -23,6 +23,7 @@ struct tuner {
     uint64_t memory, a, b, reference, results, workspace, unlike;
     size_t memory_bytes;
     cudaEvent_t began, ended;
+    cudaStream_t capture_stream; /* not the loader's, on which a table's thread may allocate meanwhile */
     /* Rest after each timed run, for twice as long as the card worked. Without that it soon reaches its power
      * limit, where its clock swings by 15% from one run to the next. */
     bool rests;
