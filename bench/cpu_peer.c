@@ -23,7 +23,7 @@ struct bench {
     struct backend *backend;
     struct batcher *batcher;
     struct matrix matrix;
-    struct trial trial;
+    struct internal_request internal;
     uint32_t rows;
     bool done;
     float a[MOST_ROWS * K], b[N * K], c[MOST_ROWS * N];
@@ -54,15 +54,15 @@ static bool load(struct bench *bench, const struct backend_config *config, struc
 }
 
 static void on_done(struct request *request) {
-    CONTAINER_OF(request, struct bench, trial.request)->done = true;
+    CONTAINER_OF(request, struct bench, internal.request)->done = true;
 }
 
 static void run_backend(struct bench *bench) {
     struct backend *backend = bench->backend;
     struct error error;
     bench->done = false;
-    bench->trial.request.done = on_done;
-    batcher_add(bench->batcher, &bench->trial.request, 0);
+    bench->internal.request.done = on_done;
+    batcher_add(bench->batcher, &bench->internal.request, 0);
     while (!bench->done) {
         for (const struct slice *slice; (slice = batcher_next(bench->batcher, 0)) != NULL;)
             backend->ops->submit(backend, slice);
@@ -99,9 +99,9 @@ static double median_us(struct bench *bench, void (*run)(struct bench *)) {
 
 /* Each side's time is its best median over a few alternating rounds. */
 static bool compare(struct bench *bench, uint32_t rows, json_t *results, struct error *error) {
-    if (!trial_prepare(&bench->trial, bench->backend, &bench->matrix, DTYPE_F16, rows, error))
+    if (!internal_request_prepare(&bench->internal, bench->backend, &bench->matrix, DTYPE_F16, rows, error))
         return false;
-    memcpy(bench->trial.a, bench->a_f16, sizeof(uint16_t) * rows * K);
+    memcpy(bench->internal.a, bench->a_f16, sizeof(uint16_t) * rows * K);
     bench->rows = rows;
     double ours_us = INFINITY;
     double theirs_us = INFINITY;
@@ -110,9 +110,9 @@ static bool compare(struct bench *bench, uint32_t rows, json_t *results, struct 
         theirs_us = fmin(theirs_us, median_us(bench, run_openblas));
     }
     for (size_t i = 0; i < (size_t)rows * N; i++) {
-        if (!(fabsf(bench->trial.c[i] - bench->c[i]) <= 0.01F))
+        if (!(fabsf(bench->internal.c[i] - bench->c[i]) <= 0.01F))
             return error_set(error, STATUS_DEVICE_FAILED, "at M=%u, value %zu is %g, but %g by OpenBLAS",
-                             rows, i, bench->trial.c[i], bench->c[i]);
+                             rows, i, bench->internal.c[i], bench->c[i]);
     }
     json_array_append_new(results, json_pack("{s:i, s:s, s:f, s:f, s:f}", "m", (int)rows, "peer",
                                              rows == 1 ? "sgemv" : "sgemm", "ours_us", ours_us, "openblas_us",

@@ -369,7 +369,7 @@ static void prune_queues(struct batcher *batcher, bool thorough, uint64_t now_ns
     if (thorough)
         batcher->deadline_ns = pruning.next_deadline_ns;
     batcher->cancel_check_ns = now_ns + CANCEL_CHECK_NS;
-    batcher->prune_pause_ends_ns = now_ns + pruning.visited * PRUNE_PAUSE_NS;
+    batcher->prune_pause_ends_ns = now_ns + pruning.examined * PRUNE_PAUSE_NS;
     answer_ended(&pruning);
 }
 

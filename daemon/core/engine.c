@@ -12,7 +12,7 @@
 #include "proto/clock.h"
 
 enum {
-    KEPT_TRIAL_BYTES = 1 << 20, /* registering memory is slow, so a small buffer stays for the next load */
+    KEPT_BUFFER_BYTES = 1 << 20, /* registering memory is slow, so a small buffer stays for the next load */
     START_GRACE_S = 2,
 };
 
@@ -20,12 +20,12 @@ enum {
 static void destroy(struct engine *engine) {
     if (!engine->failed) {
         probe_close(&engine->probe, engine->config.backend);
-        trial_release(&engine->trial, engine->config.backend);
+        internal_request_release(&engine->internal, engine->config.backend);
     }
     batcher_destroy(engine->batcher);
     inbox_close(&engine->input.inbox);
     sem_destroy(&engine->started);
-    sem_destroy(&engine->trial_done);
+    sem_destroy(&engine->internal_done);
     free(engine);
 }
 
@@ -80,7 +80,7 @@ static void join(struct engine *engine) {
 static bool assemble(struct engine *engine, struct error *error) {
     const struct engine_config *config = &engine->config;
     sem_init(&engine->started, 0, 0);
-    sem_init(&engine->trial_done, 0, 0);
+    sem_init(&engine->internal_done, 0, 0);
     if (!inbox_open(&engine->input.inbox, error))
         return false;
     engine->batcher = batcher_create(config->backend, config->max_delay_us, config->max_rows);
@@ -144,29 +144,29 @@ void engine_fail(struct engine *engine, const struct error *error) {
     send_command(engine, COMMAND_FAIL);
 }
 
-static void trial_done(struct request *request) {
-    sem_post(&CONTAINER_OF(request, struct engine, trial.request)->trial_done);
+static void internal_done(struct request *request) {
+    sem_post(&CONTAINER_OF(request, struct engine, internal.request)->internal_done);
 }
 
 bool engine_try_matrix(struct engine *engine, struct matrix *matrix, const float *a, uint32_t rows, float *c,
                        struct error *error) {
-    struct trial *trial = &engine->trial;
-    struct request *request = &trial->request;
-    if (!trial_prepare(trial, engine->config.backend, matrix, DTYPE_F32, rows, error))
+    struct internal_request *internal = &engine->internal;
+    struct request *request = &internal->request;
+    if (!internal_request_prepare(internal, engine->config.backend, matrix, DTYPE_F32, rows, error))
         return false;
-    memcpy(trial->a, a, rows * request->a_row_bytes);
-    request->done = trial_done;
+    memcpy(internal->a, a, rows * request->a_row_bytes);
+    request->done = internal_done;
     inbox_post(&engine->input.inbox, request);
-    while (sem_wait(&engine->trial_done) != 0)
+    while (sem_wait(&engine->internal_done) != 0)
         continue;
 
     if (request->status != STATUS_OK) {
         request_explain(request, error);
         return false;
     }
-    memcpy(c, trial->c, rows * request->c_row_bytes);
-    if (trial->buffer.bytes > KEPT_TRIAL_BYTES)
-        trial_release(trial, engine->config.backend);
+    memcpy(c, internal->c, rows * request->c_row_bytes);
+    if (internal->buffer.bytes > KEPT_BUFFER_BYTES)
+        internal_request_release(internal, engine->config.backend);
     return true;
 }
 

@@ -53,8 +53,8 @@ struct engine {
     bool probe_returned, stopping, failed;
 
     /* The loader thread's own. */
-    struct trial trial;
-    sem_t trial_done;
+    struct internal_request internal;
+    sem_t internal_done;
 };
 
 /* The thread's body; `argument` is the engine. */

@@ -135,7 +135,8 @@ static bool submit_slices(struct engine *engine) {
 }
 
 static void probe_done(struct request *request) {
-    CONTAINER_OF(request, struct engine, probe.trial.request)->probe_returned = request->status == STATUS_OK;
+    CONTAINER_OF(request, struct engine, probe.internal.request)->probe_returned =
+        request->status == STATUS_OK;
 }
 
 static void check_probe(struct engine *engine) {

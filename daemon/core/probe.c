@@ -14,59 +14,60 @@ enum {
     POISON = 0xff, /* in every byte, a NaN */
 };
 
-static bool reserve(struct trial *trial, struct backend *backend, size_t bytes, struct error *error) {
-    if (trial->buffer.host != NULL && bytes <= trial->buffer.bytes)
+static bool reserve(struct internal_request *internal, struct backend *backend, size_t bytes,
+                    struct error *error) {
+    if (internal->buffer.host != NULL && bytes <= internal->buffer.bytes)
         return true;
-    trial_release(trial, backend);
+    internal_request_release(internal, backend);
     bytes = round_up(bytes, BUFFER_STEP_BYTES);
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) {
         error_set(error, STATUS_OVERLOADED, "no memory for a checked product of %zu bytes", bytes);
         return false;
     }
-    trial->buffer = (struct backend_buffer){.host = memory, .bytes = bytes};
-    if (backend->ops->host_register(backend, &trial->buffer, error))
+    internal->buffer = (struct backend_buffer){.host = memory, .bytes = bytes};
+    if (backend->ops->host_register(backend, &internal->buffer, error))
         return true;
     munmap(memory, bytes);
-    trial->buffer = (struct backend_buffer){0};
+    internal->buffer = (struct backend_buffer){0};
     return false;
 }
 
-static void poison(struct trial *trial) {
-    const struct request *request = &trial->request;
-    memset((char *)trial->buffer.host + request->c.start.offset, POISON,
+static void poison(struct internal_request *internal) {
+    const struct request *request = &internal->request;
+    memset((char *)internal->buffer.host + request->c.start.offset, POISON,
            request->rows * request->c_row_bytes);
 }
 
-bool trial_prepare(struct trial *trial, struct backend *backend, struct matrix *matrix, enum dtype a_dtype,
-                   uint32_t rows, struct error *error) {
+bool internal_request_prepare(struct internal_request *internal, struct backend *backend,
+                              struct matrix *matrix, enum dtype a_dtype, uint32_t rows, struct error *error) {
     size_t a_row_bytes = matrix->k * dtype_bytes(a_dtype);
     size_t c_row_bytes = matrix->n * sizeof(float);
     size_t c_offset = round_up(rows * a_row_bytes, RESULT_ALIGNMENT);
-    if (!reserve(trial, backend, c_offset + rows * c_row_bytes, error))
+    if (!reserve(internal, backend, c_offset + rows * c_row_bytes, error))
         return false;
-    trial->a = trial->buffer.host;
-    trial->c = (const float *)trial->buffer.host + c_offset / sizeof(float);
-    trial->request = (struct request){.matrix = matrix,
-                                      .options = {.a_dtype = a_dtype, .out_dtype = DTYPE_F32},
-                                      .rows = rows,
-                                      .a_row_bytes = a_row_bytes,
-                                      .c_row_bytes = c_row_bytes,
-                                      .a = {.start = {&trial->buffer, 0}},
-                                      .c = {.start = {&trial->buffer, c_offset}},
-                                      .flow = &trial->flow,
-                                      .internal = true};
-    poison(trial);
+    internal->a = internal->buffer.host;
+    internal->c = (const float *)internal->buffer.host + c_offset / sizeof(float);
+    internal->request = (struct request){.matrix = matrix,
+                                         .options = {.a_dtype = a_dtype, .out_dtype = DTYPE_F32},
+                                         .rows = rows,
+                                         .a_row_bytes = a_row_bytes,
+                                         .c_row_bytes = c_row_bytes,
+                                         .a = {.start = {&internal->buffer, 0}},
+                                         .c = {.start = {&internal->buffer, c_offset}},
+                                         .flow = &internal->flow,
+                                         .internal = true};
+    poison(internal);
     return true;
 }
 
-void trial_release(struct trial *trial, struct backend *backend) {
-    struct backend_buffer buffer = trial->buffer;
+void internal_request_release(struct internal_request *internal, struct backend *backend) {
+    struct backend_buffer buffer = internal->buffer;
     if (buffer.host == NULL)
         return;
-    backend->ops->host_unregister(backend, &trial->buffer);
+    backend->ops->host_unregister(backend, &internal->buffer);
     munmap(buffer.host, buffer.bytes);
-    trial->buffer = (struct backend_buffer){0};
+    internal->buffer = (struct backend_buffer){0};
 }
 
 /* Integers from -8 to 7. Round 0 gives the weights, and each later one its inputs. */
@@ -95,11 +96,11 @@ bool probe_open(struct probe *probe, struct backend *backend, struct error *erro
     matrix->storage = storage;
     return backend->ops->matrix_upload(backend, storage, 0, PROBE_N, weights, error) &&
            backend->ops->matrix_plan(backend, storage, error) &&
-           trial_prepare(&probe->trial, backend, matrix, DTYPE_F16, PROBE_ROWS, error);
+           internal_request_prepare(&probe->internal, backend, matrix, DTYPE_F16, PROBE_ROWS, error);
 }
 
 void probe_close(struct probe *probe, struct backend *backend) {
-    trial_release(&probe->trial, backend);
+    internal_request_release(&probe->internal, backend);
     if (probe->matrix.storage != NULL)
         backend->ops->matrix_destroy(backend, probe->matrix.storage);
 }
@@ -107,9 +108,9 @@ void probe_close(struct probe *probe, struct backend *backend) {
 struct request *probe_next(struct probe *probe) {
     float a[PROBE_ROWS * PROBE_K];
     fill(++probe->round, a, COUNT_OF(a));
-    dtype_narrow(DTYPE_F16, a, probe->trial.a, COUNT_OF(a));
-    poison(&probe->trial);
-    return &probe->trial.request;
+    dtype_narrow(DTYPE_F16, a, probe->internal.a, COUNT_OF(a));
+    poison(&probe->internal);
+    return &probe->internal.request;
 }
 
 bool probe_verify(const struct probe *probe, struct error *error) {
@@ -122,7 +123,7 @@ bool probe_verify(const struct probe *probe, struct error *error) {
             float wanted = 0;
             for (int k = 0; k < PROBE_K; k++)
                 wanted += a[row * PROBE_K + k] * b[column * PROBE_K + k];
-            float got = probe->trial.c[row * PROBE_N + column];
+            float got = probe->internal.c[row * PROBE_N + column];
             if (got != wanted)
                 return error_set(error, STATUS_DEVICE_FAILED,
                                  "the checked product is wrong: C[%d,%d] must be %g, got %g", row, column,

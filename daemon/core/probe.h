@@ -1,4 +1,4 @@
-/* The daemon's own products: the checked one that health rests on, and trials of a new matrix.
+/* The daemon's own products: the checked one that health rests on, and the checks of a new matrix.
  * Making, growing and destroying use the backend's loader-thread operations; one thread uses each object. */
 #ifndef DAEMON_CORE_PROBE_H
 #define DAEMON_CORE_PROBE_H
@@ -6,7 +6,7 @@
 #include "daemon/core/request.h"
 
 /* A request with memory of its own. Starts zeroed. */
-struct trial {
+struct internal_request {
     struct request request;
     struct flow flow;
     struct backend_buffer buffer;
@@ -14,15 +14,16 @@ struct trial {
     const float *c; /* poisoned until the request is done */
 };
 
-/* Sets up all of `trial->request` but `done`, for f32 results. Keeps its memory if that is big enough. */
-MUST_CHECK bool trial_prepare(struct trial *trial, struct backend *backend, struct matrix *matrix,
-                              enum dtype a_dtype, uint32_t rows, struct error *error);
-void trial_release(struct trial *trial, struct backend *backend);
+/* Sets up all of `internal->request` but `done`, for f32 results. Keeps its memory if that is big enough. */
+MUST_CHECK bool internal_request_prepare(struct internal_request *internal, struct backend *backend,
+                                         struct matrix *matrix, enum dtype a_dtype, uint32_t rows,
+                                         struct error *error);
+void internal_request_release(struct internal_request *internal, struct backend *backend);
 
 /* A tiny hidden matrix of small integers, whose products are exact in any order of summation. */
 struct probe {
     struct matrix matrix;
-    struct trial trial;
+    struct internal_request internal;
     uint32_t round;
 };
 

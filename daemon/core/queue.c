@@ -210,7 +210,7 @@ static void prune_subqueue(struct model_queue *queue, struct request *request, s
     close_subqueue(queue, request);
     for (struct request *next; request != NULL; request = next) {
         next = request->next;
-        pruning->visited++;
+        pruning->examined++;
         uint64_t dropped_rows = drop_if_obsolete(request, pruning);
         rows -= dropped_rows;
         if (dropped_rows > 0)
@@ -231,7 +231,7 @@ static void prune_subqueues(struct model_queue *queue, const struct list *subque
     const struct list_node *last = subqueues->last;
     for (struct list_node *node = subqueues->first, *next; node != NULL; node = next) {
         next = node == last ? NULL : node->next;
-        pruning->visited++;
+        pruning->examined++;
         if (thorough || is_cancelled(subqueue_head(node)))
             prune_subqueue(queue, subqueue_head(node), pruning);
     }

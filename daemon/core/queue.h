@@ -32,7 +32,7 @@ struct pruning {
     bool failed;               /* drop everything */
     struct request *ended;     /* dropped with no rows running, linked by `next`: the caller answers them */
     uint64_t next_deadline_ns; /* lowered by queue_prune to the earliest among the requests that it keeps */
-    uint64_t visited;          /* requests that queue_prune looked at */
+    uint64_t examined;         /* requests that queue_prune looked at */
 };
 
 /* When a request times out unless it has begun; UINT64_MAX for never. */

@@ -146,7 +146,7 @@ static bool plan_and_check(struct loaded *loaded, const struct check *check, str
     struct backend *backend = lock(loaded->device, 0);
     if (!unlock(loaded->device, backend->ops->matrix_plan(backend, loaded->matrix.storage, error)))
         return false;
-    /* The engine runs one trial at a time, and has a clock of its own for a hang. */
+    /* The engine checks one matrix at a time, and has a clock of its own for a hang. */
     pthread_mutex_lock(&loaded->device->mutex);
     bool passed = check_run(check, loaded->device->engine, &loaded->matrix, error);
     pthread_mutex_unlock(&loaded->device->mutex);

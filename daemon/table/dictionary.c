@@ -6,7 +6,7 @@
 
 /* Its address is its key. */
 struct string {
-    uint32_t holders, bytes;
+    uint32_t references, bytes;
     char text[];
 };
 
@@ -27,7 +27,7 @@ int64_t dictionary_hold(struct dictionary *dictionary, const char *text, size_t 
     struct string **node = tsearch(wanted, &dictionary->root, compare);
     struct string *string = node != NULL ? *node : NULL;
     if (string != NULL)
-        string->holders++;
+        string->references++;
     pthread_mutex_unlock(&dictionary->lock);
     if (string != wanted)
         free(wanted);
@@ -39,7 +39,7 @@ void dictionary_release(struct dictionary *dictionary, int64_t key) {
     if (string == NULL)
         return;
     pthread_mutex_lock(&dictionary->lock);
-    if (--string->holders == 0) {
+    if (--string->references == 0) {
         tdelete(string, &dictionary->root, compare);
         free(string);
     }

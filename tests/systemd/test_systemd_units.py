@@ -55,7 +55,7 @@ def test_installed_units_have_no_line_that_systemd_ignores(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_the_service_may_make_the_gpus_nodes_and_open_wsls():
+def test_the_service_may_make_device_nodes_and_open_that_of_wsl():
     lines = (ROOT / "systemd" / SERVICE).read_text().splitlines()
     allowed = dict(line.split("=")[1].split() for line in lines if line.startswith("DeviceAllow="))
     assert allowed.pop("/dev/dxg") == "rw"

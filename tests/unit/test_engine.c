@@ -204,7 +204,7 @@ static void no_way_of_waking_the_engine_is_lost(void **state) {
     close(f.source.fd);
 }
 
-static void probes_and_trials_neither_count_nor_start_spinning(void **state) {
+static void internal_requests_neither_count_nor_start_spinning(void **state) {
     (void)state;
     f.config.spin_us = f.config.max_delay_us = FOREVER_US;
     f.config.probe_ms = 1;
@@ -366,7 +366,7 @@ static void the_thread_is_pinned_or_the_core_is_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(no_way_of_waking_the_engine_is_lost),
-        TEST(probes_and_trials_neither_count_nor_start_spinning),
+        TEST(internal_requests_neither_count_nor_start_spinning),
         TEST(a_request_starts_spinning_and_probes_go_on),
         TEST(spinning_ends),
         TEST(the_engine_wakes_for_a_steady_caller_and_then_sleeps_for_good),

@@ -237,7 +237,7 @@ static void launch_refine(struct table_kernels *kernels, struct gpu_search *sear
     uint32_t threads = REFINE_THREADS_MAX / (params->query_count > multiprocessors(kernels) ? 4 : 1);
     uint32_t blocks = MAX(1, multiprocessors(kernels) * (REFINE_THREADS_MAX / threads) / params->query_count);
     if (!params->is_last)
-        blocks = MIN(blocks, divide_up(refine_hands(search->k_max), threads / 32));
+        blocks = MIN(blocks, divide_up(refine_subsets(search->k_max), threads / 32));
     struct launch launch = {
         .blocks_x = params->is_screened ? blocks : 1, .blocks_y = params->query_count, .threads = threads};
     table_launch(kernels, TABLE_REFINE, launch, params);

@@ -52,7 +52,8 @@ bool tuner_open(struct tuner *tuner, struct gpu *gpu, const struct kernels *kern
     tuner->unlike = tuner->workspace + LT_WORKSPACE_BYTES;
 
     const char *doing = "preparing to try kernels";
-    return gpu_check(cudaStreamCreateWithFlags(&tuner->capture_stream, cudaStreamNonBlocking), doing, error) &&
+    return gpu_check(cudaStreamCreateWithFlags(&tuner->capture_stream, cudaStreamNonBlocking), doing,
+                     error) &&
            gpu_check(cudaEventCreate(&tuner->began), doing, error) &&
            gpu_check(cudaEventCreate(&tuner->ended), doing, error) &&
            gpu_check(fill(tuner, tuner->a, rows, 1), doing, error) &&

@@ -72,7 +72,7 @@ struct query_state {
 } __attribute__((aligned(128)));
 
 /* The most candidates of a query that `refine` scores between rounds. */
-NUMERICS uint32_t refine_hands(uint32_t k) {
+NUMERICS uint32_t refine_subsets(uint32_t k) {
     return 2 * k + 12;
 }
 

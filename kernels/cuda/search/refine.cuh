@@ -43,17 +43,17 @@ DEVICE float exact_merit(const search_params &p, uint32_t slot) {
     return score_merit(layout.metric, sum, factor);
 }
 
-/* Deals the list into `hands`, and scores the best of each. With twice k of them, the k-th best of those is
- * nearly the k-th best of all, and no selection is needed to find them. */
+/* Splits the list into interleaved `subsets`, and scores the best of each. With twice k of them, the k-th
+ * best of those is nearly the k-th best of all, and no selection is needed to find them. */
 DEVICE void score_best(const search_params &p, query_state &state, candidate *list, uint32_t count,
-                       uint32_t hands) {
+                       uint32_t subsets) {
     uint32_t scored = 0;
-    for (uint32_t hand = warp_id() * gridDim.x + blockIdx.x; hand < hands;
-         hand += gridDim.x * blockDim.x / 32) {
+    for (uint32_t subset = warp_id() * gridDim.x + blockIdx.x; subset < subsets;
+         subset += gridDim.x * blockDim.x / 32) {
         candidate best = {-INFINITY, 0, true};
         uint32_t place = 0;
 #pragma unroll 4
-        for (uint32_t i = hand + lane_id() * hands; i < count; i += 32 * hands) {
+        for (uint32_t i = subset + lane_id() * subsets; i < count; i += 32 * subsets) {
             candidate other = list[i];
             if (other.merit >= best.merit)
                 best = other, place = i;
@@ -133,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(REFINE_THREADS_MAX)
     uint32_t count = state.count, k = state.request.k;
     query_status status = count > state.request.places ? QUERY_UNSCREENABLE : state.status;
     if (status == QUERY_ACTIVE && p.is_screened)
-        score_best(p, state, list, count, p.is_last ? count : min(count, refine_hands(k)));
+        score_best(p, state, list, count, p.is_last ? count : min(count, refine_subsets(k)));
     if (!is_last_block(state))
         return;
 
