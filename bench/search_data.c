@@ -2,8 +2,9 @@
 
 #include <math.h>
 
-const char *const data_names[DATA_KINDS] = {"gaussian",  "common", "clustered", "offset",   "duplicates",
-                                            "near-ties", "spike",  "decades",   "extremes", "aligned"};
+const char *const data_names[DATA_KINDS] = {"gaussian",   "common",    "clustered", "offset",
+                                            "duplicates", "opposites", "spike",     "decades",
+                                            "extremes",   "aligned",   "near-ties"};
 
 enum { NORMALS = 1 << 16, CLUSTER_ROWS = 1000 };
 
@@ -63,14 +64,21 @@ void data_vector(enum data_kind kind, bool is_query, uint64_t number, uint32_t d
         seed = common + data_random(&state) % 7;
         deviation = seed == common ? 0 : unit;
         break;
-    case DATA_NEAR_TIES:
-        add_normal(common, number % 2 ? unit : -unit, dim, values);
-        deviation = ldexpf(unit, number % 3 ? -22 : -10);
+    case DATA_OPPOSITES:
+        add_normal(common, number % 8 ? unit : -unit, dim, values);
+        deviation = ldexpf(unit, number % 3 ? -22 : -20);
         break;
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a vector has a value
     case DATA_SPIKE: values[data_random(&state) % dim] = number % 2 ? 3000 : -3000; break;
     case DATA_DECADES: deviation = unit * powf(10, (float)(8 * uniform(&state) - 4.5)); break;
     case DATA_EXTREMES: deviation = ldexpf(unit, (int)(data_random(&state) % 205) - 145); break;
     case DATA_ALIGNED: aligned(is_query, number, dim, values); return;
+    case DATA_NEAR_TIES: /* the second half decides nothing, but no centre can take it out of the slack */
+        add_normal(common + is_query, unit, dim - dim / 2, values);
+        add_normal(seed, ldexpf(unit, -12), dim - dim / 2, values);
+        for (uint32_t i = dim - dim / 2; i < dim && !is_query; i++)
+            values[i] = data_random(&state) % 2 ? unit : -unit;
+        return;
     default: break;
     }
     add_normal(seed, deviation, dim, values);

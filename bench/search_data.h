@@ -12,11 +12,12 @@ enum data_kind {
     DATA_CLUSTERED,  /* a common direction and clusters of 1,000 rows, one after another */
     DATA_OFFSET,     /* every value near 100 */
     DATA_DUPLICATES, /* of only seven vectors, one of them zero */
-    DATA_NEAR_TIES,  /* two opposite vectors, changed in their last places */
+    DATA_OPPOSITES,  /* the centre or its negative, changed in the last places: f32 rounding decides */
     DATA_SPIKE,      /* one huge value in each, at any place */
     DATA_DECADES,    /* lengths over eight decades */
     DATA_EXTREMES,   /* from subnormals to nearly the greatest length; beyond f16 */
-    DATA_ALIGNED, /* rounding errors that point along the other side or against it, and so meet the bound */
+    DATA_ALIGNED,   /* rounding errors that point along the other side or against it, and so meet the bound */
+    DATA_NEAR_TIES, /* rows that differ widely only where queries are zero, so the screen rules none out */
     DATA_KINDS
 };
 

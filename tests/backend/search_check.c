@@ -148,8 +148,10 @@ static void change(struct model *model, enum change what, enum data_kind kind, u
             set_vector(model, slot, kind, numbers + slot, vectors + rows * row_bytes);
         for (uint32_t i = 0; i < ATTRIBUTES && has_keys; i++)
             model->keys[slot * ATTRIBUTES + i] = keys[rows * ATTRIBUTES + i] = (int64_t)below(200) - 100;
-        if (has_keys)
-            model->present[slot] = present[rows] = below(8) | below(8);
+        if (has_keys) {
+            present[rows] = below(8);
+            model->present[slot] = present[rows] |= below(8);
+        }
         ids[rows] = model->ids[slot];
         slots[rows++] = slot;
     }
@@ -433,10 +435,10 @@ int main(int argc, char **argv) {
     const char *pattern = argc > 4 ? argv[4] : "";
     driver_open(argv[1], argv[2], 2);
     bool same = true;
-    uint32_t turn = 0;
     for (enum metric metric = METRIC_DOT; metric <= METRIC_L2; metric++) {
         for (enum data_kind kind = 0; kind < DATA_KINDS; kind++) {
-            for (uint32_t i = 0; i < 2; i++, turn++) {
+            for (uint32_t i = 0; i < 2; i++) {
+                uint32_t turn = 20 * metric + 2 * kind + i; /* a kind has other widths under each metric */
                 struct backend_table_spec spec = {.dim = dims[turn * 5 % COUNT_OF(dims)], .metric = metric};
                 spec.dtype = i == 0                                   ? DTYPE_F32
                              : turn % 4 == 1 && kind != DATA_EXTREMES ? DTYPE_F16

@@ -1,5 +1,6 @@
 """Tables below the backend seam, against scoring every row. search_check.c holds the cases."""
 
+import json
 import os
 import subprocess
 
@@ -43,7 +44,7 @@ def test_threads_share_writes_and_searches():
     [
         ("row", ["aligned dot", "aligned cosine", "aligned l2"]),
         ("query", ["aligned dot", "aligned cosine", "aligned l2"]),
-        ("rounding", ["extremes dot", "extremes l2"]),
+        ("rounding", ["opposites dot", "opposites cosine", "extremes l2"]),
         ("all", ["duplicates dot", "near-ties l2", "spike cosine", "decades dot", "offset l2"]),
     ],
 )
@@ -52,3 +53,9 @@ def test_a_bound_that_is_too_tight_is_noticed(term, cases):
         command = [BUILD / "tests/search_check_tight", "cpu", "auto", "1", case]
         run = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "TIGHTEN": term})
         assert "unlike: " in run.stdout and run.returncode == 1, case
+
+
+@pytest.mark.plain_build
+def test_the_benchmarks_near_ties_defeat_the_screen():
+    command = [BUILD / "bin/search_time", "cpu", "1", "near-ties", "20000", "128", "f16", "dot", "1,10"]
+    assert json.loads(subprocess.check_output(command))["scored"] > 19_000
