@@ -11,6 +11,7 @@ enum {
     PART_BYTES = 512 << 10, /* of the copy, for one query */
     SLICE_PARTS = 24,       /* for each thread */
     FEW_PAIRS = 6,          /* of a row and a query in a block: they cost less to score than to screen */
+    FEW_QUERIES = 4,
     UNSCREENED_RUN_MAX = 64,
 };
 
@@ -271,8 +272,9 @@ static void scan_block(struct cpu_search *search, uint32_t slot, struct scanner 
     if (table->screened && pairs > FEW_PAIRS && scanner->left == 0) {
         uint32_t scored = screen_block(search, slot, &wanted);
         scanner->scored += scored;
-        scanner->left = scanner->run =
-            scored <= pairs / 2 ? 0 : least(2 * scanner->run + 1, UNSCREENED_RUN_MAX);
+        /* Few queries wait for memory, from which scattered rows come several times slower than a run. */
+        bool has_paid = scored <= pairs / (wanted.count <= FEW_QUERIES ? 8 : 2);
+        scanner->left = scanner->run = has_paid ? 0 : least(2 * scanner->run + 1, UNSCREENED_RUN_MAX);
         return;
     }
     scanner->scored += pairs;
