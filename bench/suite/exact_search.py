@@ -2,10 +2,14 @@
 
 import importlib.util
 import json
+import os
+import tempfile
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from suite.figures import Figure, at_most, at_most_times, faster_by, worst
-from suite.programs import Skipped, built, output_of, script, started
+from suite.programs import BenchError, Skipped, built, output_of, script, started
 from suite.scale import Shape
 from suite.session import Run, Session
 
@@ -19,6 +23,8 @@ FILTERS = {  # each with its unfiltered case, and the most that it may take over
     "64 filters that pass 50%": ("64,10,0.5,64", MANY, 1.3),
 }
 DATA = {"gaussian": "dot", "clustered": "cosine", "offset": "l2"}
+HARD_DATA = ("near-ties", "duplicates")  # the screen keeps every row, or about where a GPU gives it up
+EMBEDDINGS_VARIABLE = "MATMULD_BENCH_EMBEDDINGS"
 GPU_PEERS = {"cuvs": "cuvs", "faiss-gpu": "faiss", "flashlib": "flashlib"}  # and their modules
 RECORD_QUERIES_PER_S = 180_000
 
@@ -68,15 +74,12 @@ def wide(session: Session) -> Iterator[Figure]:
         figures = [Figure(data, runs[data][case]["us"], "us", runs[data][unfiltered]["us"]) for data in runs]
         yield worst(f"search with {name}", figures, at_most_times(most))
 
-    plain = ours(session, "near-ties", shape, "f16", "-dot", [ONE, MANY])
-    for case, run in ours(session, "near-ties", shape, "f16", "dot", plain).items():
-        yield Figure(
-            f"near ties, {title(case)}, over no screen",
-            run["us"],
-            "us",
-            plain[case]["us"],
-            at_most_times(1.15),
-        )
+    for data in HARD_DATA:
+        plain = ours(session, data, shape, "f16", "-dot", [ONE, MANY])
+        for case, run in ours(session, data, shape, "f16", "dot", plain).items():
+            name = f"{data}, {title(case)}, {run['scored'] / shape[0]:.0%} scored, over no screen"
+            yield Figure(name, run["us"], "us", plain[case]["us"], at_most_times(1.15))
+    plain = ours(session, "gaussian", shape, "f16", "-dot", [ONE])
     yield Figure(
         "one query, over no screen", slowest(runs, ONE)[1], "us", plain[ONE]["us"], at_most_times(0.65)
     )
@@ -99,6 +102,24 @@ def narrow(session: Session) -> Iterator[Figure]:
         yield Figure(f"narrow rows, {name}, over cuVS", us, "us", cuvs.get(case))
     most_us = round(2048e6 / RECORD_QUERIES_PER_S)
     yield Figure("narrow rows, 2048 x top 10", slowest(runs, "2048,10")[1], "us", target=at_most(most_us))
+
+
+def real(session: Session) -> Iterator[Figure]:
+    """Up to 2,048 of the vectors, chosen at random, are left out of the table to be its queries."""
+    path = os.environ.get(EMBEDDINGS_VARIABLE)
+    if not path:
+        raise Skipped(f"needs {EMBEDDINGS_VARIABLE} to name a .npy file with an embedding in each row")
+    vectors = np.load(path)
+    if vectors.ndim != 2 or len(vectors) < 10:
+        raise BenchError(f"{path}: wanted a matrix of at least 10 rows, got the shape {vectors.shape}")
+    shape = (len(vectors) - min(2048, len(vectors) // 10), vectors.shape[1])
+    with tempfile.NamedTemporaryFile() as file:
+        np.random.default_rng(0).permutation(vectors).astype(np.float32).tofile(file.name)
+        runs = ours(session, file.name, shape, "f16", "cosine", SPEEDUPS)
+    cuvs = gpu_peer_us(session, "cuvs", shape, SPEEDUPS)
+    for case, run in runs.items():
+        name = f"embeddings, {title(case)}, {run['scored'] / shape[0]:.1%} scored, over cuVS"
+        yield Figure(name, run["us"], "us", cuvs.get(case))
 
 
 def others(session: Session) -> Iterator[Figure]:

@@ -69,6 +69,7 @@ SECTIONS = [
     Section("huge", "layers", layers.huge, 90, "the top 10 of a matrix past 2^32 elements"),
     Section("exact-wide", "exact", exact_search.wide, 120, "a table of wide rows, against cuVS; filters"),
     Section("exact-narrow", "exact", exact_search.narrow, 90, "ten times as many narrow rows, against cuVS"),
+    Section("exact-real", "exact", exact_search.real, 90, "real embeddings from a .npy file, against cuVS"),
     Section("exact-others", "exact", exact_search.others, 120, "the same against Faiss GPU and FlashLib"),
     Section("exact-cpu", "host", exact_search.cpu, 120, "a table on the CPU backend, against faiss-cpu"),
     Section("python", "clients", python_client.python_client, 90, "the Python package, against PyTorch"),
