@@ -23,10 +23,12 @@ def daemon(start_shared_daemon):
     return start_shared_daemon(matrices, options={"default_matrix": "o_proj"})
 
 
-def test_the_readmes_example(backend):
+def test_the_readmes_example(backend, tmp_path):
     import_package()
-    example = doc_block(ROOT / "README.md", "python", "matmuld.serve(").replace('"cpu"', repr(backend))
-    assert run_python("-c", f"{example}print(scores.shape, best.indices.shape)") == "(64, 2048) (64, 10)\n"
+    example = doc_block(ROOT / "README.md", "python", "matmuld.start(")
+    example = example.replace('"state"', f"{str(tmp_path)!r}, backend={backend!r}")
+    check = "print(np.allclose(action, reading @ weights.T.astype(float), rtol=0.01, atol=0.1))"
+    assert run_python("-c", example + check) == "[7 9]\n(8, 2048)\nTrue\n"
 
 
 def test_the_example_on_precision(backend):
