@@ -100,10 +100,9 @@ static json_t *ask_with_ids(struct cli *cli, const char *op, json_t *fields) {
 }
 
 bool command_delete(struct cli *cli) {
-    json_t *fields = json_object();
-    bool ok = print_reply(cli, ask_with_ids(cli, "delete", fields));
+    json_t *fields = json_object(), *reply = ask_with_ids(cli, "delete", fields);
     json_decref(fields);
-    return ok;
+    return reply != NULL && print_reply(cli, reply);
 }
 
 /* print_json keeps only the digits of an f32, and attributes are f64. */
