@@ -46,7 +46,7 @@ dev_test() {
     dev_build
     if (($# == 0)) && need_torch; then
         run_pytest plain "$build" --ignore-glob '*torch*' -k "not torch"
-        python=$torch_folder/bin/python run_pytest torch "$build" --numprocesses 0 -k torch
+        python=$torch_folder/bin/python run_pytest torch "$build" --numprocesses 0 -k torch --ignore tests/integrations
     else
         run_pytest plain "$build" "$@"
     fi
