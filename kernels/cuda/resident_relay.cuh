@@ -65,6 +65,8 @@ DEVICE void relay(const resident_params &p, const resident_request &r, uint32_t 
 #pragma unroll 1
     for (uint32_t row = pair; row < r.rows && pair < relays; row += relays) {
         row_entry entry = request_row(p, r, row);
+        if (r.uses_table) /* or a warp with nothing to copy could be late, and read the next request's */
+            sync_some(CONVERT_BARRIER, LINK_THREADS);
         uint64_t to = relayed_rows(p, r.half) + row * format.row_bytes;
         int shift = 0;
         if (entry.a_type == r.type && !r.normalize && bytes % 16 == 0)

@@ -14,6 +14,7 @@ enum {
     LAUNCHES_CYCLES = 7500, /* beyond what a post takes */
 };
 
+/* On a card with 99 KiB, this and the smallest rings leave the kernel 2 KiB of static shared memory. */
 enum { ALIGNING_BYTES = 1024 };
 
 struct resident_grid resident_grid_for(uint32_t sms, uint32_t shared_bytes) {

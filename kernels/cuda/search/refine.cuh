@@ -138,9 +138,11 @@ extern "C" __global__ void __launch_bounds__(REFINE_THREADS_MAX)
         return;
 
     count = status == QUERY_ACTIVE ? raise_bar(p, state, list, count) : 0;
-    /* If the screen keeps this share of the rows so far, it is faster to score the rest without it. */
-    uint32_t tiles_seen = p.first + p.count;
-    if (count > 8 * k + tiles_seen * (TILE_SLOTS / 8) && tiles_seen < p.tile_count / 2)
+    /* If the screen keeps this share of the rows so far, it is faster to score the rest without it. That
+     * costs a few queries only one reading of the table. */
+    uint32_t tiles_seen = p.first + p.count,
+             kept_of_tile = p.query_count <= PLAIN_QUERIES ? 1 : TILE_SLOTS / 8;
+    if (count > 8 * k + tiles_seen * kept_of_tile && tiles_seen < p.tile_count / 2)
         status = QUERY_UNSCREENABLE;
     if (threadIdx.x == 0)
         state.status = status;
