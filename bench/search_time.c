@@ -43,6 +43,7 @@ static void open_data(const char *name, uint32_t dim) {
     off_t bytes = lseek(fd, 0, SEEK_END);
     if (bytes < 0 || (file = mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, fd, 0)) == MAP_FAILED)
         err(1, "%s", name);
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): errx does not return
     size_t vectors = bytes / sizeof(float) / dim;
     if (vectors <= rows)
         errx(1, "%s has %zu vectors, which leaves no query", name, vectors);
@@ -77,6 +78,7 @@ static double fill(struct backend_table *table) {
     uint32_t *slots = malloc(most * sizeof *slots);
     int64_t *ids = malloc(most * sizeof *ids), *keys = malloc(most * sizeof *keys);
     uint64_t *present = malloc(most * sizeof *present), state = 0, spent_ns = 0;
+    // NOLINTNEXTLINE(clang-analyzer-optin.portability.UnixAPI): dim is not 0
     char *vectors = malloc(most * row_bytes);
     if (slots == NULL || ids == NULL || keys == NULL || present == NULL || vectors == NULL)
         errx(1, "out of memory");

@@ -125,6 +125,7 @@ static mmd_status check_weights(const mmd_weights *given, mmd_weights *weights, 
     mmd_status status = failure_check_struct(given, known_bytes, true, "mmd_weights");
     if (status != MMD_OK)
         return status;
+    // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): the check has refused NULL
     memcpy(weights, given, known_bytes);
     if (weights->layout > MMD_LAYOUT_KN || (weights->flags & ~(uint32_t)MMD_NOT_DURABLE) != 0)
         return FAIL(MMD_INVALID, "mmd_weights has an unknown layout or flag");

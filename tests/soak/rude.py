@@ -212,9 +212,7 @@ def administer(client):
         client.daemon.write_config(config | {"broken": {"file": "missing.npy"}})
         if (reply := wire.request({"op": "reload"})).code != "reload_failed":
             raise WrongReply(f"a reload of a missing file got {reply.header}")
-        client.daemon.write_config(
-            config | ({"extra": {"random": "64x48"}} if random.random() < 0.5 else {})
-        )
+        client.daemon.write_config(config | ({"extra": {"random": "64x48"}} if random.random() < 0.5 else {}))
         wire.call("reload")
         client.rest(0.05)
         succeeded(client, put(wire, answers.variants[random.integers(VARIANTS)]))

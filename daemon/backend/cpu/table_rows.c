@@ -163,7 +163,7 @@ static double average(const struct backend_table *table, const uint32_t *samples
 
 static void find_centre(struct backend_table *table, uint32_t slots) {
     const struct table_layout *layout = &table->layout;
-    uint32_t samples[SCREEN_SAMPLES], count = 0, kept = 0;
+    uint32_t samples[SCREEN_SAMPLES] = {0}, count = 0, kept = 0;
     for (uint32_t i = 0; i < least(slots, SCREEN_SAMPLES); i++) {
         samples[count] = screen_sample_slot(i, slots);
         count += table_holds_row(layout, table_place_of(layout, table->pieces, samples[count]));

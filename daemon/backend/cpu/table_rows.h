@@ -42,6 +42,6 @@ struct cpu_write {
 struct cpu_write cpu_write_next(const struct table_write *write, uint32_t threads);
 /* Does the part that one thread must, and returns how many items remain for `cpu_write_item`. */
 uint32_t cpu_write_begin(const struct cpu_write *slice);
-void cpu_write_item(void *slice, uint32_t item, uint32_t thread);
+void cpu_write_item(void *context, uint32_t item, uint32_t thread);
 
 #endif

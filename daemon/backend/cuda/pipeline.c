@@ -75,7 +75,8 @@ void pipeline_follow(struct pipeline *pipeline, cudaStream_t stream, cudaError_t
     submitted->is_resident = false;
     submitted->check_ns = 0;
     if (pipeline->failure == cudaSuccess)
-        pipeline->failure = result != cudaSuccess ? result : launcher_flag_after(&submitted->launcher, stream);
+        pipeline->failure =
+            result != cudaSuccess ? result : launcher_flag_after(&submitted->launcher, stream);
 }
 
 static void check_overdue(struct pipeline *pipeline, struct submitted_slice *submitted) {
