@@ -41,10 +41,10 @@ _WATCHER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0"; kill 0) & exec "$@" 3<&-'
 class _Scratch:
     """The temporary folder with the daemon's config, weights, socket and log."""
 
-    def __init__(self) -> None:
+    def __init__(self, socket: str | os.PathLike[str] | None) -> None:
         too_deep = len(os.fsencode(tempfile.gettempdir())) + 30 > _SOCKET_PATH_BYTES_MAX
         self.path = Path(tempfile.mkdtemp(prefix="matmuld-", dir="/tmp" if too_deep else None)).absolute()
-        self.socket = self.path / "socket"
+        self.socket = Path(socket or self.path / "socket").absolute()
         self.config = self.path / "matmuld.json"
         self.log = self.path / "log"
         self._files = 0
@@ -81,18 +81,18 @@ def _absolute(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _command(scratch: _Scratch, backend: str, options: Mapping[str, Any]) -> list[str]:
-    command = [find_program("matmuld"), "--config", str(scratch.config), "--socket", str(scratch.socket)]
-    for key, value in {"backend": backend, **options}.items():
+    command = [find_program("matmuld"), "--config", str(scratch.config)]
+    for key, value in {"backend": backend, **options, "socket": scratch.socket}.items():
         command += ["--set", f"{key}={json.dumps(value) if isinstance(value, bool) else value}"]
     return command
 
 
-def _is_ready(socket: Path) -> bool:
+def _status(socket: Path) -> str | None:
     try:
         with connect(socket, reconnect=0) as client:
-            return client.health() == "ready"
+            return client.health()
     except ConnectionLostError:
-        return False
+        return None
 
 
 def _stop(daemon: subprocess.Popen[bytes]) -> None:
@@ -130,6 +130,8 @@ def _locked(folder: Path) -> Iterator[int]:
 def _launch(scratch: _Scratch, folder: Path, command: list[str]) -> subprocess.Popen[bytes]:
     """Gives a daemon that is ready."""
     with _locked(folder) as lock, scratch.log.open("wb") as log:
+        if _status(scratch.socket) is not None:  # or that daemon would be taken for ours
+            raise StartError(f"a daemon already listens on {scratch.socket}; stop it, or connect to it")
         daemon = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHER, scratch.path, *command],
             stdin=subprocess.PIPE,
@@ -140,7 +142,7 @@ def _launch(scratch: _Scratch, folder: Path, command: list[str]) -> subprocess.P
             start_new_session=True,  # so that Ctrl-C interrupts a call, not the daemon
         )
     try:
-        while not _is_ready(scratch.socket):
+        while _status(scratch.socket) != "ready":
             if daemon.poll() is not None:
                 said = scratch.log.read_text(errors="replace").strip()
                 raise StartError(f"matmuld exited with status {daemon.returncode}:\n{said}")
@@ -173,7 +175,7 @@ class PrivateClient(Client):
     def __init__(
         self, folder: Path | None, matrices: Mapping[str, Any], backend: Backend, options: Mapping[str, Any]
     ) -> None:
-        self._scratch = scratch = _Scratch()
+        self._scratch = scratch = _Scratch(options.get("socket"))
         state = folder or scratch.path / "state"
         try:
             entries = {name: scratch.entry(source) for name, source in matrices.items()}
@@ -221,7 +223,7 @@ def start(
 
     Each matrix is an array or tensor of shape (N, K), a file's path, or an entry as in the config file. An
     entry may hold arrays: under "weights" in place of "file", and in its "vectors". Matrices made from arrays
-    are writable. `options` are the daemon's, as for `--set`.
+    are writable. `options` are the daemon's, as for `--set`; "socket" gives other processes a fixed path.
     """
     path = None if folder is None else Path(folder).expanduser().resolve()
     for client in _running.copy():

@@ -281,6 +281,17 @@ def test_start_keeps_tables_in_a_folder_that_may_move(backend, daemon_on_path, t
         monkeypatch.undo()
 
 
+def test_start_listens_on_a_chosen_socket_unless_it_is_taken(daemon_on_path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with matmuld.start(matrices={"w": B}, backend="cpu", options={"socket": "s"}) as client:
+        assert client.socket == str(tmp_path / "s")
+        with pytest.raises(matmuld.StartError, match="already listens"):
+            matmuld.start(backend="cpu", options={"socket": "s"})
+        with matmuld.connect("s") as other:
+            assert_right(other.gemm(A), reference(A, B))
+    assert not Path("s").exists()
+
+
 @pytest.mark.skipif(has_gpu(), reason="needs a machine whose GPU cannot be used")
 def test_start_warns_if_it_leaves_a_gpu_unused(daemon_on_path, monkeypatch):
     monkeypatch.setattr(matmuld._serve, "_GPU_DRIVER_FILES", ["/"])
