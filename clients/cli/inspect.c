@@ -328,8 +328,8 @@ static void print_table(const json_t *tensors, const json_t *config) {
     print_sorted(tensors);
     if (config == NULL)
         return;
-    puts("\nA config for the largest matrix. Its layout is kn if the model computes x @ W, and nk for x @ "
-         "W.T:");
+    puts("\nA config for the largest matrix above. Its layout is kn if the model computes x @ W, and nk for "
+         "x @ W.T:");
     json_dumpf(config, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
     putchar('\n');
 }

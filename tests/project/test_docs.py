@@ -73,6 +73,24 @@ def test_matmulctls_examples(daemon, tmp_path):
 
 
 @pytest.mark.cpu_only
+def test_the_daemon_started_by_hand(tmp_path):
+    np.save(tmp_path / "gain.npy", SMALL)
+    example = doc_block("install.md", "sh", "--wait")
+    script = f"trap 'kill $!; wait' EXIT\n{example}matmulctl put -m gain gain.npy"
+    env = {"PATH": MATMULD.parent, "XDG_STATE_HOME": tmp_path}
+    result = run("/bin/sh", "-ec", script, cwd=tmp_path, env=env)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.cpu_only
+def test_the_request_with_curl(start_daemon):
+    need("curl")
+    served = start_daemon({"small": np.float32([[3, 4]])}, options={"http.infer": True}, http=True)
+    command = doc_block("kserve.md", "sh", "curl").splitlines()[-1].replace("8642", str(served.http_port))
+    assert json.loads(run(*shlex.split(command)).stdout)["outputs"][0]["data"] == [11]
+
+
+@pytest.mark.cpu_only
 def test_the_example_config(start_daemon, tmp_path):
     np.save(tmp_path / "embeddings.npy", SMALL)
     layer = {"h.0.mlp.c_fc.weight": random_rows(16, 24), "h.0.mlp.c_fc.bias": random_rows(1, 24)[0]}
