@@ -14,6 +14,7 @@ import threading
 import time
 import xml.etree.ElementTree
 
+import numpy as np
 import pytest
 
 from harness import MATMULCTL, ROOT, frame, run, wait_until
@@ -182,10 +183,10 @@ def test_a_stall_counts_against_every_request_that_it_delays(tmp_path_factory):
 @pytest.mark.cpu_only
 @pytest.mark.plain_build
 def test_the_suite_runs_its_sections_and_draws_the_chart(backend, tmp_path):
-    flags = ["--backend", backend, "--out", tmp_path, "--longer", 0.2]
-    result = run(
-        sys.executable, ROOT / "bench" / "run.py", *flags, "--skip", "cpu", "--skip", "python", timeout=170
-    )
+    flags = ["--backend", backend, "--out", tmp_path, "--longer", 0.2, "--skip", "cpu", "--skip", "python"]
+    np.save(tmp_path / "rows.npy", np.random.default_rng(0).standard_normal((5000, 32), np.float32))
+    embeddings = {"MATMULD_BENCH_EMBEDDINGS": tmp_path / "rows.npy"}
+    result = run(sys.executable, ROOT / "bench" / "run.py", *flags, env=embeddings, timeout=170)
     assert result.returncode == 0, result.stdout + result.stderr
     sections = json.loads((tmp_path / "results.json").read_text())["sections"]
     assert all(section["figures"] for section in sections if not section["name"].startswith("kernels"))
