@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -19,8 +20,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from matmuld._arrays import BF16
-from matmuld._client import Client, connect
-from matmuld._errors import ConnectionLostError, StartError
+from matmuld._client import Client
+from matmuld._errors import StartError
 from matmuld._pool import SPIN_US, Settings
 from matmuld._programs import environment, find_program
 from matmuld._put import host_rows, widened
@@ -31,7 +32,7 @@ _STOP_S = 15
 _LOCK_WAIT_S = 5  # for the daemon of a process that has just been killed
 _SOCKET_PATH_BYTES_MAX = 100
 _GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
-_OF_A_SERVICE = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "LISTEN_FDS", "JOURNAL_STREAM")
+_OF_A_SERVICE = ("WATCHDOG_USEC", "LISTEN_FDS", "JOURNAL_STREAM")
 
 # Our end of the daemon's standard input closes however this process ends. The shell beside the daemon then
 # removes the folder, $0, and stops the process group, which holds just the two of them.
@@ -41,10 +42,11 @@ _WATCHER = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0"; kill 0) & exec "$@" 3<&-'
 class _Scratch:
     """The temporary folder with the daemon's config, weights, socket and log."""
 
-    def __init__(self, socket: str | os.PathLike[str] | None) -> None:
+    def __init__(self, socket_path: str | os.PathLike[str] | None) -> None:
         too_deep = len(os.fsencode(tempfile.gettempdir())) + 30 > _SOCKET_PATH_BYTES_MAX
         self.path = Path(tempfile.mkdtemp(prefix="matmuld-", dir="/tmp" if too_deep else None)).absolute()
-        self.socket = Path(socket or self.path / "socket").absolute()
+        self.socket = Path(socket_path or self.path / "socket").absolute()
+        self.notices = self.path / "notify"
         self.config = self.path / "matmuld.json"
         self.log = self.path / "log"
         self._files = 0
@@ -87,14 +89,6 @@ def _command(scratch: _Scratch, backend: str, options: Mapping[str, Any]) -> lis
     return command
 
 
-def _status(socket: Path) -> str | None:
-    try:
-        with connect(socket, reconnect=0) as client:
-            return client.health()
-    except ConnectionLostError:
-        return None
-
-
 def _stop(daemon: subprocess.Popen[bytes]) -> None:
     with daemon:
         try:
@@ -127,29 +121,44 @@ def _locked(folder: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
+def _wait_until_ready(daemon: subprocess.Popen[bytes], notices: socket.socket, log: Path) -> None:
+    notices.settimeout(0.02)
+    while daemon.poll() is None:
+        with contextlib.suppress(TimeoutError):
+            if b"READY=1" in notices.recv(4096).splitlines():
+                return
+    said = log.read_text(errors="replace").strip()
+    raise StartError(f"matmuld exited with status {daemon.returncode}:\n{said}")
+
+
 def _launch(scratch: _Scratch, folder: Path, command: list[str]) -> subprocess.Popen[bytes]:
-    """Gives a daemon that is ready."""
-    with _locked(folder) as lock, scratch.log.open("wb") as log:
-        if _status(scratch.socket) is not None:  # or that daemon would be taken for ours
-            raise StartError(f"a daemon already listens on {scratch.socket}; stop it, or connect to it")
+    """Gives a daemon that has said that it is ready, as it would to systemd.
+
+    An answer on its socket would not prove that, since another daemon may have taken the path.
+    """
+    with (
+        _locked(folder) as lock,
+        scratch.log.open("wb") as log,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices,
+    ):
+        notices.bind(str(scratch.notices))
+        inherited = {name: value for name, value in environment().items() if name not in _OF_A_SERVICE}
         daemon = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHER, scratch.path, *command],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
             pass_fds=[lock],
-            env={name: value for name, value in environment().items() if name not in _OF_A_SERVICE},
+            env={**inherited, "NOTIFY_SOCKET": str(scratch.notices)},
             start_new_session=True,  # so that Ctrl-C interrupts a call, not the daemon
         )
-    try:
-        while _status(scratch.socket) != "ready":
-            if daemon.poll() is not None:
-                said = scratch.log.read_text(errors="replace").strip()
-                raise StartError(f"matmuld exited with status {daemon.returncode}:\n{said}")
-            time.sleep(0.005)
-    except BaseException:
-        _stop(daemon)
-        raise
+        try:
+            _wait_until_ready(daemon, notices, scratch.log)
+        except BaseException:
+            _stop(daemon)
+            raise
+        finally:
+            scratch.notices.unlink(missing_ok=True)
     return daemon
 
 

@@ -285,11 +285,26 @@ def test_start_listens_on_a_chosen_socket_unless_it_is_taken(daemon_on_path, tmp
     monkeypatch.chdir(tmp_path)
     with matmuld.start(matrices={"w": B}, backend="cpu", options={"socket": "s"}) as client:
         assert client.socket == str(tmp_path / "s")
-        with pytest.raises(matmuld.StartError, match="already listens"):
+        with pytest.raises(matmuld.StartError, match="in use"):
             matmuld.start(backend="cpu", options={"socket": "s"})
         with matmuld.connect("s") as other:
             assert_right(other.gemm(A), reference(A, B))
     assert not Path("s").exists()
+
+
+def test_of_two_starts_on_one_socket_only_one_gets_a_daemon(daemon_on_path, tmp_path, monkeypatch):
+    options, popen, winners = {"socket": tmp_path / "s"}, subprocess.Popen, []
+
+    def overtaken(*arguments, **keywords):
+        monkeypatch.setattr(subprocess, "Popen", popen)
+        winners.append(matmuld.start(tmp_path / "winner", backend="cpu", options=options))
+        return popen(*arguments, **keywords)
+
+    monkeypatch.setattr(subprocess, "Popen", overtaken)
+    with pytest.raises(matmuld.StartError, match="in use"):
+        matmuld.start(tmp_path / "loser", backend="cpu", options=options)
+    with winners[0] as winner:
+        assert winner.health() == "ready"
 
 
 @pytest.mark.skipif(has_gpu(), reason="needs a machine whose GPU cannot be used")
