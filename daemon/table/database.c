@@ -4,10 +4,14 @@
 #include <sqlite3.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 
 #include "daemon/epilogue/builder.h"
 
-enum { BUSY_MS = 5000, CANCEL_CHECK_STEPS = 10000 };
+enum { BUSY_MS = 5000, CANCEL_CHECK_STEPS = 10000, SPARE_DISK_BYTES = 32 << 20 };
+
+/* Large pages waste less of the disk on rows of a few kilobytes. */
+enum { PAGE_BYTES = 16384 };
 
 enum statement {
     BEGIN,
@@ -21,6 +25,7 @@ enum statement {
     SET_PAYLOAD,
     DELETE_PAYLOAD,
     FIND_PAYLOAD,
+    SIZE,
     STATEMENTS
 };
 
@@ -43,6 +48,7 @@ static const struct statement_text {
     [SET_PAYLOAD] = {.start = "REPLACE INTO payloads VALUES (?1, ?2)"},
     [DELETE_PAYLOAD] = {.start = "DELETE FROM payloads WHERE id = ?1"},
     [FIND_PAYLOAD] = {.start = "SELECT payload FROM payloads WHERE id = ?1"},
+    [SIZE] = {.start = "PRAGMA page_count"},
 };
 
 struct database {
@@ -57,7 +63,7 @@ static bool fail(sqlite3 *connection, struct error *error) {
         return table_out_of_memory(error);
     if (code == SQLITE_FULL)
         return error_set(error, STATUS_STORAGE_FAILED,
-                         "the disk of the state folder is full; make room on it");
+                         "the disk of the state folder is full; make room on it, or drop a table");
     bool has_cause = (code == SQLITE_IOERR || code == SQLITE_CANTOPEN) && number != 0;
     return error_set(error, STATUS_STORAGE_FAILED, "SQLite: %s%s%s", sqlite3_errmsg(connection),
                      has_cause ? ": " : "", has_cause ? strerror(number) : "");
@@ -113,13 +119,12 @@ static bool connect_to(const char *path, int flags, sqlite3 **connection, struct
 
 bool database_create(const char *path, const struct definition *definition, struct error *error) {
     char start[512];
-    /* Large pages waste less of the disk on rows of a few kilobytes. */
     (void)snprintf(start, sizeof start,
-                   "PRAGMA page_size = 16384; PRAGMA journal_mode = MEMORY; PRAGMA synchronous = FULL; BEGIN;"
+                   "PRAGMA page_size = %d; PRAGMA journal_mode = MEMORY; PRAGMA synchronous = FULL; BEGIN;"
                    "PRAGMA application_id = %d; PRAGMA user_version = %d;"
                    "CREATE TABLE definition (json TEXT NOT NULL);"
                    "CREATE TABLE payloads (id INTEGER PRIMARY KEY, payload BLOB NOT NULL)",
-                   TABLE_FILE_ID, TABLE_FILE_FORMAT);
+                   PAGE_BYTES, TABLE_FILE_ID, TABLE_FILE_FORMAT);
     struct statement_text rows = {"CREATE TABLE rows (id INTEGER PRIMARY KEY, vector BLOB NOT NULL", ", a#",
                                   ")"};
     json_t *json = definition_to_json(definition);
@@ -237,6 +242,28 @@ uint64_t database_bytes(struct database *database) {
     struct stat status;
     return stat(sqlite3_db_filename(database->connection, "main"), &status) == 0 ? (uint64_t)status.st_size
                                                                                  : 0;
+}
+
+bool database_size(struct database *database, uint64_t *bytes, struct error *error) {
+    sqlite3_stmt *statement = database->statements[SIZE];
+    bool ok = sqlite3_step(statement) == SQLITE_ROW || fail(database->connection, error);
+    *bytes = (uint64_t)sqlite3_column_int64(statement, 0) * PAGE_BYTES;
+    sqlite3_reset(statement);
+    return ok;
+}
+
+bool database_check_growth(struct database *database, uint64_t bytes_before, struct error *error) {
+    uint64_t bytes = 0;
+    struct statvfs disk;
+    if (!database_size(database, &bytes, error))
+        return false;
+    return bytes <= bytes_before || statvfs(sqlite3_db_filename(database->connection, "main"), &disk) != 0 ||
+           disk.f_blocks == 0 || /* some file systems give no figures */
+           database_bytes(database) + disk.f_bavail * disk.f_frsize >= bytes + SPARE_DISK_BYTES ||
+           error_set(error, STATUS_STORAGE_FAILED,
+                     "the disk of the state folder is too full: this write would leave less than the %d MiB "
+                     "kept for deletes; make room on it, delete rows, or drop a table",
+                     SPARE_DISK_BYTES >> 20);
 }
 
 static sqlite3_stmt *with_id(struct database *database, enum statement which, int64_t id) {

@@ -19,6 +19,11 @@ const struct definition *database_definition(const struct database *database);
 
 /* A transaction. One that only reads ends with database_rollback. */
 MUST_CHECK bool database_begin(struct database *database, struct error *error);
+/* What the file will hold once its log is emptied into it, with this transaction's changes so far. */
+MUST_CHECK bool database_size(struct database *database, uint64_t *bytes, struct error *error);
+/* Fails if that size has grown past what the disk can take with some to spare. The log could then never be
+ * emptied, and a delete, which needs room in the log, would fail too. */
+MUST_CHECK bool database_check_growth(struct database *database, uint64_t bytes_before, struct error *error);
 /* Returns once the changes are on disk. */
 MUST_CHECK bool database_commit(struct database *database, struct error *error);
 void database_rollback(struct database *database);

@@ -9,6 +9,7 @@ import random
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,7 +135,7 @@ def test_kills_at_random_moments(start_daemon):
 @pytest.mark.cpu_only
 @pytest.mark.plain_build
 def test_a_full_disk_refuses_writes_and_loses_nothing(start_daemon, tmp_path):
-    script = 'mount -t tmpfs -o size=3m tmpfs "$0" && head -c 1M /dev/zero >"$0/filler" && exec "$@"'
+    script = 'mount -t tmpfs -o size=35m tmpfs "$0" && exec "$@"'
     on_a_small_disk = [need("unshare"), "-rm", "sh", "-c", script, tmp_path]
     if run(*on_a_small_disk, "true").returncode != 0:
         pytest.skip("a small disk needs the right to make namespaces")
@@ -158,20 +159,38 @@ def test_a_full_disk_refuses_writes_and_loses_nothing(start_daemon, tmp_path):
         wanted = reference_search("dot", vectors[:2], range(count), vectors[:count], 4000)
         assert_same_results(table.search(vectors[:2], 4000), wanted)
 
+    def filler():
+        return Path(f"/proc/{daemon.pid}/root{tmp_path}/filler")
+
+    def fill_disk():
+        with pytest.raises(OSError, match="No space"), filler().open("ab") as file:
+            file.write(bytes(35 << 20))
+
     try:
-        with pytest.raises(WireError, match=r"storage_failed.*full"):
+        with pytest.raises(WireError, match=r"storage_failed.*full.*delete rows"):
             table.upsert(range(4000), vectors)
-        number = {"import": table.call("import", step="begin")["import"]}
-        with pytest.raises(WireError, match=r"storage_failed.*No space"):
-            table.upsert(range(4000), vectors, **number)
         for step in [100] * 25 + [1] * 60:
             with contextlib.suppress(WireError):
                 table.upsert(range(stored, stored + step), vectors[stored : stored + step])
                 stored += step
-        assert 500 < stored < 2000
+        assert 500 < stored < 2500
+        assert table.delete(range(stored - 300, stored)) == 300
+        table.upsert(range(stored - 300, stored - 200), vectors[stored - 300 : stored - 200])
+        stored -= 200
         assert_holds(stored)
+
+        WireTable(table.wire, "other").create(DIM)
+        fill_disk()
+        number = {"import": table.call("import", step="begin")["import"]}
+        with pytest.raises(WireError, match=r"storage_failed.*No space"):
+            table.upsert(range(4000), vectors, **number)
         with pytest.raises(WireError, match="storage_failed"):
             table.call("backup")
+        with pytest.raises(WireError, match=r"storage_failed.*full.*drop a table"):
+            table.delete(range(stored))
+        fill_disk()
+        WireTable(table.wire, "other").call("drop_table")
+        fill_disk()
         assert daemon.status() == "ready"
 
         signal_daemon(9)
@@ -179,7 +198,7 @@ def test_a_full_disk_refuses_writes_and_loses_nothing(start_daemon, tmp_path):
         daemon.wait_ready()
         table = WireTable(daemon.connect())
         assert_holds(stored)
-        os.unlink(f"/proc/{daemon.pid}/root{tmp_path}/filler")
+        filler().unlink()
         table.upsert(range(stored, stored + 100), vectors[stored : stored + 100])
         assert_holds(stored + 100)
     finally:
