@@ -116,12 +116,16 @@ def test_lines_as_people_save_them_change_only_what_they_give(ctl, table):
         "",
         '\ufeff{"id":10,"attributes":null,"payload":"a\\u0000b"}',  # where a second file was joined on
         ' {"vector":[1,2,3],"id":1}',
+        r'{"id": 2, "payload": "\"vector\":[7,8,9]", "vector": [-0.0, 1E-1, 25e+1]}',
+        '{"id" : 3, "vector" : [ 4 , 5 , 6 ]}',
     ]
     ctl("import", "t", "-", input="\ufeff" + "\r\n".join(lines))
-    assert table.get([0, 10, 1]) == {
+    assert table.get([0, 10, 1, 2, 3]) == {
         0: (rows[0][0], {**rows[0][1], "stock": 5}, rows[0][2]),
         10: (*rows[10][:2], b"a\0b"),
         1: (np.array([1, 2, 3], "f4").tobytes(), dict.fromkeys(TYPES), None),
+        2: (np.array([-0.0, 0.1, 250], "f4").tobytes(), dict.fromkeys(TYPES), b'"vector":[7,8,9]'),
+        3: (np.array([4, 5, 6], "f4").tobytes(), dict.fromkeys(TYPES), None),
     }
 
 
@@ -130,6 +134,12 @@ def test_lines_as_people_save_them_change_only_what_they_give(ctl, table):
     [
         ('{"id":9,"vector":[1,2', "line 3: "),
         ('{"id":9,"vector":[1,2]}', "line 3: the table has dim=3"),
+        ('{"id":9,"vector":[1,2,3,4]}', "line 3: the table has dim=3"),
+        ('{"id":9,"vector":[1,,3]}', "line 3: unexpected token"),
+        ('{"id":9,"vector":[1,2,0x3]}', "line 3: ']' expected"),
+        ('{"id":9,"vector":[1,2,1e999]}', "line 3: real number overflow"),
+        ('{"id":9,"vector":[1,2,1e39]}', "line 3: 1e+39 is too large"),
+        ('{"id":9,"payload":{"vector":[1,2,3]},"vector":[4,5,6]}', "row 2 (id 9): a payload"),
         ('{"id":9.5,"vector":[1,2,3]}', "line 3: a row is"),
         ('{"id":9,"vector":[1,2,3],"price":1}', "line 3: a row is"),
         ('{"id":9,"vector":[1,2,3],"attributes":{"stock":"1"}}', "row 2 (id 9): stock must be an integer"),

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -33,10 +34,42 @@ static bool check_attributes(json_t *attributes, struct error *error) {
            error_set(error, STATUS_BAD_REQUEST, "\"attributes\" must be an object");
 }
 
-static bool add_line(struct importer *importer, const char *text, size_t bytes, uint64_t number,
-                     float *vector) {
+static char *skip_spaces(char *at) {
+    while (*at == ' ')
+        at++;
+    return at;
+}
+
+/* Reads a list of `dim` finite numbers under the key "vector", and cuts them out of the text, since jansson
+ * would take several times as long over them. Anything unusual is left for jansson, with its messages. */
+static bool cut_vector(char *text, size_t *bytes, double *values, size_t dim) {
+    static const char key[] = "\"vector\":";
+    char *at = strstr(text, key);
+    if (at == NULL || *(at = skip_spaces(at + strlen(key))) != '[')
+        return false;
+    char *first = at + 1;
+    for (size_t i = 0; i < dim; i++) {
+        char *number = at + 1;
+        values[i] = strtod(number, &at);
+        if (at == number || !isfinite(values[i]) || *at != (i + 1 < dim ? ',' : ']'))
+            return false;
+    }
+    if (first + strspn(first, "0123456789+-.eE, ") != at) /* strtod takes hexadecimal too */
+        return false;
+    *bytes -= (size_t)(at - first);
+    memmove(first, at, *bytes - (size_t)(first - text));
+    return true;
+}
+
+static bool add_line(struct importer *importer, char *text, size_t bytes, uint64_t number) {
+    const struct table_info *table = &importer->table;
     json_error_t syntax;
     struct error error = {0};
+    double *wide = malloc(table->dim * (sizeof(double) + sizeof(float)));
+    if (wide == NULL)
+        return table_no_memory(importer->cli);
+    float *vector = (float *)(wide + table->dim);
+    bool is_cut = cut_vector(text, &bytes, wide, table->dim);
     json_t *line = json_loadb(text, bytes, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &syntax);
     json_t *list = NULL, *attributes = NULL, *payload = NULL;
     json_int_t id = 0;
@@ -50,7 +83,8 @@ static bool add_line(struct importer *importer, const char *text, size_t bytes, 
         list = NULL;
     ok = ok && check_attributes(attributes, &error) &&
          (list == NULL ||
-          table_vector_from_json(list, vector, importer->table.dim, importer->table.is_cosine, &error));
+          (is_cut ? table_narrow_vector(wide, vector, table->dim, table->is_cosine, &error)
+                  : table_vector_from_json(list, vector, table->dim, table->is_cosine, &error)));
     if (ok && holds_nul(payload)) {
         payload = table_payload_to_json(json_string_value(payload), json_string_length(payload));
         ok = json_object_set_new(line, "payload", payload) == 0 ||
@@ -62,6 +96,7 @@ static bool add_line(struct importer *importer, const char *text, size_t bytes, 
         cli_fail(importer->cli, FAILURE_FILE, "%s: line %" PRIu64 ": %s; nothing was imported",
                  importer->source, number, error.message);
     json_decref(line);
+    free(wide);
     return ok;
 }
 
@@ -77,8 +112,7 @@ static size_t read_line(FILE *file, char *line) {
 static bool add_lines(struct importer *importer, FILE *file) {
     struct cli *cli = importer->cli;
     char *line = malloc(LINE_BYTES_MAX + 2);
-    float *vector = malloc(importer->table.dim * sizeof *vector);
-    bool ok = (line != NULL && vector != NULL) || table_no_memory(cli);
+    bool ok = line != NULL || table_no_memory(cli);
     size_t bytes;
     for (uint64_t number = 1; ok && (bytes = read_line(file, line)) > 0; number++) {
         size_t start = table_mark_bytes(line);
@@ -92,12 +126,11 @@ static bool add_lines(struct importer *importer, FILE *file) {
             ok = cli_fail(cli, FAILURE_FILE, "%s: line %" PRIu64 " is over %d MiB", importer->source, number,
                           LINE_BYTES_MAX >> 20);
         else if (start < bytes)
-            ok = add_line(importer, line + start, bytes - start, number, vector);
+            ok = add_line(importer, line + start, bytes - start, number);
     }
     if (ok && ferror(file))
         ok = cli_fail(cli, FAILURE_FILE, "cannot read %s: %s", importer->source, strerror(errno));
     free(line);
-    free(vector);
     return ok;
 }
 
@@ -120,11 +153,8 @@ bool command_upsert(struct cli *cli) {
     if (!args_parse(cli, NULL, 0) || !table_look_up(cli, cli->argv[0], &table))
         return false;
     struct importer importer;
-    float *vector = malloc(table.dim * sizeof *vector);
     bool ok = importer_begin(&importer, cli, &table, "the row", 0) &&
-              (vector != NULL || table_no_memory(cli)) &&
-              add_line(&importer, cli->argv[1], strlen(cli->argv[1]), 1, vector);
-    free(vector);
+              add_line(&importer, cli->argv[1], strlen(cli->argv[1]), 1);
     return importer_end(&importer, ok, false);
 }
 
