@@ -266,6 +266,16 @@ bool database_check_growth(struct database *database, uint64_t bytes_before, str
                      SPARE_DISK_BYTES >> 20);
 }
 
+bool database_check_in_place(struct database *database, struct error *error) {
+    int has_moved = 0;
+    sqlite3_file_control(database->connection, "main", SQLITE_FCNTL_HAS_MOVED, &has_moved);
+    return !has_moved ||
+           error_set(
+               error, STATUS_STORAGE_FAILED,
+               "%s was removed or replaced, so the write would be lost; put it back, or restart the daemon",
+               sqlite3_db_filename(database->connection, "main"));
+}
+
 static sqlite3_stmt *with_id(struct database *database, enum statement which, int64_t id) {
     sqlite3_stmt *statement = database->statements[which];
     sqlite3_reset(statement);

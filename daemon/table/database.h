@@ -24,6 +24,8 @@ MUST_CHECK bool database_size(struct database *database, uint64_t *bytes, struct
 /* Fails if that size has grown past what the disk can take with some to spare. The log could then never be
  * emptied, and a delete, which needs room in the log, would fail too. */
 MUST_CHECK bool database_check_growth(struct database *database, uint64_t bytes_before, struct error *error);
+/* Fails if the path no longer leads to the open file. */
+MUST_CHECK bool database_check_in_place(struct database *database, struct error *error);
 /* Returns once the changes are on disk. */
 MUST_CHECK bool database_commit(struct database *database, struct error *error);
 void database_rollback(struct database *database);

@@ -305,8 +305,11 @@ static bool drop(struct tables *tables, struct table **place, struct error *erro
     struct table *table = *place;
     struct matrix *matrix = &table->copy.matrix;
     char path[PATH_BYTES];
-    if (unlink(path_of(tables, matrix->name, SUFFIX, path)) != 0 && errno != ENOENT)
+    table->is_being_dropped = true;
+    if (unlink(path_of(tables, matrix->name, SUFFIX, path)) != 0 && errno != ENOENT) {
+        table->is_being_dropped = false;
         return fail(error, "remove", path);
+    }
     keeper_close_table(table);
     remove_logs(tables, matrix->name);
     /* The table is freed on this thread, and so not before this returns. */

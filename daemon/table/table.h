@@ -20,7 +20,8 @@ struct table {
     struct table_figures figures;
     struct table_worker writer, reader;
     struct database *writer_database, *reader_database;
-    struct import *imports; /* the writer's own */
+    struct import *imports;       /* the writer's own */
+    atomic_bool is_being_dropped; /* its last writes go into a file that is gone */
 
     const char *folder;
     const atomic_bool *cancelled; /* ends long work when the daemon stops */

@@ -68,6 +68,7 @@ bool transaction_end(struct transaction *transaction, bool ok, struct error *err
     ok = ok && (!engine_vitals(table->copy.device->engine, 0).failed ||
                 error_set(error, STATUS_DEVICE_FAILED, "the device failed, and the daemon is about to exit"));
     ok = ok && database_check_growth(table->writer_database, transaction->bytes_before, error);
+    ok = ok && (database_check_in_place(table->writer_database, error) || table->is_being_dropped);
     /* All at once, so that a write which the device has no room for keeps none of its memory. */
     ok = ok && device_copy_reserve(&table->copy, transaction->rows, error) &&
          database_commit(table->writer_database, error);

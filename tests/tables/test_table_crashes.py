@@ -232,6 +232,21 @@ def test_a_write_is_synced_before_its_reply(start_daemon, tmp_path):
     assert "sync(" in [line for line in lines[:reply] if "t.sqlite-wal" in line][-1]
 
 
+@pytest.mark.cpu_only
+def test_no_write_goes_into_a_file_that_the_next_start_would_not_find(start_daemon):
+    daemon = start_daemon()
+    table = WireTable(daemon.connect()).create(2)
+    (path,) = daemon.state_dir.glob("*/tables/t.sqlite")
+    away = path.rename(path.with_name("away"))
+    for _ in "removed", "replaced":
+        with pytest.raises(WireError, match=r"storage_failed.*t.sqlite was removed or replaced"):
+            table.upsert([1], np.ones((1, 2), "f4"))
+        shutil.copy(away, path)
+    away.rename(path)
+    table.upsert([2], np.ones((1, 2), "f4"))
+    assert table.ids() == [2]
+
+
 def test_a_full_device_refuses_the_write_and_goes_on_serving(device):
     daemon = device.start({})
     table = WireTable(daemon.connect()).create(4)
