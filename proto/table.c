@@ -27,9 +27,9 @@ bool table_narrow_vector(const double *from, float *to, size_t dim, bool any_sca
 }
 
 bool table_vector_from_json(const json_t *list, float *to, size_t dim, bool any_scale, struct error *error) {
-    if (!json_is_array(list))
+    if (!json_is_array(list) || json_is_array(json_array_get(list, 0)))
         return error_set(error, STATUS_BAD_REQUEST, "a vector is a list of numbers, got %s",
-                         frame_describe(list));
+                         json_is_array(list) ? "a list of lists" : frame_describe(list));
     if (json_array_size(list) != dim)
         return error_set(error, STATUS_SHAPE_MISMATCH, "the table has dim=%zu, and the vector has %zu values",
                          dim, json_array_size(list));

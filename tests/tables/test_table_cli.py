@@ -135,6 +135,7 @@ def test_lines_as_people_save_them_change_only_what_they_give(ctl, table):
         ('{"id":9,"vector":[1,2', "line 3: "),
         ('{"id":9,"vector":[1,2]}', "line 3: the table has dim=3"),
         ('{"id":9,"vector":[1,2,3,4]}', "line 3: the table has dim=3"),
+        ('{"id":9,"vector":[[1,2,3]]}', "line 3: a vector is a list of numbers, got a list of lists"),
         ('{"id":9,"vector":[1,,3]}', "line 3: unexpected token"),
         ('{"id":9,"vector":[1,2,0x3]}', "line 3: ']' expected"),
         ('{"id":9,"vector":[1,2,1e999]}', "line 3: real number overflow"),
@@ -196,6 +197,8 @@ def test_arrays(ctl, table, tmp_path):
     assert table.get([239])[239][0] == VECTORS[39].astype("f2").astype("f4").tobytes()
     safetensors.numpy.save_file({"v": VECTORS, "ids": np.arange(5, 45, dtype="i4")}, tmp_path / "s")
     ctl("import", "t", "s", "--replace")
+    safetensors.numpy.save_file({"v": VECTORS, "id": np.arange(100, 140)}, tmp_path / "s")
+    assert 'the tensor "id" may hold ids' in ctl("import", "t", "s", "--replace", status=1)
     assert table.ids() == list(range(5, 45))
 
 

@@ -127,6 +127,19 @@ def test_bad_values_name_their_row(items, change, message):
     assert items.get([1]).vectors.tolist() == [VECTORS[1].tolist()]
 
 
+def test_columns_of_pandas_and_arrow(items):
+    pandas, arrow = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    frame = pandas.DataFrame({"stock": [3, np.nan], "shop": [None, "c"]}).convert_dtypes()
+    items.upsert([1, 2], None, attributes=frame, payloads=frame["shop"])
+    rows = items.get([1, 2])
+    assert (rows.attributes["stock"], rows.payloads) == ([3, None], [None, b"c"])
+
+    columns = arrow.table({"id": [2, 1], "vector": list(VECTORS[8:10]), "shop": ["d", None]})
+    items.upsert(columns["id"], columns["vector"], attributes={"shop": columns["shop"]})
+    rows = items.get([2, 1])
+    assert (rows.vectors.tolist(), rows.attributes["shop"]) == (VECTORS[8:10].tolist(), ["d", None])
+
+
 def test_float64_keeps_its_direction_for_a_cosine(client):
     table = client.create_table("t", dim=2, metric="cosine", dtype="bf16")
     table.upsert([0, 1], [[2.0**80, 0], [3e300, 4e300]])

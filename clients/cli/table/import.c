@@ -167,6 +167,23 @@ static enum element find_integer(const char *type) {
     return element;
 }
 
+/* Numbering the rows from 0 would be wrong if the file has their ids under another name. */
+static bool check_no_other_ids(struct cli *cli, const struct safetensors *file, const struct array *array) {
+    const char *name;
+    json_t *entry;
+    json_object_foreach(file->tensors, name, entry) {
+        const char *type = "";
+        json_int_t count = 0;
+        if (json_unpack(entry, "{ss s[I!]}", "dtype", &type, "shape", &count) == 0 &&
+            find_integer(type) != ELEMENT_COUNT && (uint64_t)count == array->tensor.shape[0])
+            return cli_fail(
+                cli, FAILURE_FILE,
+                "%s: the tensor \"%s\" may hold ids; name it \"ids\", or give --ids FILE or --first-id ID",
+                array->path, name);
+    }
+    return true;
+}
+
 /* The tensor "ids" that export writes. Leaves `ids` alone if there is none. */
 static bool find_ids_tensor(struct cli *cli, const struct safetensors *file, const struct array *array,
                             struct array *ids) {
@@ -174,7 +191,7 @@ static bool find_ids_tensor(struct cli *cli, const struct safetensors *file, con
     const char *type = "";
     json_int_t count = 0, start = 0, end = 0;
     if (entry == NULL)
-        return true;
+        return check_no_other_ids(cli, file, array);
     if (json_unpack(entry, "{ss s[I!] s[II!]}", "dtype", &type, "shape", &count, "data_offsets", &start,
                     &end) != 0 ||
         find_integer(type) == ELEMENT_COUNT || start < 0 || end < start || (uint64_t)end > file->data_bytes ||

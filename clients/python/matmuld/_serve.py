@@ -234,6 +234,8 @@ def start(
     entry may hold arrays: under "weights" in place of "file", and in its "vectors". Matrices made from arrays
     are writable. `options` are the daemon's, as for `--set`; "socket" gives other processes a fixed path.
     """
+    if folder is not None and "state_dir" in (options or {}):
+        raise ValueError("a folder and the option state_dir both say where tables are kept; give one")
     path = None if folder is None else Path(folder).expanduser().resolve()
     for client in _running.copy():
         if path is not None and client._folder == path:

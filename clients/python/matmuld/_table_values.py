@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import operator
+import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -34,6 +35,8 @@ def to_json(fields: Mapping[str, Any]) -> bytes:
 def _as_list(values: Any, name: str) -> list[Any]:
     if hasattr(values, "tolist"):
         values = values.tolist()
+    elif hasattr(values, "to_pylist"):  # Arrow's
+        values = values.to_pylist()
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__iter__"):
         raise error_for("shape_mismatch", f"{name} must be a list of values, got {type(values).__name__}")
     return values if type(values) is list else list(values)
@@ -80,7 +83,9 @@ def _name_a_bad_row(vectors: Any, dim: int) -> None:
 
 def to_vectors(vectors: Any, table: TableDefinition) -> tuple[Array, int]:
     """As `to_rows`, with float64 narrowed. A cosine's vector is scaled if float32 could not hold it."""
-    if getattr(vectors, "dtype", None) is _OBJECT:  # a data frame's column of vectors
+    if not isinstance(vectors, np.ndarray) and hasattr(vectors, "to_numpy"):  # pandas's or Arrow's
+        vectors = np.asarray(vectors)
+    if getattr(vectors, "dtype", None) is _OBJECT:  # a column of vectors
         vectors = vectors.tolist()
     try:
         rows, code = to_rows(vectors.cpu() if is_tensor(vectors) else vectors)
@@ -104,7 +109,8 @@ def json_value(value: Any, name: str) -> Any:
         value = value.item()
     if isinstance(value, float):
         if math.isnan(value):
-            raise error_for("bad_request", f"{name} is NaN; a missing attribute is None")
+            message = f"{name} is NaN; a missing attribute is None, or the NA of pandas's convert_dtypes()"
+            raise error_for("bad_request", message)
         return value if math.isfinite(value) else "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, str):
         if "\0" in value or not (value.isascii() or _is_unicode(value)):
@@ -147,9 +153,10 @@ def _column(values: Any, name: str, ids: Array, convert: Any) -> list[Any]:
     if len(values) != len(ids):
         raise error_for("shape_mismatch", f"there are {len(ids)} ids, but {name} has {len(values)} values")
     column: list[Any] = []
+    missing = getattr(sys.modules.get("pandas"), "NA", None)
     try:
         for value in values:
-            column.append(convert(value, name))
+            column.append(None if value is missing else convert(value, name))
     except Error as error:
         raise error_for(error.code, f"row {len(column)} (id {ids[len(column)]}): {error}") from None
     return column

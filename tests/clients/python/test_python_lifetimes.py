@@ -270,6 +270,8 @@ def test_start_keeps_tables_in_a_folder_that_may_move(backend, daemon_on_path, t
     monkeypatch.chdir(tmp_path)
     assert run_python("-c", doc_block("python.md", "python", "matmuld.start(")) == "[8 7]\n"
     Path("tables").rename("moved é")
+    with pytest.raises(ValueError, match="state_dir"):
+        matmuld.start("moved é", options={"state_dir": "other"})
     earlier = matmuld.start("moved é")
     with matmuld.start("moved é") as client:
         assert not Path(earlier.socket).exists()
