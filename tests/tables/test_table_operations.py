@@ -341,7 +341,7 @@ def test_http_writes_need_their_option_and_the_token(start_daemon, tmp_path):
     assert WireTable(daemon.connect()).ids() == [5]
     for op in ("get", "ids", "search"):  # which need http.infer
         assert post(daemon, f"/v2/tables/t/{op}", {}, token)[0] == 403
-    assert post(daemon, "/v2/tables/t/drop", {}, token)[0] == 200
+    assert daemon.http("/v2/tables/t/drop", "POST", None, {"Authorization": f"Bearer {token}"}).status == 200
     refused = run(
         MATMULD, "--backend", "cpu", "--check", "--http", "127.0.0.1:0", "--set", "http.table_writes=true"
     )

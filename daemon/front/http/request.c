@@ -248,7 +248,8 @@ static bool begin(struct http_request *request) {
         if (request->parsed_bytes > 0 && !on_loop(request, reserve_parse))
             return false;
         struct document document;
-        if (document_parse(&document, request->text.data, bytes, true, &exchange->error)) {
+        if (document_parse(&document, bytes > 0 ? request->text.data : "{}", bytes > 0 ? bytes : 2, true,
+                           &exchange->error)) {
             exchange_decode(exchange, exchange->operation, document.root);
         } else if (exchange->error.status == STATUS_BAD_FRAME) {
             exchange->error.status = STATUS_BAD_REQUEST;
