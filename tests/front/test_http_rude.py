@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import select
+import signal
 import socket
 import struct
 
@@ -166,8 +167,24 @@ def test_a_body_with_two_lengths_is_refused_and_closed(daemon, more):
 def test_half_sent_headers_time_out_however_they_trickle(start_daemon):
     daemon = start_daemon({"w": B}, options={"limits.stall_ms": 300}, http=True)
     with connect(daemon.http_port) as silent, connect(daemon.http_port) as web:
-        silent.sendall(b"GET /hea")
         web.sendall(b"GET /health HTTP/1.1\r\nFiller: ")
         while not select.select([web], [], [], 0.02)[0]:
             web.sendall(b"x")
         assert (error_of(receive(web)), silent.recv(1)) == ((408, "timeout"), b"")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("stops", [False, True])
+def test_half_a_request_line_is_answered_and_an_idle_connection_is_not(start_daemon, stops):
+    daemon = start_daemon({"w": B}, options={"limits.stall_ms": 600_000 if stops else 300}, http=True)
+    with connect(daemon.http_port) as idle, connect(daemon.http_port) as reused:
+        for web in (idle, reused):
+            web.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert receive(web).status == 200
+        reused.sendall(b"GET /hea")
+        if stops:
+            daemon.signal(signal.SIGTERM)
+            assert (error_of(receive(reused)), idle.recv(1), daemon.wait()) == ((503, "unavailable"), b"", 0)
+        else:
+            assert error_of(receive(reused)) == (408, "timeout")
+            assert not select.select([idle], [], [], 0)[0]

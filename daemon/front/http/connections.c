@@ -16,11 +16,19 @@ struct http_connection {
     bool ended, timed;
     enum status outcome;
     uint64_t progress_ms, progress_bytes; /* once `timed`: the stall clock's start, and the bytes by then */
+    uint64_t answered_bytes;              /* that had been received when the last reply began */
 };
+
+/* libmicrohttpd tells of a request only once its first line is whole. */
+static void notice_request(struct http_connection *connection) {
+    if (connection->phase <= HTTP_IDLE && tcp_bytes_of(connection->fd).received > connection->answered_bytes)
+        connection->phase = HTTP_READING;
+}
 
 /* libmicrohttpd can reply only to a whole request, so one that is cut short is answered on its socket. No
  * reply of ours is queued before HTTP_SENDING, which an ended connection cannot enter. */
 static void end(struct http_connection *connection, const struct error *error) {
+    notice_request(connection);
     if (connection->phase == HTTP_READING || connection->phase == HTTP_SERVING) {
         struct text body;
         char head[192];
@@ -103,10 +111,13 @@ void http_connection_remove(struct http_connection *connection) {
 }
 
 bool http_connection_enter(struct http_connection *connection, enum http_phase phase) {
+    uint64_t received_bytes = phase == HTTP_SENDING ? tcp_bytes_of(connection->fd).received : 0;
     pthread_mutex_lock(&connection->all->lock);
     bool open = !connection->ended;
     connection->phase = phase;
     connection->timed = false;
+    if (phase == HTTP_SENDING)
+        connection->answered_bytes = received_bytes;
     if (open) {
         list_remove(&connection->all->open, &connection->in_open);
         list_append(&connection->all->open, &connection->in_open);
@@ -125,9 +136,17 @@ enum status http_connection_outcome(struct http_connection *connection) {
 /* The kernel's counts show progress in headers and replies too, of which libmicrohttpd tells nothing. */
 static bool has_stalled(struct http_connection *connection) {
     const struct service *service = connection->all->service;
+    uint64_t now_ms = uv_now(service->loop);
+    /* Idle connections may be many, so each is looked at only once in a stall's time. */
+    if (connection->phase == HTTP_IDLE &&
+        now_ms - connection->progress_ms >= service_sender_stall_ms(service)) {
+        connection->progress_ms = now_ms;
+        notice_request(connection);
+    }
     if (connection->phase == HTTP_IDLE || connection->phase == HTTP_SERVING)
         return false;
-    uint64_t bytes = tcp_bytes_moved(connection->fd), now_ms = uv_now(service->loop);
+    struct tcp_bytes moved = tcp_bytes_of(connection->fd);
+    uint64_t bytes = moved.sent + moved.received;
     if (!connection->timed || bytes - connection->progress_bytes >= PROGRESS_BYTES) {
         connection->timed = true;
         connection->progress_ms = now_ms;

@@ -244,6 +244,9 @@ static bool begin(struct http_request *request) {
     struct exchange *exchange = &request->exchange;
     size_t bytes = request->json_bytes;
     if (request->takes_body) {
+        if (bytes == 0)
+            return REFUSE(request, STATUS_BAD_REQUEST,
+                          "the body is empty; send a JSON object, which is {} if it needs no fields");
         request->parsed_bytes = bytes > DOCUMENT_SHORT_BYTES ? document_bound(request->text.data, bytes) : 0;
         if (request->parsed_bytes > 0 && !on_loop(request, reserve_parse))
             return false;
@@ -253,7 +256,8 @@ static bool begin(struct http_request *request) {
             exchange_decode(exchange, exchange->operation, document.root);
         } else if (exchange->error.status == STATUS_BAD_FRAME) {
             exchange->error.status = STATUS_BAD_REQUEST;
-            error_prefix(&exchange->error, "the body must be JSON, up to any " HTTP_JSON_LENGTH ": ");
+            error_prefix(&exchange->error, "the body must be JSON%s: ",
+                         exchange->frame.op == OP_NONE ? ", up to any " HTTP_JSON_LENGTH : "");
         }
         document_release(&document);
         if (request->text.bytes == bytes)

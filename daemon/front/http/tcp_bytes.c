@@ -3,8 +3,8 @@
 #include <linux/tcp.h>
 #include <netinet/in.h>
 
-uint64_t tcp_bytes_moved(int fd) {
+struct tcp_bytes tcp_bytes_of(int fd) {
     struct tcp_info info = {0};
     getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    return info.tcpi_bytes_acked + info.tcpi_bytes_received;
+    return (struct tcp_bytes){info.tcpi_bytes_acked, info.tcpi_bytes_received};
 }

@@ -4,7 +4,11 @@
 
 #include <stdint.h>
 
-/* The bytes that have reached either end of a TCP connection so far. */
-uint64_t tcp_bytes_moved(int fd);
+/* What has reached each end of a TCP connection so far. */
+struct tcp_bytes {
+    uint64_t sent, received;
+};
+
+struct tcp_bytes tcp_bytes_of(int fd);
 
 #endif
