@@ -1,5 +1,6 @@
 #include "daemon/front/http/connections.h"
 
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -17,6 +18,7 @@ struct http_connection {
     enum status outcome;
     uint64_t progress_ms, progress_bytes; /* once `timed`: the stall clock's start, and the bytes by then */
     uint64_t answered_bytes;              /* that had been received when the last reply began */
+    bool alternates;                      /* the client has sent more between the last two replies */
 };
 
 /* libmicrohttpd tells of a request only once its first line is whole. */
@@ -116,14 +118,24 @@ bool http_connection_enter(struct http_connection *connection, enum http_phase p
     bool open = !connection->ended;
     connection->phase = phase;
     connection->timed = false;
-    if (phase == HTTP_SENDING)
+    if (phase == HTTP_SENDING) {
+        connection->alternates =
+            connection->answered_bytes > 0 && received_bytes > connection->answered_bytes;
         connection->answered_bytes = received_bytes;
+    }
     if (open) {
         list_remove(&connection->all->open, &connection->in_open);
         list_append(&connection->all->open, &connection->in_open);
     }
     pthread_mutex_unlock(&connection->all->lock);
     return open;
+}
+
+/* After a first request the client may be waiting for the close, and a pipelined one has been read already.
+ */
+bool http_connection_expects_request(const struct http_connection *connection) {
+    return connection->alternates &&
+           poll(&(struct pollfd){.fd = connection->fd, .events = POLLIN}, 1, 0) == 0;
 }
 
 enum status http_connection_outcome(struct http_connection *connection) {

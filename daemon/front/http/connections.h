@@ -32,6 +32,8 @@ void http_connection_remove(struct http_connection *connection);
 
 /* False if it has been ended, and must be sent nothing more. */
 bool http_connection_enter(struct http_connection *connection, enum http_phase phase);
+/* Its own thread, after a reply. True while another request is likely and has not come. */
+bool http_connection_expects_request(const struct http_connection *connection);
 /* The error with which its request was ended, or STATUS_OK. */
 enum status http_connection_outcome(struct http_connection *connection);
 

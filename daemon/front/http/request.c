@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "daemon/front/json/document.h"
+#include "proto/clock.h"
 
 enum {
     SHORT_BYTES = 64 << 10, /* such a body is read whole, so that the loop is asked only once */
@@ -32,7 +33,7 @@ static void write_reply(struct exchange *exchange) {
 /* Wakes the request's thread, if there is something for it to do. */
 static void on_changed(struct exchange *exchange) {
     struct http_request *request = http_request_of(exchange);
-    if (!request->thread_sleeps)
+    if (!request->thread_waits)
         return;
     if (exchange->state == EXCHANGE_BODY && request->is_short) {
         tensor_write(&exchange->memory.body, 0, request->text.data + request->json_bytes,
@@ -40,14 +41,14 @@ static void on_changed(struct exchange *exchange) {
         exchange_accept(exchange);
     } else if (exchange->state == EXCHANGE_HEADER || exchange->state == EXCHANGE_BODY ||
                exchange->state == EXCHANGE_ANSWERED) {
-        request->thread_sleeps = false;
+        request->thread_waits = false;
         sem_post(&request->step_done);
     }
 }
 
 static void take_step(struct loop_task *task) {
     struct http_request *request = CONTAINER_OF(task, struct http_request, task);
-    request->thread_sleeps = true;
+    request->thread_waits = true;
     request->step(&request->exchange);
     on_changed(&request->exchange);
 }
@@ -84,11 +85,31 @@ static void keep_exchange(struct exchange *exchange) {
 
 /* ---- The connection's thread ---- */
 
+/* Spares a short request the time that it takes to wake this thread. Only one spins at a time, so that the
+ * connections never take more than a core for it. */
+static void spin_while(struct http_shared *shared, bool (*waits)(void *), void *context) {
+    if (shared->spin_ns == 0 || atomic_exchange(&shared->spinning, true))
+        return;
+    for (uint64_t end_ns = clock_now_ns() + shared->spin_ns; waits(context) && clock_now_ns() < end_ns;)
+        clock_spin_once();
+    shared->spinning = false;
+}
+
+static bool awaits_step(void *step_done) {
+    int count = 0;
+    return sem_getvalue(step_done, &count) == 0 && count == 0;
+}
+
+static bool awaits_request(void *connection) {
+    return http_connection_expects_request(connection);
+}
+
 /* False once the exchange has its answer. */
 static bool on_loop(struct http_request *request, void (*step)(struct exchange *)) {
     request->step = step;
     http_connection_enter(request->connection, HTTP_SERVING);
     loop_queue_post(&request->session.service->loop_queue, &request->task);
+    spin_while(request->shared, awaits_step, &request->step_done);
     while (sem_wait(&request->step_done) != 0)
         continue;
     http_connection_enter(request->connection, HTTP_READING);
@@ -321,10 +342,13 @@ bool http_request_take_end(struct http_request *request) {
 }
 
 void http_request_finish(struct http_request *request) {
-    enum status outcome = http_connection_outcome(request->connection);
+    struct http_shared *shared = request->shared;
+    struct http_connection *connection = request->connection;
+    enum status outcome = http_connection_outcome(connection);
     if (outcome != STATUS_OK && request->exchange.state != EXCHANGE_ANSWERED)
         error_set(&request->exchange.error, outcome, "%s", "the connection was ended");
-    http_connection_enter(request->connection, HTTP_IDLE);
+    http_connection_enter(connection, HTTP_IDLE);
     request->task.run = release;
     loop_queue_post(&request->session.service->loop_queue, &request->task);
+    spin_while(shared, awaits_request, connection);
 }

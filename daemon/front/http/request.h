@@ -1,4 +1,4 @@
-/* One HTTP request as an exchange. Its connection's thread moves the bytes and parses the JSON, and sleeps
+/* One HTTP request as an exchange. Its connection's thread moves the bytes and parses the JSON, and waits
  * while the loop thread takes each step of the exchange. So only one of them uses it at a time. */
 #ifndef DAEMON_FRONT_HTTP_REQUEST_H
 #define DAEMON_FRONT_HTTP_REQUEST_H
@@ -26,6 +26,8 @@ struct http_shared {
     struct user *user;
     http_dispatch_fn *dispatch;
     atomic_size_t requests, bodies; /* not yet freed; and those of them that take a body */
+    uint64_t spin_ns;               /* for which a connection's thread may wait without sleeping */
+    atomic_bool spinning;           /* one of the connections' threads is */
 };
 
 struct http_request {
@@ -44,7 +46,7 @@ struct http_request {
     struct loop_task task;
     void (*step)(struct exchange *); /* what the task does */
     sem_t step_done;
-    bool thread_sleeps; /* loop thread only */
+    bool thread_waits; /* loop thread only */
 
     bool takes_body, is_short, begun;
     uint64_t json_bytes; /* 0 if the whole body is JSON */

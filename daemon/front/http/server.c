@@ -5,10 +5,14 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "daemon/support/core_limit.h"
+
 enum {
     CHECK_MS = 250,
     BUFFER_BYTES = 128 << 10, /* libmicrohttpd's for each connection, of which it reads into half */
     STACK_BYTES = 512 << 10,  /* jansson recurses 2,048 deep */
+    SPIN_MAX_US = 200,        /* beside a longer wait, waking a thread costs little */
+    CORES_TO_SPIN = 8,        /* with fewer, it would take its core from the loop, the engine or the client */
 };
 
 static struct http_connection *connection_of(struct MHD_Connection *mhd_connection) {
@@ -95,6 +99,8 @@ bool http_server_start(struct http_server *server, struct service *service, size
     shared->connections = (struct http_connections){
         .service = service, .most = descriptors * 4 / 5, .lock = PTHREAD_MUTEX_INITIALIZER};
     shared->dispatch = dispatch;
+    if (core_limit_count() >= CORES_TO_SPIN)
+        shared->spin_ns = least((uint64_t)service->options->spin_us, SPIN_MAX_US) * 1000;
     shared->user = quota_user(&service->admission.quota, QUOTA_HTTP_USER);
     if (shared->user == NULL)
         return budget_host_exhausted(error);

@@ -133,6 +133,7 @@ bool document_parse(struct document *document, const char *text, size_t bytes, b
     if (nul != NULL)
         return error_set(error, STATUS_BAD_FRAME, "wanted a JSON object, got a NUL at byte %td",
                          nul - text + 1);
+    bare_words = bare_words && (memchr(text, 'N', bytes) != NULL || memchr(text, 'I', bytes) != NULL);
     json_error_t syntax = {0};
     if (!load(document, text, bytes, bare_words, &syntax, error))
         return false;
