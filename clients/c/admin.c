@@ -66,8 +66,9 @@ mmd_status mmd_health(mmd_client *client, int *ready, const char **json) {
 
 static mmd_status read_matrix(struct scan entry, mmd_matrix *matrix) {
     scan_text(scan_member(entry, "label"), matrix->label, sizeof matrix->label);
-    if (message_shape(entry, &matrix->n, &matrix->k) && message_dtype(entry, &matrix->dtype) &&
-        message_version(entry, &matrix->version))
+    if (message_shape(scan_member(entry, "shape"), &matrix->n, &matrix->k) &&
+        message_dtype(scan_member(entry, "dtype"), &matrix->dtype) &&
+        message_version(scan_member(entry, "version"), &matrix->version))
         return MMD_OK;
     return FAIL(MMD_PROTOCOL, "cannot read the daemon's description of matrix \"%s\"", matrix->name);
 }
@@ -154,7 +155,8 @@ static char *join_payload(const mmd_weights *weights, size_t *bytes) {
 static mmd_status call_for_version(mmd_client *client, const char *op, uint64_t deadline_ns,
                                    uint64_t *version) {
     mmd_status status = call_for_change(client, op, deadline_ns);
-    if (status == MMD_OK && version != NULL && !message_version(kept_reply(client), version))
+    if (status == MMD_OK && version != NULL &&
+        !message_version(scan_member(kept_reply(client), "version"), version))
         return FAIL(MMD_PROTOCOL, "the reply to %s lacks its version", op);
     return status;
 }

@@ -151,23 +151,22 @@ mmd_status message_status(struct scan reply) {
     return failure_from_daemon(status, scan_is(scan_member(error, "retry"), "true"));
 }
 
-bool message_shape(struct scan reply, uint64_t *rows, uint64_t *columns) {
-    struct scan shape = scan_member(reply, "shape");
+bool message_shape(struct scan shape, uint64_t *rows, uint64_t *columns) {
     return scan_count(scan_next(&shape), rows) && scan_count(scan_next(&shape), columns);
 }
 
-bool message_dtype(struct scan reply, uint32_t *dtype) {
+bool message_dtype(struct scan value, uint32_t *dtype) {
     char name[WORD_BYTES];
-    scan_text(scan_member(reply, "dtype"), name, sizeof name);
+    scan_text(value, name, sizeof name);
     enum dtype parsed = DTYPE_NONE;
     bool known = dtype_parse(name, &parsed);
     *dtype = parsed;
     return known;
 }
 
-bool message_version(struct scan reply, uint64_t *version) {
+bool message_version(struct scan value, uint64_t *version) {
     char digits[WORD_BYTES], *end;
-    scan_text(scan_member(reply, "version"), digits, sizeof digits);
+    scan_text(value, digits, sizeof digits);
     *version = strtoull(digits, &end, 16);
     return end == digits + VERSION_DIGITS && *end == '\0';
 }

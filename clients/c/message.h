@@ -37,8 +37,9 @@ MUST_CHECK mmd_status message_check_tensor(uint64_t rows, uint64_t columns, uint
 
 /* MMD_OK, or the reply's error code. */
 mmd_status message_status(struct scan reply);
-MUST_CHECK bool message_shape(struct scan reply, uint64_t *rows, uint64_t *columns);
-MUST_CHECK bool message_dtype(struct scan reply, uint32_t *dtype);
-MUST_CHECK bool message_version(struct scan reply, uint64_t *version);
+/* These take one member's value. */
+MUST_CHECK bool message_shape(struct scan shape, uint64_t *rows, uint64_t *columns);
+MUST_CHECK bool message_dtype(struct scan value, uint32_t *dtype);
+MUST_CHECK bool message_version(struct scan value, uint64_t *version);
 
 #endif

@@ -67,12 +67,6 @@ struct scan scan_next(struct scan *array) {
     return take_after(array, '[', ',');
 }
 
-bool scan_is(struct scan value, const char *text) {
-    size_t length = strlen(text);
-    return scan_found(value) && (size_t)(value.end - value.at) == length &&
-           memcmp(value.at, text, length) == 0;
-}
-
 bool scan_count(struct scan value, uint64_t *count) {
     *count = 0;
     for (const char *at = value.at; at != value.end; at++) {

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #include "proto/attributes.h"
 
@@ -27,7 +28,11 @@ struct scan scan_next(struct scan *array);
 struct scan scan_next_member(struct scan *object, struct scan *name);
 
 /* Whether the value is written exactly so, quotes included. */
-bool scan_is(struct scan value, const char *text);
+static inline bool scan_is(struct scan value, const char *text) {
+    size_t length = strlen(text);
+    return scan_found(value) && (size_t)(value.end - value.at) == length &&
+           memcmp(value.at, text, length) == 0;
+}
 
 MUST_CHECK bool scan_count(struct scan value, uint64_t *count);
 

@@ -156,14 +156,37 @@ static void send_on_ring(mmd_client *client, const mmd_request *request, const c
     ring_client_submit(&client->ring, &entry, request, search);
 }
 
+struct product_reply {
+    struct scan shape, dtype, version, label, bytes;
+};
+
+/* In one pass, since looking for each member took half of a client's instructions. */
+static struct product_reply split_reply(struct scan reply) {
+    struct product_reply members = {0};
+    for (struct scan name, value; value = scan_next_member(&reply, &name), scan_found(name);) {
+        if (scan_is(name, "\"shape\""))
+            members.shape = value;
+        else if (scan_is(name, "\"dtype\""))
+            members.dtype = value;
+        else if (scan_is(name, "\"version\""))
+            members.version = value;
+        else if (scan_is(name, "\"label\""))
+            members.label = value;
+        else if (scan_is(name, "\"bytes\""))
+            members.bytes = value;
+    }
+    return members;
+}
+
 static mmd_status on_product(struct exchange *exchange, struct scan reply) {
     struct socket_product *sent = CONTAINER_OF(exchange, struct socket_product, exchange);
     const struct product *product = sent->product;
     mmd_result *result = &sent->result;
-    scan_text(scan_member(reply, "label"), result->label, sizeof result->label);
-    if (!message_shape(reply, &result->m, &result->columns) || result->m != product->rows ||
-        result->columns > MATRIX_N_MAX || !message_dtype(reply, &result->dtype) ||
-        (!message_version(reply, &result->version) && product->index_bytes != sizeof(int64_t)))
+    struct product_reply members = split_reply(reply);
+    scan_text(members.label, result->label, sizeof result->label);
+    if (!message_shape(members.shape, &result->m, &result->columns) || result->m != product->rows ||
+        result->columns > MATRIX_N_MAX || !message_dtype(members.dtype, &result->dtype) ||
+        (!message_version(members.version, &result->version) && product->index_bytes != sizeof(int64_t)))
         return FAIL(MMD_PROTOCOL, "the reply to a gemm lacks its shape, dtype or version");
 
     uint64_t bytes = product_result_bytes(product, result), payload_bytes = 0;
@@ -171,7 +194,7 @@ static mmd_status on_product(struct exchange *exchange, struct scan reply) {
         return FAIL(MMD_BAD_REQUEST, "out: the tensor takes %" PRIu64 " bytes, and was given room for %zu",
                     bytes, product->room_bytes);
     bool as_payload = product->c_buffer == NULL && bytes != 0;
-    if (as_payload && (!scan_count(scan_member(reply, "bytes"), &payload_bytes) || payload_bytes != bytes))
+    if (as_payload && (!scan_count(members.bytes, &payload_bytes) || payload_bytes != bytes))
         return FAIL(MMD_PROTOCOL, "the result should have %" PRIu64 " bytes, and has %" PRIu64, bytes,
                     payload_bytes);
     return MMD_OK;

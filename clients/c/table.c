@@ -114,7 +114,8 @@ mmd_status mmd_table_describe(mmd_client *client, const char *name, mmd_table *t
     uint64_t dim = 0;
     mmd_column *columns = NULL;
     if (!scan_count(scan_member(entry, "dim"), &dim) ||
-        !scan_count(scan_member(entry, "rows"), &table->rows) || !message_dtype(entry, &table->dtype))
+        !scan_count(scan_member(entry, "rows"), &table->rows) ||
+        !message_dtype(scan_member(entry, "dtype"), &table->dtype))
         return FAIL(MMD_PROTOCOL, "cannot read the daemon's description of the table");
     status = read_columns(client, scan_member(entry, "attributes"), &columns, &table->attribute_count);
     table->flags = 0;
@@ -246,7 +247,7 @@ mmd_status mmd_table_get(mmd_client *client, const char *table, const int64_t *i
     const char *reply = client->control.reply;
     uint64_t dim = 0;
     if (!scan_count(reply_member(client, "dim"), &dim) || dim > MATRIX_K_MAX ||
-        !message_dtype((struct scan){reply, reply + strlen(reply)}, &rows->dtype))
+        !message_dtype(scan_member((struct scan){reply, reply + strlen(reply)}, "dtype"), &rows->dtype))
         return FAIL(MMD_PROTOCOL, "the reply to get lacks its dim or dtype");
     rows->dim = (uint32_t)dim;
     mmd_column found = {.type = MMD_BOOL}, *columns = NULL;

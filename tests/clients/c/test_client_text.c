@@ -49,7 +49,7 @@ static void reads_what_jansson_writes(void **state) {
         char *line = json_dumps(reply, styles[round % 3]);
         uint64_t rows, columns;
         assert_int_equal(message_status(scan_of(line)), MMD_OK);
-        assert_true(message_shape(scan_of(line), &rows, &columns));
+        assert_true(message_shape(scan_member(scan_of(line), "shape"), &rows, &columns));
         assert_true(rows == (uint64_t)round && columns == INT64_MAX);
         scan_text(scan_member(scan_of(line), "label"), decoded, sizeof decoded);
         assert_string_equal(decoded, text);
