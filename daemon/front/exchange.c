@@ -7,9 +7,9 @@
 #include "daemon/front/peer.h"
 
 enum {
-    LOOP_REPLY_BYTES = 4096,    /* a longer reply is written off the loop thread */
-    ENVELOPE_BYTES = 4096,      /* what a reply may take beyond its planned size */
-    UNPLANNED_BYTES = 64 << 10, /* a reply that outgrows its plan by more must fit the budget */
+    LOOP_REPLY_BYTES = 4096,     /* a longer reply is written off the loop thread */
+    ENVELOPE_BYTES = 4096,       /* what a reply may take beyond `reply_bytes` */
+    UNRESERVED_BYTES = 64 << 10, /* a reply that outgrows its memory by more must fit the budget */
 };
 
 static struct service *service_of(const struct exchange *exchange) {
@@ -123,7 +123,7 @@ static void write_reply(struct work_item *work) {
 static bool reply_fits(struct exchange *exchange) {
     struct admission *admission = &service_of(exchange)->admission;
     uint64_t bytes = exchange->reply.bytes + exchange->attachment.iov_len;
-    return bytes <= exchange->memory.heap_bytes + UNPLANNED_BYTES ||
+    return bytes <= exchange->memory.heap_bytes + UNRESERVED_BYTES ||
            pool_make_room(admission->pool, &admission->budget, bytes - exchange->memory.heap_bytes);
 }
 
@@ -229,12 +229,12 @@ static bool is_served(struct exchange *exchange) {
     return exchange->operation->any_status || service_check_ready(service_of(exchange), &exchange->error);
 }
 
-/* True if it has been planned on the present catalog, and holds the memory for that plan. */
-static bool plan(struct exchange *exchange, enum exchange_state next) {
+/* True if it has been prepared on the present catalog, and holds the memory for that. */
+static bool prepare(struct exchange *exchange, enum exchange_state next) {
     struct service *service = service_of(exchange);
     (void)service_catalog(service);
     exchange->generation = service->view.generation;
-    if (exchange->operation->plan != NULL && !exchange->operation->plan(exchange, &exchange->error)) {
+    if (exchange->operation->prepare != NULL && !exchange->operation->prepare(exchange, &exchange->error)) {
         exchange_fail(exchange, &exchange->error);
         return false;
     }
@@ -257,7 +257,7 @@ void exchange_begin(struct exchange *exchange) {
         reservation_settle(&exchange->memory, exchange->decoded_bytes);
     if (exchange->error.status != STATUS_OK || !is_permitted(exchange) || !is_served(exchange))
         exchange_fail(exchange, &exchange->error);
-    else if (plan(exchange, EXCHANGE_BODY))
+    else if (prepare(exchange, EXCHANGE_BODY))
         enter(exchange, EXCHANGE_BODY);
 }
 
@@ -292,7 +292,7 @@ void exchange_accept(struct exchange *exchange) {
     /* The version is the one that is served now, however long ago the header came. */
     (void)service_catalog(service);
     exchange->blocks = true;
-    if (exchange->generation != service->view.generation && !plan(exchange, EXCHANGE_RUNNING))
+    if (exchange->generation != service->view.generation && !prepare(exchange, EXCHANGE_RUNNING))
         return;
     enter(exchange, EXCHANGE_RUNNING);
     exchange_hold(exchange);

@@ -38,7 +38,7 @@ struct operation {
     bool (*decode)(struct exchange *, const json_t *header, struct error *);
     /* Checks the request, describes the tensors in `exchange->memory`, and sets the sizes below it. It holds
      * nothing, and is called again if the catalog changes before the request is accepted. */
-    bool (*plan)(struct exchange *, struct error *);
+    bool (*prepare)(struct exchange *, struct error *);
     /* The request is accepted. After a true, exchange_complete must follow; until then the operation leaves
      * the exchange's `error` and `reply` alone. */
     bool (*run)(struct exchange *, struct error *);
@@ -98,7 +98,7 @@ struct exchange {
     struct loop_task posted;
 
     enum exchange_state after_wait;
-    uint64_t generation; /* of the catalog that it was planned on */
+    uint64_t generation; /* of the catalog that it was prepared on */
     struct list_node in_running;
     unsigned holds;
     bool released, delays_drain;

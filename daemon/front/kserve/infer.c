@@ -12,14 +12,14 @@ static uint32_t columns_of(const struct request *request) {
     return product_columns(&request->options, request->matrix->n);
 }
 
-static bool plan(struct exchange *exchange, struct error *error) {
+static bool prepare(struct exchange *exchange, struct error *error) {
     const struct inference *inference = exchange->task;
     const struct request *request = &inference->gemm.request;
     const struct matrix *matrix =
         catalog_find(service_catalog(exchange->session->service), exchange->frame.matrix);
     exchange->frame.top_k =
         matrix != NULL ? least(inference->class_count, matrix->n) : 0; /* as Triton does */
-    if (!gemm_plan(exchange, error))
+    if (!gemm_prepare(exchange, error))
         return false;
     size_t value_bytes = inference->gemm.wide_result ? sizeof(double) : 0;
     if (inference->class_count != 0 || !inference->binary_output)
@@ -120,7 +120,7 @@ static void write_reply(struct exchange *exchange) {
 
 const struct operation kserve_infer = {.task_bytes = sizeof(struct inference),
                                        .decode = kserve_body_decode,
-                                       .plan = plan,
+                                       .prepare = prepare,
                                        .run = gemm_run,
                                        .write = write_reply,
                                        .release = gemm_release,

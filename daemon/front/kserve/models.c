@@ -5,7 +5,7 @@
 #include "daemon/front/kserve/body.h"
 
 static const struct catalog *catalog_of(const struct exchange *exchange) {
-    return exchange->session->service->view.catalog; /* as the exchange was planned on */
+    return exchange->session->service->view.catalog; /* as the exchange was prepared on */
 }
 
 /* The one that the path names, or NULL. */
@@ -123,8 +123,8 @@ static void write_all_statistics(struct exchange *exchange) {
 const struct operation models_server = {.write = write_server, .any_status = true};
 const struct operation models_index = {.write = write_index, .any_status = true};
 const struct operation models_all_statistics = {.write = write_all_statistics, .any_status = true};
-const struct operation models_ready = {.plan = find_model, .write = write_ready};
-const struct operation models_metadata = {.plan = find_model, .write = write_metadata, .any_status = true};
-const struct operation models_config = {.plan = find_model, .write = write_config, .any_status = true};
+const struct operation models_ready = {.prepare = find_model, .write = write_ready};
+const struct operation models_metadata = {.prepare = find_model, .write = write_metadata, .any_status = true};
+const struct operation models_config = {.prepare = find_model, .write = write_config, .any_status = true};
 const struct operation models_statistics = {
-    .plan = find_model, .write = write_statistics, .any_status = true};
+    .prepare = find_model, .write = write_statistics, .any_status = true};

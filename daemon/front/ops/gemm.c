@@ -43,7 +43,7 @@ static bool validate(struct exchange *exchange, struct error *error) {
     if (!request_validate(&call, catalog, service->options->limits.tensor_bytes, &gemm->request, error))
         return false;
     matrix = gemm->request.matrix;
-    matrix_release(gemm->request.matrix); /* the catalog has it for as long as this plan holds */
+    matrix_release(gemm->request.matrix); /* the catalog has it until the request is prepared again */
     if (frame_has(frame, FIELD_VERSION) && !call.has_version)
         return error_set(error, STATUS_VERSION_MISMATCH,
                          "matrix \"%s\" has version %016" PRIx64 ", not \"%s\"", matrix->name,
@@ -64,7 +64,7 @@ void gemm_describe_tensors(struct exchange *exchange) {
     }
 }
 
-bool gemm_plan(struct exchange *exchange, struct error *error) {
+bool gemm_prepare(struct exchange *exchange, struct error *error) {
     const struct gemm *gemm = exchange->task;
     const struct request *request = &gemm->request;
     if (!validate(exchange, error))
@@ -186,8 +186,8 @@ static bool decode(struct exchange *exchange, const json_t *header, struct error
            (!frame_has(frame, FIELD_A) || gemm_decode_a(exchange, json_object_get(header, "a"), error));
 }
 
-static bool plan(struct exchange *exchange, struct error *error) {
-    if (!gemm_plan(exchange, error))
+static bool prepare(struct exchange *exchange, struct error *error) {
+    if (!gemm_prepare(exchange, error))
         return false;
     if (answers_in_json(&exchange->frame))
         exchange->reply_bytes = gemm_rows_bound(exchange->task);
@@ -212,7 +212,7 @@ static void write_reply(struct exchange *exchange) {
 
 const struct operation op_gemm = {.task_bytes = sizeof(struct gemm),
                                   .decode = decode,
-                                  .plan = plan,
+                                  .prepare = prepare,
                                   .run = gemm_run,
                                   .write = write_reply,
                                   .release = gemm_release,

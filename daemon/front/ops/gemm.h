@@ -21,11 +21,11 @@ struct gemm {
     uint64_t bad_row; /* the first that f32 cannot hold, or `request.rows` */
 };
 
-/* The steps of `struct operation`. The plan leaves `reply_bytes` and `sends_results` to the caller. */
-MUST_CHECK bool gemm_plan(struct exchange *exchange, struct error *error);
+/* The steps of `struct operation`. The first leaves `reply_bytes` and `sends_results` to the caller. */
+MUST_CHECK bool gemm_prepare(struct exchange *exchange, struct error *error);
 MUST_CHECK bool gemm_run(struct exchange *exchange, struct error *error);
 void gemm_release(struct exchange *exchange);
-/* The part of the plan that follows from a validated request. */
+/* The part of gemm_prepare that follows from a validated request. */
 void gemm_describe_tensors(struct exchange *exchange);
 
 /* gemm_numbers.c: rows and results that travel as JSON or as f64. Any thread. */

@@ -8,7 +8,7 @@ struct load_task {
     struct region *region; /* held, if a put's rows lie there */
 };
 
-static bool plan(struct exchange *exchange, struct error *error) {
+static bool prepare(struct exchange *exchange, struct error *error) {
     struct load *load = &((struct load_task *)exchange->task)->load;
     struct service *service = exchange->session->service;
     if (!load_from_frame(&exchange->frame, service_catalog(service), service->options, load, error))
@@ -61,7 +61,7 @@ static void release(struct exchange *exchange) {
 }
 
 const struct operation op_load = {.task_bytes = sizeof(struct load_task),
-                                  .plan = plan,
+                                  .prepare = prepare,
                                   .run = run,
                                   .write = write_reply,
                                   .release = release,

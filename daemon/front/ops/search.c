@@ -93,7 +93,7 @@ static bool answers_in_json(const struct exchange *exchange) {
     return ((struct search *)exchange->task)->queries != NULL && !frame_has(&exchange->frame, FIELD_OUT);
 }
 
-static bool plan(struct exchange *exchange, struct error *error) {
+static bool prepare(struct exchange *exchange, struct error *error) {
     struct search *search = exchange->task;
     struct request *request = &search->gemm.request;
     struct service *service = exchange->session->service;
@@ -179,7 +179,7 @@ static void release(struct exchange *exchange) {
 }
 
 #define STEPS                                                                                                \
-    .task_bytes = sizeof(struct search), .plan = plan, .run = run, .release = release, .on_device = true
+    .task_bytes = sizeof(struct search), .prepare = prepare, .run = run, .release = release, .on_device = true
 
 const struct operation op_search = {STEPS, .decode = decode, .write = write_reply};
 const struct operation http_search = {STEPS, .decode = decode_http, .write = write_body};

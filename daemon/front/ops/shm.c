@@ -5,7 +5,8 @@
 #include "daemon/front/ops/ops.h"
 #include "daemon/front/shm/shm_object.h"
 
-static bool plan_object(struct exchange *exchange, enum shm_kind kind, uint64_t size, struct error *error) {
+static bool prepare_object(struct exchange *exchange, enum shm_kind kind, uint64_t size,
+                           struct error *error) {
     struct shm_call *call = exchange->task;
     call->kind = kind;
     call->size = size;
@@ -13,7 +14,7 @@ static bool plan_object(struct exchange *exchange, enum shm_kind kind, uint64_t 
     return shm_check_limits(exchange, error);
 }
 
-static bool plan_alloc(struct exchange *exchange, struct error *error) {
+static bool prepare_alloc(struct exchange *exchange, struct error *error) {
     const struct frame *frame = &exchange->frame;
     const struct backend_info *backend = &exchange->session->service->backend->info;
     if (frame->size == 0)
@@ -21,11 +22,11 @@ static bool plan_alloc(struct exchange *exchange, struct error *error) {
     if (frame->device_memory && !backend->device_memory)
         return error_set(error, STATUS_BAD_REQUEST,
                          "the %s backend has no device memory to share; ask for host memory", backend->name);
-    return plan_object(exchange, frame->device_memory ? SHM_DEVICE_REGION : SHM_HOST_REGION, frame->size,
-                       error);
+    return prepare_object(exchange, frame->device_memory ? SHM_DEVICE_REGION : SHM_HOST_REGION, frame->size,
+                          error);
 }
 
-static bool plan_ring(struct exchange *exchange, struct error *error) {
+static bool prepare_ring(struct exchange *exchange, struct error *error) {
     const struct frame *frame = &exchange->frame;
     uint64_t entries = frame_has(frame, FIELD_ENTRIES) ? frame->entries : RING_ENTRIES_DEFAULT;
     if (!ring_entries_valid(entries))
@@ -33,8 +34,8 @@ static bool plan_ring(struct exchange *exchange, struct error *error) {
                          "entries must be a power of two from 1 to %d, got %" PRIu64, RING_ENTRIES_MAX,
                          entries);
     ((struct shm_call *)exchange->task)->entries = (uint32_t)entries;
-    return plan_object(exchange, SHM_RING, round_up(ring_bytes((uint32_t)entries), (size_t)getpagesize()),
-                       error);
+    return prepare_object(exchange, SHM_RING, round_up(ring_bytes((uint32_t)entries), (size_t)getpagesize()),
+                          error);
 }
 
 /* The memory that the request was admitted with becomes the object's. */
@@ -73,8 +74,8 @@ static void release(struct exchange *exchange) {
 
 #define SHM_OPERATION .task_bytes = sizeof(struct shm_call), .release = release, .barrier = true
 
-const struct operation op_alloc = {SHM_OPERATION, .plan = plan_alloc, .run = run_create,
+const struct operation op_alloc = {SHM_OPERATION, .prepare = prepare_alloc, .run = run_create,
                                    .write = write_created};
-const struct operation op_ring = {SHM_OPERATION, .plan = plan_ring, .run = run_create,
+const struct operation op_ring = {SHM_OPERATION, .prepare = prepare_ring, .run = run_create,
                                   .write = write_created};
 const struct operation op_free = {SHM_OPERATION, .run = run_free, .any_status = true};

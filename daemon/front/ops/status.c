@@ -71,7 +71,7 @@ static void add_matrix(struct text *text, const char *before, const struct matri
 }
 
 /* An empty list of matrices would pass for an answer while the first load is still under way. */
-static bool plan_info(struct exchange *exchange, struct error *error) {
+static bool prepare_info(struct exchange *exchange, struct error *error) {
     const struct service *service = exchange->session->service;
     return (service->status != HEALTH_STARTING && service->backend != NULL) ||
            service_check_ready(service, error);
@@ -168,6 +168,6 @@ static void write_stats(struct exchange *exchange) {
     add_by_name(text, registry_stats(service->registry));
 }
 
-const struct operation op_info = {.plan = plan_info, .write = write_info, .any_status = true};
+const struct operation op_info = {.prepare = prepare_info, .write = write_info, .any_status = true};
 const struct operation op_health = {.write = write_health, .any_status = true, .over_limit = true};
 const struct operation op_stats = {.write = write_stats, .any_status = true};

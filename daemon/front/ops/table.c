@@ -48,7 +48,7 @@ static bool decode_http(struct exchange *exchange, const json_t *body, struct er
     return decode(exchange, body, error);
 }
 
-static bool plan(struct exchange *exchange, struct error *error) {
+static bool prepare(struct exchange *exchange, struct error *error) {
     uint64_t bytes = exchange->frame.bytes, most = exchange->session->service->options->limits.tensor_bytes;
     if (bytes > most)
         return error_set(error, STATUS_TOO_LARGE,
@@ -123,7 +123,7 @@ static void release(struct exchange *exchange) {
     free(task->reply);
 }
 
-#define STEPS .task_bytes = sizeof(struct table_task), .plan = plan, .run = run, .release = release
+#define STEPS .task_bytes = sizeof(struct table_task), .prepare = prepare, .run = run, .release = release
 
 const struct operation op_table_define = {STEPS, .decode = decode, .write = write_reply, .for_admins = true,
                                           .barrier = true};

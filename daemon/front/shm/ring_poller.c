@@ -56,7 +56,7 @@ static void activate_woken(struct rings *rings, uint64_t now_ns) {
     }
 }
 
-static void let_go(struct rings *rings, struct ring_recall *recall) {
+static void let_go(struct rings *rings, struct shm_recall *recall) {
     struct ring_queue *queue = recall->queue;
     if (queue != NULL && queue->active)
         deactivate(rings, queue);
@@ -72,8 +72,8 @@ static void let_go(struct rings *rings, struct ring_recall *recall) {
 static void read_recalls(struct rings *rings) {
     if (atomic_load_explicit(&rings->recalls, memory_order_relaxed) == NULL)
         return;
-    struct ring_recall *next;
-    for (struct ring_recall *recall = atomic_exchange(&rings->recalls, NULL); recall; recall = next) {
+    struct shm_recall *next;
+    for (struct shm_recall *recall = atomic_exchange(&rings->recalls, NULL); recall; recall = next) {
         next = recall->next;
         let_go(rings, recall);
     }

@@ -64,7 +64,7 @@ bool rings_add(struct rings *rings, struct ring_queue *queue, struct error *erro
     return true;
 }
 
-void rings_recall(struct rings *rings, struct ring_recall *recall) {
+void rings_recall(struct rings *rings, struct shm_recall *recall) {
     if (recall->queue != NULL) {
         unwatch(rings, recall->queue);
         list_remove(&rings->all, &recall->queue->in_all);

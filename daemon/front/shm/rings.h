@@ -10,11 +10,11 @@
 #include "daemon/front/shm/ring_queue.h"
 
 /* A ring or a region that the engine thread is asked to let go of. `returned` runs once it has. */
-struct ring_recall {
+struct shm_recall {
     struct loop_task returned;
     struct region *region; /* one of these two is NULL */
     struct ring_queue *queue;
-    struct ring_recall *next;
+    struct shm_recall *next;
 };
 
 struct rings {
@@ -28,7 +28,7 @@ struct rings {
     atomic_bool woken;
     _Atomic(enum status) refusal; /* unless STATUS_OK, the answer to every entry read from now on */
     atomic_bool drained;          /* since `refusal` was set, every accepted entry has been answered */
-    _Atomic(struct ring_recall *) recalls;
+    _Atomic(struct shm_recall *) recalls;
     struct region_table regions;
 
     /* Loop thread. */
@@ -50,7 +50,7 @@ void rings_refuse(struct rings *rings, enum status status);
 /* Starts serving a ring. The caller keeps the queue, its memory and its descriptor until it is recalled. */
 MUST_CHECK bool rings_add(struct rings *rings, struct ring_queue *queue, struct error *error);
 /* A region leaves the table. A ring is read no more, and its work that has not begun is cancelled. */
-void rings_recall(struct rings *rings, struct ring_recall *recall);
+void rings_recall(struct rings *rings, struct shm_recall *recall);
 
 struct engine_source ring_poller_source(int epoll_fd);
 

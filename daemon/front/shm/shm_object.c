@@ -26,7 +26,7 @@ struct shm_object {
     struct region region;      /* of a ring, only the buffer is set */
     struct ring_queue *queue;
     struct loader_job job;
-    struct ring_recall recall;
+    struct shm_recall recall;
 };
 
 /* One for the process. */
@@ -286,9 +286,9 @@ static void on_recalled(struct loop_task *returned) {
 static void end_service(struct shm_object *object, struct exchange *exchange) {
     list_remove(&object->session->shm_objects, &object->node);
     object->exchange = exchange;
-    object->recall = (struct ring_recall){.returned.run = on_recalled,
-                                          .queue = object->queue,
-                                          .region = object->kind != SHM_RING ? &object->region : NULL};
+    object->recall = (struct shm_recall){.returned.run = on_recalled,
+                                         .queue = object->queue,
+                                         .region = object->kind != SHM_RING ? &object->region : NULL};
     rings_recall(object->service->rings, &object->recall);
 }
 

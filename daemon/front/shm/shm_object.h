@@ -13,7 +13,7 @@ enum { SHM_RINGS_MAX = 16 }; /* of one connection */
 
 enum shm_kind { SHM_HOST_REGION, SHM_DEVICE_REGION, SHM_RING };
 
-/* The task of an exchange that makes or frees one. Its plan sets the first group. */
+/* The task of an exchange that makes or frees one. Its `prepare` sets the first group. */
 struct shm_call {
     enum shm_kind kind;
     uint32_t entries; /* of a ring */

@@ -9,7 +9,7 @@
 struct socket_exchange *writer_enqueue(struct connection *connection);
 /* Releases the first, sent or not. */
 void writer_dequeue(struct connection *connection);
-/* Counts its request, and its reply as planned or written, against limits.pipeline_bytes. */
+/* Counts its request, and its reply as expected or written, against limits.pipeline_bytes. */
 void writer_count_bytes(struct socket_exchange *each);
 
 /* Sends what is ready, and sets `write_blocked`. False if the connection is broken. */
