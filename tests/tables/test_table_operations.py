@@ -320,8 +320,8 @@ def test_http_searches_and_reads_but_does_not_write(daemon):
     assert (status, reply["scores"], reply["ids"]) == (200, wanted[0].tolist(), wanted[1].tolist())
     assert post(daemon, "/v2/tables/t/get", {"ids": [1]})[1]["attributes"]["shop"] == ["b"]
     assert json.loads(daemon.http("/v2/tables").body)["tables"][0]["rows"] == 300
-    empty = daemon.http("/v2/tables/t/ids", "POST", b"")
-    assert (empty.status, "the body is empty" in json.loads(empty.body)["error"]) == (400, True)
+    broken = daemon.http("/v2/tables/t/ids", "POST", b"{")
+    assert json.loads(broken.body)["error"].startswith("the body must be JSON: ")
     assert post(daemon, "/v2/tables/x/get", {"ids": [1]})[0] == 404
     assert post(daemon, "/v2/tables/t/search", {"queries": ONE})[0] == 400
     for op in ("create", "drop", "upsert", "delete", "import"):

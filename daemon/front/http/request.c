@@ -265,9 +265,6 @@ static bool begin(struct http_request *request) {
     struct exchange *exchange = &request->exchange;
     size_t bytes = request->json_bytes;
     if (request->takes_body) {
-        if (bytes == 0)
-            return REFUSE(request, STATUS_BAD_REQUEST,
-                          "the body is empty; send a JSON object, which is {} if it needs no fields");
         request->parsed_bytes = bytes > DOCUMENT_SHORT_BYTES ? document_bound(request->text.data, bytes) : 0;
         if (request->parsed_bytes > 0 && !on_loop(request, reserve_parse))
             return false;
