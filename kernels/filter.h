@@ -29,8 +29,12 @@ NUMERICS int64_t filter_float_key(double value) {
     return bits < 0 ? -(bits & INT64_MAX) : bits;
 }
 
+NUMERICS bool filter_is_in_range(const struct filter_test *test, int64_t key) {
+    return (key >= test->low) & (key <= test->high);
+}
+
 NUMERICS bool filter_is_inside(const struct filter_test *test, const int64_t *values, int64_t key) {
-    if (key < test->low || key > test->high)
+    if (!filter_is_in_range(test, key))
         return false;
     if (test->value_count == 0)
         return true;

@@ -6,9 +6,31 @@
 
 #include "kernels/cuda/ptx.cuh"
 
-/* The k-th largest of `key_at(0)` to `key_at(count - 1)`, found a byte at a time. Keys of 0 do not count,
- * and the answer is 0 if fewer than k do. */
+constexpr uint32_t FEW_KEYS = 256;
+
+/* Each thread counts the keys above its own, which for few of them is quicker than any number of passes. */
+template <class Key, class KeyAt> DEVICE Key kth_largest_of_few(uint32_t count, uint32_t k, KeyAt key_at) {
+    __shared__ Key keys[FEW_KEYS], found;
+    Key own = 0;
+    if (threadIdx.x < count)
+        keys[threadIdx.x] = own = key_at(threadIdx.x);
+    __syncthreads();
+    if (threadIdx.x < count) {
+        uint32_t above = 0, at_least = 0;
+#pragma unroll 8
+        for (uint32_t i = 0; i < count; i++)
+            above += keys[i] > own, at_least += keys[i] >= own;
+        if (above < k && at_least >= k)
+            found = own;
+    }
+    __syncthreads();
+    return found;
+}
+
+/* The k-th largest of `key_at(0)` to `key_at(count - 1)`, which are at least k, found a byte at a time. */
 template <class Key, class KeyAt> DEVICE Key block_kth_largest(uint32_t count, uint32_t k, KeyAt key_at) {
+    if (count <= FEW_KEYS)
+        return kth_largest_of_few<Key>(count, k, key_at);
     __shared__ uint32_t bins[256], found_byte, found_above;
     __shared__ cub::WarpScan<uint32_t>::TempStorage scan;
     Key found = 0;
@@ -25,7 +47,7 @@ template <class Key, class KeyAt> DEVICE Key block_kth_largest(uint32_t count, u
                 keys[j] = key_at(min(first + j * blockDim.x, count - 1));
 #pragma unroll
             for (int j = 0; j < 4; j++)
-                if (first + j * blockDim.x < count && keys[j] != 0 && (keys[j] ^ found) >> shift < 256)
+                if (first + j * blockDim.x < count && (keys[j] ^ found) >> shift < 256)
                     atomicAdd(&bins[keys[j] >> shift & 255], 1);
         }
         __syncthreads();
@@ -39,12 +61,8 @@ template <class Key, class KeyAt> DEVICE Key block_kth_largest(uint32_t count, u
             for (int j = 0; j < 8; above += bins[top - j], j++)
                 if (above < k && above + bins[top - j] >= k)
                     found_byte = top - j, found_above = above;
-            if (threadIdx.x == 31 && above < k)
-                found_above = k;
         }
         __syncthreads();
-        if (found_above == k)
-            return 0;
         found |= static_cast<Key>(found_byte) << shift;
         k -= found_above;
     }

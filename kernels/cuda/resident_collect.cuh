@@ -1,4 +1,4 @@
-/* Picks up a request's results in device memory and stores them for the client, in long runs or as a top k.
+/* Picks up a request's results in device memory and stores them for the client, whole or as a top k.
  * With few rows, several blocks each take a *part* of a row's columns. */
 #pragma once
 
@@ -6,7 +6,7 @@
 #include "kernels/cuda/resident_relay.cuh"
 
 constexpr uint32_t LINK_BARRIER = 1;
-static_assert(RUN_COLUMNS == 4 * LINK_THREADS, "a thread takes four columns of a run");
+static_assert(COLLECT_COLUMNS == 4 * LINK_THREADS, "a thread takes four columns");
 static_assert(RESIDENT_TOP_K_MAX == 32, "a warp holds a top k, one place in each lane");
 
 struct Part {
@@ -18,9 +18,10 @@ struct Part {
 template <int PIECES, class Take>
 DEVICE void results_take(const resident_params &p, uint32_t n, Part part, uint32_t thread, Take take) {
     uint64_t results = p.results + part.row * result_row_bytes(n);
-    uint32_t step = part.count * RUN_COLUMNS;
+    uint32_t step = part.count * COLLECT_COLUMNS;
 #pragma unroll 1
-    for (uint32_t first = part.index * RUN_COLUMNS + thread / 32 * 128; first < n; first += PIECES * step) {
+    for (uint32_t first = part.index * COLLECT_COLUMNS + thread / 32 * 128; first < n;
+         first += PIECES * step) {
         uint32_t column = first + 4 * lane_id(), count = 0;
 #pragma unroll
         for (uint32_t i = 0; i < PIECES; i++)
@@ -125,7 +126,7 @@ DEVICE void collect_top_k(const resident_params &p, uint32_t n, Part part, const
 
 DEVICE void collect(const resident_params &p, const resident_request &r, uint32_t sequence, uint32_t pair,
                     uint32_t thread) {
-    uint32_t n = r.n, parts = row_parts(&r, p.link_pairs), pairs = min(r.rows * parts, p.link_pairs);
+    uint32_t n = r.n, parts = row_parts(&r, p.link_pairs), pairs = answering_pairs(&r, p.link_pairs);
     if (pair >= pairs)
         return;
     /* Only blocks that answer may clear, since nothing shows that any other has got this far. */

@@ -25,8 +25,8 @@ enum {
 
     RESIDENT_ROWS_MAX = 256,
     RESIDENT_TOP_K_MAX = 32,
-    LINK_PAIRS_MAX = 64, /* of blocks that move rows across the link */
-    RUN_COLUMNS = 512,   /* a row's results are split among collectors in runs of this many */
+    LINK_PAIRS_MAX = 64,   /* of blocks that move rows across the link */
+    COLLECT_COLUMNS = 512, /* of a row's results, which a collector takes at once */
 
     /* In device memory. Half of `relayed` holds twice each row's shift, which is never RESIDENT_EMPTY, and
      * then the rows, in whole stages. */
@@ -92,10 +92,16 @@ NUMERICS uint32_t result_row_bytes(uint32_t n) {
 /* The collectors that share each row. Each costs a fence across the link, so several rows that are only
  * stored get fewer. */
 NUMERICS uint32_t row_parts(const struct resident_request *request, uint32_t link_pairs) {
-    uint32_t columns = request->top_k != 0 || request->rows == 1 ? RUN_COLUMNS : 4 * RUN_COLUMNS;
+    uint32_t columns = request->top_k != 0 || request->rows == 1 ? COLLECT_COLUMNS : 4 * COLLECT_COLUMNS;
     uint32_t wanted = (request->n + columns - 1) / columns;
     uint32_t most = request->rows < link_pairs ? link_pairs / request->rows : 1;
     return wanted < most ? wanted : most;
+}
+
+/* The first this many pairs collect its results, and answer. */
+NUMERICS uint32_t answering_pairs(const struct resident_request *request, uint32_t link_pairs) {
+    uint32_t parts = request->rows * row_parts(request, link_pairs);
+    return parts < link_pairs ? parts : link_pairs;
 }
 
 #endif

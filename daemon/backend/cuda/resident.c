@@ -18,8 +18,7 @@ enum {
     STAY_MS = 250,
 
     /* It starts with the first slice that it can take. Each time it is sent away before it has served a few,
-     * it waits for a run of such slices twice as long, so traffic that alternates soon stops paying for it.
-     */
+     * it waits for twice as long a streak of such slices, so alternating traffic soon stops paying for it. */
     STREAK_MIN = 1,
     STREAK_MAX = 256,
     WORTHWHILE_SERVED = 4,
@@ -134,8 +133,7 @@ static void post(struct resident *resident, uint16_t rows) {
     for (size_t i = 0; i < POST_WORDS; i++)
         __atomic_store_n(&resident->mailbox->post[i], (uint64_t)resident->sequence << 32 | words[i],
                          __ATOMIC_RELEASE);
-    uint32_t pairs = resident->grid.link_pairs;
-    resident->awaited = rows == 0 ? 0 : MIN(rows * row_parts(&resident->request, pairs), pairs);
+    resident->awaited = rows == 0 ? 0 : answering_pairs(&resident->request, resident->grid.link_pairs);
     resident->posted_ns = 0;
 }
 

@@ -19,14 +19,19 @@ enum {
     SCREEN_QUERIES_MAX = SCREEN_QUERIES << (TABLE_SCREEN_128 - TABLE_SCREEN_8),
 
     UNSCREENED_VALUES = 4 << 20, /* rows × queries × dim, up to which the screen saves less than it costs */
-    FIRST_ROWS = 4096,
-    FIRST_PAIRS = 1 << 20, /* of a row and a query, all of which the first round lists */
-    FIRST_ROWS_PER_RESULT = 4,
+    FIRST_PAIRS = 32768,         /* of a row and a query, all of which the first round lists */
+    FIRST_ROWS_MIN = 1024,
+    FIRST_ROWS_MAX = 4096,
+    FIRST_ROWS_PER_RESULT = 16,
     SURVIVORS_PER_RESULT = 24, /* allowed for in a list; the screen usually leaves 2 to 8 */
-    ROUND_RESULTS = 16384,     /* g × the sum of k, which costs about as much as one more round */
+    ROUND_RESULTS = 32768,     /* g × the sum of k, which costs about as much as one more round */
+    QUERY_RESULTS = 2560,      /* g × the greatest k, likewise, since one block goes through a list */
     TEST_TERMS = 64,           /* that cost as much as the screen's test of a product */
     GROWTH_MIN = 8,
-    GROWTH_MAX = 256,
+
+    FILTER_BLOCKS = 3,  /* that an SM holds at once */
+    SCREEN_TILES = 32,  /* for each SM, below which a block takes fewer queries */
+    REFINE_SUBSETS = 2, /* for each block, while there are SMs to spare */
 };
 
 /* What an H100 does in under a millisecond. Shorter slices would each lose a few per cent in starting
@@ -139,7 +144,8 @@ static void plan_rounds(struct gpu_search *search, uint32_t results) {
         search->k_max = MAX(search->k_max, request->k);
     }
     double growth_in_lists = ((double)per_query / search->k_max + per_result) / SURVIVORS_PER_RESULT;
-    double growth = fmin(GROWTH_MAX, fmax(GROWTH_MIN, (double)ROUND_RESULTS / results));
+    double growth =
+        fmax(GROWTH_MIN, fmin((double)ROUND_RESULTS / results, (double)QUERY_RESULTS / search->k_max));
     search->growth = fmax(2, fmin(growth, growth_in_lists));
 
     const struct device_table *table = &params->table;
@@ -150,7 +156,7 @@ static void plan_rounds(struct gpu_search *search, uint32_t results) {
                    slice_screened_terms / (terms + TEST_TERMS * params->query_count))
             : fmin(fmin(slice_bytes / table->layout.row_bytes, slice_exact_terms / terms), spare_rows);
     search->tiles_max = MIN((uint32_t)(rows / TILE_SLOTS), ROUND_FILTER_TILES / MAX(1, params->filter_count));
-    uint32_t first_rows = MIN(FIRST_ROWS, FIRST_PAIRS / params->query_count);
+    uint32_t first_rows = MAX(FIRST_ROWS_MIN, MIN(FIRST_ROWS_MAX, FIRST_PAIRS / params->query_count));
     search->first_tiles =
         MIN(spare_rows, MAX(first_rows, FIRST_ROWS_PER_RESULT * search->k_max)) / TILE_SLOTS;
 }
@@ -203,17 +209,20 @@ static uint32_t multiprocessors(const struct table_kernels *kernels) {
 }
 
 static void launch_filters(struct table_kernels *kernels, struct search_params *params) {
-    uint32_t blocks = divide_up(params->count, (uint64_t)FILTER_TILES * (TABLE_THREADS / 32));
-    uint32_t shares = MIN(params->filter_count, divide_up(8ULL * multiprocessors(kernels), blocks));
-    table_launch(kernels, TABLE_RUN_FILTERS,
+    uint32_t blocks = divide_up(params->count, TABLE_THREADS * FILTER_SLOTS / TILE_SLOTS);
+    uint32_t shares = MIN(params->filter_count, MAX(1, FILTER_BLOCKS * multiprocessors(kernels) / blocks));
+    table_launch(kernels, TABLE_APPLY_FILTERS,
                  (struct launch){.blocks_x = blocks, .blocks_y = shares, .threads = TABLE_THREADS}, params);
 }
 
+/* A short round keeps many rows, which a warp lists for one query after another. So there a block takes
+ * fewer queries, and more warps share the work. */
 static void launch_screen(struct table_kernels *kernels, struct search_params *params) {
     uint32_t depth = round_up(params->table.copy_pitch, SCREEN_DEPTH), queries = SCREEN_QUERIES;
     enum table_kernel kernel = TABLE_SCREEN_8;
     for (; queries < MIN(params->query_count, SCREEN_QUERIES_MAX) &&
-           2 * queries * depth <= kernels->table[kernel + 1].shared_bytes;
+           2 * queries * depth <= kernels->table[kernel + 1].shared_bytes &&
+           params->count * divide_up(params->query_count, queries) > SCREEN_TILES * multiprocessors(kernels);
          kernel++)
         queries *= 2;
     uint32_t groups = divide_up(params->query_count, queries);
@@ -234,10 +243,13 @@ static void launch_plain(struct table_kernels *kernels, struct search_params *pa
  */
 static void launch_refine(struct table_kernels *kernels, struct gpu_search *search) {
     struct search_params *params = &search->params;
-    uint32_t threads = REFINE_THREADS_MAX / (params->query_count > multiprocessors(kernels) ? 4 : 1);
+    uint32_t threads = REFINE_THREADS_MAX;
+    while (threads > TABLE_THREADS &&
+           params->query_count > multiprocessors(kernels) * (REFINE_THREADS_MAX / threads))
+        threads /= 2;
     uint32_t blocks = MAX(1, multiprocessors(kernels) * (REFINE_THREADS_MAX / threads) / params->query_count);
     if (!params->is_last)
-        blocks = MIN(blocks, divide_up(refine_subsets(search->k_max), threads / 32));
+        blocks = MIN(blocks, divide_up(refine_subsets(search->k_max), REFINE_SUBSETS));
     struct launch launch = {
         .blocks_x = params->is_screened ? blocks : 1, .blocks_y = params->query_count, .threads = threads};
     table_launch(kernels, TABLE_REFINE, launch, params);

@@ -10,12 +10,12 @@ EMBED(search);
 enum { DYNAMIC_SHARED_MAX = 144 << 10 };
 
 static const char *const names[TABLE_KERNELS] = {
-    [TABLE_STORE_ROWS] = "store_rows",   [TABLE_FIND_CENTRE] = "find_centre",
-    [TABLE_ROUND_AGAIN] = "round_again", [TABLE_PREPARE] = "prepare",
-    [TABLE_RUN_FILTERS] = "run_filters", [TABLE_PLAIN_ONE] = "plain_one",
-    [TABLE_PLAIN_MANY] = "plain_many",   [TABLE_REFINE] = "refine",
-    [TABLE_SCREEN_8] = "screen_8",       [TABLE_SCREEN_16] = "screen_16",
-    [TABLE_SCREEN_32] = "screen_32",     [TABLE_SCREEN_64] = "screen_64",
+    [TABLE_STORE_ROWS] = "store_rows",       [TABLE_FIND_CENTRE] = "find_centre",
+    [TABLE_ROUND_AGAIN] = "round_again",     [TABLE_PREPARE] = "prepare",
+    [TABLE_APPLY_FILTERS] = "apply_filters", [TABLE_PLAIN_ONE] = "plain_one",
+    [TABLE_PLAIN_MANY] = "plain_many",       [TABLE_REFINE] = "refine",
+    [TABLE_SCREEN_8] = "screen_8",           [TABLE_SCREEN_16] = "screen_16",
+    [TABLE_SCREEN_32] = "screen_32",         [TABLE_SCREEN_64] = "screen_64",
     [TABLE_SCREEN_128] = "screen_128",
 };
 
@@ -57,7 +57,7 @@ void table_kernels_close(struct table_kernels *kernels) {
 
 void table_launch(struct table_kernels *kernels, enum table_kernel kernel, struct launch launch,
                   void *params) {
-    launch.early = kernel >= TABLE_RUN_FILTERS;
+    launch.early = kernel >= TABLE_APPLY_FILTERS;
     if (kernels->failure == cudaSuccess)
         kernels->failure = kernel_launch(&kernels->table[kernel], launch, params, kernels->stream);
 }

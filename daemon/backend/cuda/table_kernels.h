@@ -11,7 +11,8 @@ enum table_kernel {
     TABLE_FIND_CENTRE,
     TABLE_ROUND_AGAIN,
     TABLE_PREPARE,
-    TABLE_RUN_FILTERS, /* from here on, each may start while the one before it ends */
+    TABLE_APPLY_FILTERS, /* from here on, each may start, and read the table, beside the others of its slice
+                          */
     TABLE_PLAIN_ONE,
     TABLE_PLAIN_MANY,
     TABLE_REFINE,

@@ -37,7 +37,7 @@ bool gpu_table_create(struct table_kernels *kernels, const struct backend_table_
     device->layout =
         table_layout_of(spec->metric, value_type_of(spec->dtype), spec->dim, spec->attribute_count);
     /* The screen needs room for its fewest queries in shared memory, and a copy smaller than the rows. */
-    uint32_t copy_pitch = round_up(spec->dim, COPY_RUN);
+    uint32_t copy_pitch = round_up(spec->dim, COPY_CHUNK);
     if (!spec->unscreened && copy_pitch < device->layout.row_bytes &&
         SCREEN_QUERIES * round_up(copy_pitch, SCREEN_DEPTH) <= kernels->table[TABLE_SCREEN_8].shared_bytes)
         device->copy_pitch = copy_pitch;

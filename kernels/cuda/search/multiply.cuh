@@ -6,21 +6,21 @@
 
 #include "kernels/cuda/search/rows.cuh"
 
-/* Leaves `v` as it is unless it is wanted. */
-DEVICE void load_once_if(bool wanted, const char *from, uint4 &v) {
+/* `v` is undefined if `wanted` is 0. */
+DEVICE void load_once_if(uint32_t wanted, const char *from, uint4 &v) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; "
                  "@p ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4]; }"
-                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
-                 : "l"(from), "r"(static_cast<uint32_t>(wanted)));
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from), "r"(wanted));
 }
 
-/* For each of two runs, 16 bytes of each of the lane's rows. */
+/* For each of two chunks, 16 bytes of each of the lane's rows. */
 struct Fragments {
-    uint4 runs[2][4];
+    uint4 chunks[2][4];
 
     /* The first operand of a step of 32 values, for half of the rows. */
     __device__ uint4 operand(int step, int half) const {
-        uint4 low = runs[step / 2][2 * half], high = runs[step / 2][2 * half + 1];
+        uint4 low = chunks[step / 2][2 * half], high = chunks[step / 2][2 * half + 1];
         return step % 2 == 0 ? make_uint4(low.x, high.x, low.y, high.y)
                              : make_uint4(low.z, high.z, low.w, high.w);
     }
@@ -31,13 +31,22 @@ DEVICE void load_fragments(Fragments &fragments, const char *copy, uint32_t want
                            uint32_t copy_pitch) {
     const char *from = copy + (TILE_SLOTS * (sizeof(screen_row) + depth) + lane_id() * 16);
 #pragma unroll
-    for (int run = 0; run < 2; run++) {
-        uint32_t own = run == 0 || depth + COPY_RUN < copy_pitch ? wanted >> lane_id() / 4 : 0;
+    for (int chunk = 0; chunk < 2; chunk++) {
+        uint32_t own = chunk == 0 || depth + COPY_CHUNK < copy_pitch ? wanted >> lane_id() / 4 : 0;
 #pragma unroll
         for (int r = 0; r < 4; r++)
-            load_once_if(own >> 8 * r & 1, from + (run * TILE_SLOTS + 8 * r) * COPY_RUN,
-                         fragments.runs[run][r]);
+            load_once_if(own & 1 << 8 * r, from + (chunk * TILE_SLOTS + 8 * r) * COPY_CHUNK,
+                         fragments.chunks[chunk][r]);
     }
+}
+
+/* Starts to bring the same into L2, if all rows are wanted. */
+DEVICE void prefetch_values(const char *copy, uint32_t wanted, uint32_t depth, uint32_t copy_pitch) {
+    static_assert(TILE_SLOTS * SCREEN_DEPTH == 32 * 128, "a line for each lane");
+    uint32_t is_wanted = wanted == ~0U && depth + SCREEN_DEPTH <= copy_pitch;
+    const char *line = copy + (TILE_SLOTS * (sizeof(screen_row) + depth) + lane_id() * 128);
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(line),
+                 "r"(is_wanted));
 }
 
 /* `queries` is the offset in shared memory of these values of the first query. */
@@ -45,13 +54,13 @@ template <int QUERIES, bool IS_FIRST>
 DEVICE void multiply_in_warp(int32_t (&products)[2][QUERIES / 2], const Fragments &rows, uint32_t queries,
                              uint32_t query_bytes) {
 #pragma unroll
-    for (int run = 0; run < 2; run++) {
+    for (int chunk = 0; chunk < 2; chunk++) {
 #pragma unroll
         for (int i = 0; i < QUERIES / 8; i++) {
-            uint4 b = load_matrices(queries + 8 * i * query_bytes + run * 512 + lane_id() * 16);
+            uint4 b = load_matrices(queries + 8 * i * query_bytes + chunk * 512 + lane_id() * 16);
 #pragma unroll
             for (int j = 0; j < 4; j++) {
-                int step = 2 * run + j / 2;
+                int step = 2 * chunk + j / 2;
                 uint4 a = rows.operand(step, j % 2);
                 int32_t *c = products[j % 2] + 4 * i;
                 if (IS_FIRST && step == 0)

@@ -6,14 +6,14 @@
 #include "kernels/table_layout.h"
 
 /* A *tile* is this many consecutive slots, and one warp's work. Its int8 copy is a `screen_row` for each
- * slot, then the first COPY_RUN values of every row, then the next COPY_RUN of every row, and so on. */
-enum { TILE_SLOTS = 32, COPY_RUN = 64 };
+ * slot, then the first COPY_CHUNK values of every row, then the next COPY_CHUNK of every row, and so on. */
+enum { TILE_SLOTS = 32, COPY_CHUNK = 64 };
 
 /* The screen multiplies this many queries by this many values at a time. Rounded queries are padded to both.
  */
-enum { SCREEN_QUERIES = 8, SCREEN_DEPTH = 2 * COPY_RUN };
+enum { SCREEN_QUERIES = 8, SCREEN_DEPTH = 2 * COPY_CHUNK };
 
-enum { TABLE_THREADS = 256, CENTRE_THREADS = SCREEN_SAMPLES, FILTER_TILES = 8 };
+enum { TABLE_THREADS = 256, CENTRE_THREADS = SCREEN_SAMPLES, FILTER_SLOTS = 16 };
 enum { PLAIN_THREADS = 128, PLAIN_QUERIES = 4, REFINE_THREADS_MAX = 1024 };
 
 /* The more queries a block of the screen takes, the more registers each of its threads needs. */
@@ -21,7 +21,7 @@ enum { PLAIN_THREADS = 128, PLAIN_QUERIES = 4, REFINE_THREADS_MAX = 1024 };
 
 struct device_table {
     struct table_layout layout;
-    uint32_t copy_pitch; /* a multiple of COPY_RUN; 0 without a copy */
+    uint32_t copy_pitch; /* a multiple of COPY_CHUNK; 0 without a copy */
     struct table_piece *pieces;
     float *centre, *mean, *new_mean;
     uint32_t *has_drifted; /* at the last look for a centre */
@@ -43,10 +43,11 @@ struct write_params {
 
 /* A row that may be among a query's best. */
 struct candidate {
-    float merit; /* exact, or else the most that it can be */
-    uint32_t slot : 31;
-    uint32_t is_exact : 1;
+    float merit;   /* exact, or else the most that it can be */
+    uint32_t slot; /* with CANDIDATE_EXACT if the merit is */
 } __attribute__((aligned(8)));
+
+#define CANDIDATE_EXACT 0x80000000U
 
 struct query_request {
     const char *values;

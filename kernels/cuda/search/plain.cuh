@@ -4,7 +4,7 @@
  * they do so for four rows at once. */
 #pragma once
 
-#include "kernels/cuda/search/prepare.cuh"
+#include "kernels/cuda/search/rows.cuh"
 
 template <value_type TYPE> struct EightValues {
     uint4 words[TYPE == VALUES_F32 ? 2 : 1];
@@ -85,7 +85,7 @@ DEVICE void list_if_better(const search_params &p, query_state &state, uint32_t 
         place = atomicAdd(&state.count, __popc(better));
     place = __shfl_sync(WHOLE_WARP, place, 0) + __popc(better & ((1U << lane_id()) - 1));
     if (is_better)
-        p.candidates[state.request.first_place + place] = {merit, slot, true};
+        p.candidates[state.request.first_place + place] = {merit, slot | CANDIDATE_EXACT};
 }
 
 template <int QUERIES> DEVICE void plain(const search_params &p) {

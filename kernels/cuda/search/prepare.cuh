@@ -1,4 +1,4 @@
-/* What comes before a round: bringing a pass's queries and filters to the device, and running the filters. */
+/* What comes before the first round: brings a pass's queries and filters to the device. */
 #pragma once
 
 #include "kernels/cuda/search/rows.cuh"
@@ -8,18 +8,10 @@ DEVICE uint32_t screen_depth(const device_table &table) {
 }
 
 /* Rounded queries lie as tensor cores read them, in blocks of 8 queries by 16 values. Which 16 is free, so
- * they are those that let each lane load 16 consecutive bytes of a row's COPY_RUN. */
+ * they are those that let each lane load 16 consecutive bytes of a row's COPY_CHUNK. */
 DEVICE uint32_t rounded_query_offset(uint32_t depth, uint32_t query, uint32_t i) {
-    uint32_t block = i / COPY_RUN * 4 + i / 4 % 4;
+    uint32_t block = i / COPY_CHUNK * 4 + i / 4 % 4;
     return query / 8 * 8 * depth + block * 128 + query % 8 * 16 + i / 16 % 4 * 4 + i % 4;
-}
-
-DEVICE uint32_t first_slot_of(const search_params &p, uint32_t tile_in_round) {
-    return static_cast<uint64_t>(p.first + tile_in_round) * p.stride % p.tile_count * TILE_SLOTS;
-}
-
-DEVICE uint32_t live_rows(const search_params &p, uint32_t first_slot) {
-    return *table_bits(&p.table.layout, place_of(p.table, first_slot), FILTER_ID);
 }
 
 DEVICE void prepare_query(const search_params &p, query_state &state, float *values) {
@@ -79,83 +71,4 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS) prepare(const __grid
     prepare_query(p, state, values);
     if (lane_id() == 0)
         p.queries[blockIdx.x] = state;
-}
-
-/* A lane's row of each of FILTER_TILES tiles, with their keys in the column that was last tested. */
-struct FilterRows {
-    table_place places[FILTER_TILES];
-    int64_t keys[FILTER_TILES];
-    uint32_t live = 0, present; /* a bit for each row */
-    uint32_t column = UINT32_MAX;
-
-    __device__ void load(const table_layout &layout, uint32_t wanted) {
-        if (column == wanted)
-            return;
-        column = wanted;
-        present = 0;
-#pragma unroll
-        for (int j = 0; j < FILTER_TILES; j++) {
-            keys[j] = __ldg(table_key(&layout, places[j], column));
-            present |= (__ldg(table_bits(&layout, places[j], column)) >> lane_id() & 1) << j;
-        }
-    }
-};
-
-/* A lane follows its rows through the tests. The warp takes the earliest test that any awaits. */
-DEVICE uint32_t run_filter(const search_params &p, filter_program filter, FilterRows &rows) {
-    uint32_t awaited[FILTER_TILES], next = filter.test_count > 0 ? 0 : FILTER_PASS;
-#pragma unroll
-    for (int j = 0; j < FILTER_TILES; j++)
-        awaited[j] = rows.live >> j & 1 ? next : FILTER_FAIL;
-    while (next < FILTER_PASS) {
-        filter_test test = p.tests[filter.first_test + next];
-        uint32_t earliest = FILTER_FAIL;
-        rows.load(p.table.layout, test.column);
-        auto follow = [&](auto is_inside) {
-#pragma unroll
-            for (int j = 0; j < FILTER_TILES; j++) {
-                uint32_t target = !(rows.present >> j & 1)  ? test.if_null
-                                  : is_inside(rows.keys[j]) ? test.if_inside
-                                                            : test.if_outside;
-                awaited[j] = awaited[j] == next ? target : awaited[j];
-                earliest = min(earliest, awaited[j]);
-            }
-        };
-        if (test.value_count == 0) /* which needs no branches */
-            follow([&](int64_t key) { return (key >= test.low) & (key <= test.high); });
-        else
-            follow([&](int64_t key) {
-                return filter_is_inside(&test, p.filter_values + filter.first_value, key);
-            });
-        next = __reduce_min_sync(WHOLE_WARP, earliest);
-    }
-    uint32_t own = 0;
-#pragma unroll
-    for (int j = 0; j < FILTER_TILES; j++) {
-        uint32_t passed = __ballot_sync(WHOLE_WARP, awaited[j] == FILTER_PASS);
-        own = lane_id() == j ? passed : own;
-    }
-    return own;
-}
-
-/* A warp takes FILTER_TILES tiles through every gridDim.y-th filter. */
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
-    run_filters(const __grid_constant__ search_params p) {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
-    uint32_t first = (blockIdx.x * (TABLE_THREADS / 32) + warp_id()) * FILTER_TILES, tile = first + lane_id();
-    if (first >= p.count)
-        return;
-    uint32_t own_slot = first_slot_of(p, min(tile, p.count - 1));
-    FilterRows rows;
-#pragma unroll
-    for (int j = 0; j < FILTER_TILES; j++) {
-        rows.places[j] = place_of(p.table, __shfl_sync(WHOLE_WARP, own_slot, j) + lane_id());
-        rows.live |= table_holds_row(&p.table.layout, rows.places[j]) << j;
-    }
-    for (uint32_t filter = blockIdx.y; filter < p.filter_count; filter += gridDim.y) {
-        uint32_t passed = run_filter(p, p.filters[filter], rows);
-        if (lane_id() < FILTER_TILES && tile < p.count)
-            p.passing[tile * p.filter_count + filter] = passed;
-    }
 }

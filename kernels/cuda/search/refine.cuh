@@ -7,9 +7,9 @@
 #include "kernels/cuda/block_select.cuh"
 #include "kernels/cuda/search/rows.cuh"
 
-constexpr uint32_t SORTED_IN_SHARED_MAX = 2048;
+constexpr uint32_t SORTED_IN_SHARED_MAX = 2048, JUDGED_TILES_MIN = 128;
 
-/* Orders as merits do, and is never 0. */
+/* Orders as merits do. */
 DEVICE uint32_t key_of_merit(float merit) {
     uint32_t bits = __float_as_uint(merit);
     return bits >> 31 ? ~bits : bits | 1U << 31;
@@ -17,6 +17,10 @@ DEVICE uint32_t key_of_merit(float merit) {
 
 DEVICE float merit_of_key(uint32_t key) {
     return __uint_as_float(key >> 31 ? key ^ 1U << 31 : ~key);
+}
+
+DEVICE int64_t id_of(const search_params &p, candidate one) {
+    return id_of(p.table, one.slot & ~CANDIDATE_EXACT);
 }
 
 template <class Stored>
@@ -43,14 +47,14 @@ DEVICE float exact_merit(const search_params &p, uint32_t slot) {
     return score_merit(layout.metric, sum, factor);
 }
 
-/* Splits the list into interleaved `subsets`, and scores the best of each. With twice k of them, the k-th
- * best of those is nearly the k-th best of all, and no selection is needed to find them. */
+/* Splits the list into interleaved `subsets`, scores the best of each, and moves those to the front. With
+ * twice k of them, the k-th best of those is nearly the k-th best of all. */
 DEVICE void score_best(const search_params &p, query_state &state, candidate *list, uint32_t count,
                        uint32_t subsets) {
     uint32_t scored = 0;
     for (uint32_t subset = warp_id() * gridDim.x + blockIdx.x; subset < subsets;
          subset += gridDim.x * blockDim.x / 32) {
-        candidate best = {-INFINITY, 0, true};
+        candidate best = {-INFINITY, 0};
         uint32_t place = 0;
 #pragma unroll 4
         for (uint32_t i = subset + lane_id() * subsets; i < count; i += 32 * subsets) {
@@ -59,14 +63,16 @@ DEVICE void score_best(const search_params &p, query_state &state, candidate *li
                 best = other, place = i;
         }
         uint32_t key = key_of_merit(best.merit);
-        bool is_best = key == __reduce_max_sync(WHOLE_WARP, key);
-        int lane = __ffs(__ballot_sync(WHOLE_WARP, is_best && !best.is_exact)) - 1;
-        if (lane < 0)
-            continue;
-        float merit = exact_merit(p, __shfl_sync(WHOLE_WARP, static_cast<uint32_t>(best.slot), lane));
-        if (lane_id() == lane)
-            list[place] = {merit, best.slot, true};
-        scored++;
+        int lane = __ffs(__ballot_sync(WHOLE_WARP, key == __reduce_max_sync(WHOLE_WARP, key))) - 1;
+        uint32_t slot = __shfl_sync(WHOLE_WARP, best.slot, lane);
+        if (!(slot & CANDIDATE_EXACT)) {
+            best.merit = exact_merit(p, slot);
+            scored++;
+        }
+        if (lane_id() == lane) {
+            list[place] = list[subset];
+            list[subset] = {best.merit, slot | CANDIDATE_EXACT};
+        }
     }
     if (lane_id() == 0 && scored > 0)
         atomicAdd(&state.scored, scored);
@@ -83,20 +89,19 @@ DEVICE bool is_last_block(query_state &state) {
     return is_last;
 }
 
-/* Returns how many are left: at most k, if all are exact. */
-DEVICE uint32_t raise_bar(const search_params &p, query_state &state, candidate *list, uint32_t count) {
+/* The first `exact` candidates are so. Returns how many are left: at most k, if all are exact. */
+DEVICE uint32_t raise_bar(const search_params &p, query_state &state, candidate *list, uint32_t count,
+                          uint32_t exact) {
     uint32_t k = state.request.k;
     float old_bar = state.request.bar;
-    uint32_t key = block_kth_largest<uint32_t>(count, k, [&](uint32_t i) {
-        candidate one = list[i];
-        return one.is_exact ? key_of_merit(one.merit) : 0;
-    });
-    float bar = key != 0 ? fmaxf(old_bar, merit_of_key(key)) : old_bar;
+    auto key_at = [&](uint32_t i) { return key_of_merit(list[i].merit); };
+    float bar =
+        exact >= k ? fmaxf(old_bar, merit_of_key(block_kth_largest<uint32_t>(exact, k, key_at))) : old_bar;
     int64_t bar_id = bar == old_bar ? state.bar_id : INT64_MAX;
     count = block_keep(list, count, [&](candidate one) { return one.merit >= bar; });
     if (count > k && (p.is_last || !p.is_screened)) {
         auto tie_key = [&](candidate one) {
-            return one.merit > bar ? ~0ULL : ~static_cast<uint64_t>(id_of(p.table, one.slot));
+            return one.merit > bar ? ~0ULL : ~static_cast<uint64_t>(id_of(p, one));
         };
         uint64_t least = block_kth_largest<uint64_t>(count, k, [&](uint32_t i) { return tie_key(list[i]); });
         count = block_keep(list, count, [&](candidate one) { return tie_key(one) >= least; });
@@ -116,11 +121,11 @@ DEVICE void answer(const search_params &p, const query_request &request, candida
         __syncthreads();
     }
     block_sort(list, count, [&](candidate a, candidate b) {
-        return a.merit != b.merit ? a.merit > b.merit : id_of(p.table, a.slot) < id_of(p.table, b.slot);
+        return a.merit != b.merit ? a.merit > b.merit : id_of(p, a) < id_of(p, b);
     });
     for (uint32_t i = threadIdx.x; i < request.k; i += blockDim.x) {
         request.scores[i] = score_of_merit(p.table.layout.metric, i < count ? list[i].merit : -INFINITY);
-        request.ids[i] = i < count ? id_of(p.table, list[i].slot) : -1;
+        request.ids[i] = i < count ? id_of(p, list[i]) : -1;
     }
 }
 
@@ -132,17 +137,19 @@ extern "C" __global__ void __launch_bounds__(REFINE_THREADS_MAX)
     candidate *list = p.candidates + state.request.first_place;
     uint32_t count = state.count, k = state.request.k;
     query_status status = count > state.request.places ? QUERY_UNSCREENABLE : state.status;
+    uint32_t exact = p.is_last || !p.is_screened ? count : min(count, refine_subsets(k));
     if (status == QUERY_ACTIVE && p.is_screened)
-        score_best(p, state, list, count, p.is_last ? count : min(count, refine_subsets(k)));
+        score_best(p, state, list, count, exact);
     if (!is_last_block(state))
         return;
 
-    count = status == QUERY_ACTIVE ? raise_bar(p, state, list, count) : 0;
+    count = status == QUERY_ACTIVE ? raise_bar(p, state, list, count, exact) : 0;
     /* If the screen keeps this share of the rows so far, it is faster to score the rest without it. That
-     * costs a few queries only one reading of the table. */
+     * costs a few queries only one reading of the table. A short first round has a low bar, so it may keep as
+     * many rows as a longer one. */
     uint32_t tiles_seen = p.first + p.count,
              kept_of_tile = p.query_count <= PLAIN_QUERIES ? 1 : TILE_SLOTS / 8;
-    if (count > 8 * k + tiles_seen * kept_of_tile && tiles_seen < p.tile_count / 2)
+    if (count > 8 * k + max(tiles_seen, JUDGED_TILES_MIN) * kept_of_tile && tiles_seen < p.tile_count / 2)
         status = QUERY_UNSCREENABLE;
     if (threadIdx.x == 0)
         state.status = status;

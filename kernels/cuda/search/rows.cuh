@@ -53,6 +53,14 @@ DEVICE int64_t id_of(const device_table &table, uint32_t slot) {
     return *table_key(&table.layout, place_of(table, slot), FILTER_ID);
 }
 
+DEVICE uint32_t first_slot_of(const search_params &p, uint32_t tile_in_round) {
+    return static_cast<uint64_t>(p.first + tile_in_round) * p.stride % p.tile_count * TILE_SLOTS;
+}
+
+DEVICE uint32_t live_rows(const search_params &p, uint32_t first_slot) {
+    return *table_bits(&p.table.layout, place_of(p.table, first_slot), FILTER_ID);
+}
+
 DEVICE char *copy_of_tile(const device_table &table, uint32_t slot) {
     uint32_t index = slot & ((1U << table.layout.piece_shift) - 1);
     return table.pieces[slot >> table.layout.piece_shift].copy +

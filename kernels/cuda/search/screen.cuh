@@ -44,7 +44,7 @@ struct TileWalk {
                 own.copy = copy_of_tile(p.table, own.first_slot);
                 if (p.filter_count == 0)
                     own.rows = live_rows(p, own.first_slot);
-#pragma unroll 4
+#pragma unroll 8
                 for (uint32_t i = 0; i < p.filter_count; i++)
                     own.rows |= p.passing[own.number * p.filter_count + i];
             }
@@ -58,33 +58,33 @@ struct TileWalk {
     }
 };
 
-/* Lists the lane's 4 rows for two neighbouring queries, `products` being as multiply.cuh has them. */
-DEVICE void list_rows(const search_params &p, const Tile &tile, const ScreenedQuery *queries,
-                      query_state *states, const screen_row (&rows)[4], const int32_t (&products)[8]) {
-    uint32_t first_row = lane_id() / 4, reaching[2] = {}, places[2];
-    float uppers[2][4];
+/* Bit 8 r says whether the lane's row r passes the query's filter. */
+DEVICE uint32_t passing_in_lane(const search_params &p, const Tile &tile, const ScreenedQuery &query) {
+    return p.passing[tile.number * p.filter_count + query.filter] >> lane_id() / 4 & 0x01010101;
+}
+
+/* Lists those of the lane's 4 rows that may reach the query's bar. */
+DEVICE void list_rows(const search_params &p, const Tile &tile, const ScreenedQuery &query,
+                      query_state &state, const screen_row (&rows)[4], const int32_t (&products)[4]) {
+    uint32_t first_row = lane_id() / 4, reaching = 0;
+    float uppers[4];
 #pragma unroll
-    for (int c = 0; c < 2; c++) {
-        screen_query bound = queries[c].bound;
-#pragma unroll
-        for (int r = 0; r < 4; r++) {
-            uppers[c][r] =
-                screen_estimate(bound, rows[r], products[2 * r + c]) + screen_slack(bound, rows[r]);
-            reaching[c] |= (uppers[c][r] >= queries[c].bar) << 8 * r;
-        }
-        if (p.filter_count > 1)
-            reaching[c] &= p.passing[tile.number * p.filter_count + queries[c].filter] >> first_row;
+    for (int r = 0; r < 4; r++) {
+        uppers[r] = screen_estimate(query.bound, rows[r], products[r]) + screen_slack(query.bound, rows[r]);
+        reaching |= (uppers[r] >= query.bar) << 8 * r;
     }
+    if (p.filter_count > 1)
+        reaching &= passing_in_lane(p, tile, query);
+    if (reaching == 0)
+        return;
+    uint32_t place = atomicAdd(&state.count, __popc(reaching));
+    if (place + __popc(reaching) > query.places)
+        return;
+    candidate *list = p.candidates + query.first_place;
 #pragma unroll
-    for (int c = 0; c < 2; c++)
-        places[c] = reaching[c] != 0 ? atomicAdd(&states[c].count, __popc(reaching[c])) : 0;
-#pragma unroll
-    for (int c = 0; c < 2; c++)
-#pragma unroll
-        for (int r = 0; r < 4; r++)
-            if (reaching[c] >> 8 * r & 1 && places[c] < queries[c].places)
-                p.candidates[queries[c].first_place + places[c]++] = {
-                    uppers[c][r], tile.first_slot + first_row + 8 * r, false};
+    for (int r = 0; r < 4; r++)
+        if (reaching >> 8 * r & 1)
+            list[place++] = {uppers[r], tile.first_slot + first_row + 8 * r};
 }
 
 /* Of numbers that are not negative. */
@@ -97,60 +97,91 @@ DEVICE float bar_in_steps(const ScreenedQuery &query, screen_row most) {
     return (query.bar - (screen_slack(query.bound, most) + query.bound.offset)) * query.inverse_step;
 }
 
+/* A block's queries, and what each of its warps knows of the tile in hand. */
+template <int QUERIES> struct ScreenShared {
+    ScreenedQuery queries[QUERIES];
+    alignas(8) float along_in_steps[QUERIES];
+    struct {
+        screen_row rows[TILE_SLOTS];
+        float bars[QUERIES];
+    } warps[SCREEN_THREADS(QUERIES) / 32];
+};
+
+DEVICE void fetch_screen_rows(screen_row *rows, const Tile &tile) {
+    copy_async(shared_offset(rows + lane_id()),
+               reinterpret_cast<uint64_t>(tile.copy + lane_id() * sizeof(screen_row)),
+               tile.rows >> lane_id() & 1);
+    copies_commit();
+}
+
 /* Nearly all products fall far short. So they are first tried against a bar for the whole tile, which takes
- * four instructions each, and only then each by its own slack. `alongs` has each query's, in its steps. */
+ * under four instructions each, and only then each by its own slack. */
 template <int QUERIES>
-DEVICE void screen_tile(const search_params &p, const Tile &tile, const screen_row *summaries,
-                        const ScreenedQuery *queries, const float *alongs,
-                        const int32_t (&products)[2][QUERIES / 2]) {
-    screen_row most = summaries[lane_id()], rows[4];
+DEVICE void screen_tile(const search_params &p, const Tile &tile, const Tile &next,
+                        ScreenShared<QUERIES> &shared, const int32_t (&products)[2][QUERIES / 2]) {
+    auto &own = shared.warps[warp_id()];
+    copies_wait<0>();
+    __syncwarp();
+    screen_row most = own.rows[lane_id()], rows[4];
     most = {0, warp_largest(fabsf(most.along)), warp_largest(most.error), warp_largest(most.length)};
-    float bars[(QUERIES + 31) / 32];
 #pragma unroll
-    for (int i = 0; 32 * i < QUERIES; i++)
-        bars[i] = bar_in_steps(queries[(32 * i + lane_id()) % QUERIES], most);
+    for (int i = 0; i < QUERIES; i += 32)
+        if (i + lane_id() < QUERIES)
+            own.bars[i + lane_id()] = bar_in_steps(shared.queries[i + lane_id()], most);
 #pragma unroll
     for (int r = 0; r < 4; r++) {
         uint32_t row = lane_id() / 4 + 8 * r;
-        rows[r] = summaries[row];
+        rows[r] = own.rows[row];
         if (!(tile.rows >> row & 1))
             rows[r].along = NAN; /* which reaches no bar */
     }
+    __syncwarp();
+    fetch_screen_rows(own.rows, next);
 
+    /* Bit 2 i + c is the sign of the least shortfall. The slack has a surplus, so a row that is needed never
+     * falls short by exactly 0; and a NaN that comes out of arithmetic is positive. */
     uint32_t first_query = lane_id() % 4 * 2, may_reach = 0;
 #pragma unroll
-    for (int i = 0; i < QUERIES / 8; i++) {
-        float2 along = *reinterpret_cast<const float2 *>(alongs + 8 * i + first_query);
-        bool reaches = false;
+    for (int i = QUERIES / 8 - 1; i >= 0; i--) {
+        float2 along = *reinterpret_cast<const float2 *>(shared.along_in_steps + 8 * i + first_query);
+        float2 bar = *reinterpret_cast<const float2 *>(own.bars + 8 * i + first_query);
 #pragma unroll
-        for (int c = 0; c < 2; c++) {
-            float bar = __shfl_sync(WHOLE_WARP, bars[i / 4], i % 4 * 8 + first_query + c);
+        for (int c = 1; c >= 0; c--) {
+            uint32_t signs = 0;
 #pragma unroll
             for (int r = 0; r < 4; r++) {
+                float needed = fmaf(c ? along.y : along.x, -rows[r].along, c ? bar.y : bar.x);
                 float product = static_cast<float>(products[r / 2][4 * i + r % 2 * 2 + c]);
-                reaches |= fmaf(rows[r].step, product, (c ? along.y : along.x) * rows[r].along) >= bar;
+                signs |= __float_as_uint(fmaf(-rows[r].step, product, needed));
             }
+            may_reach = __funnelshift_l(signs, may_reach, 1);
         }
-        may_reach |= reaches << i;
     }
+
+    /* A strict filter has a low bar, which many rows reach that only other filters pass. */
+    auto query_of = [&](uint32_t bit) { return bit / 2 * 8 + first_query + bit % 2; };
+#pragma unroll 1
+    for (uint32_t left = p.filter_count > 1 ? may_reach : 0; left != 0; left &= left - 1)
+        if (passing_in_lane(p, tile, shared.queries[query_of(__ffs(left) - 1)]) == 0)
+            may_reach ^= left & -left;
 
 #pragma unroll 1
     for (; may_reach != 0; may_reach &= may_reach - 1) {
-        uint32_t chosen = __ffs(may_reach) - 1, query = 8 * chosen + first_query;
-        int32_t own[8];
+        uint32_t chosen = __ffs(may_reach) - 1, query = query_of(chosen);
+        int32_t four[4];
 #pragma unroll
-        for (int i = 0; i < QUERIES / 8; i++)
+        for (int j = 0; j < QUERIES / 4; j++)
 #pragma unroll
-            for (int j = 0; j < 8; j++)
-                own[j] = i == 0 || i == chosen ? products[j / 4][4 * i + j % 4] : own[j];
-        list_rows(p, tile, queries + query, p.queries + blockIdx.x * QUERIES + query, rows, own);
+            for (int r = 0; r < 4; r++)
+                four[r] = j == 0 || j == chosen ? products[r / 2][j / 2 * 4 + r % 2 * 2 + j % 2] : four[r];
+        list_rows(p, tile, shared.queries[query], p.queries[blockIdx.x * QUERIES + query], rows, four);
     }
     __syncwarp();
 }
 
 /* Starts to copy the block's rounded queries. True in a thread that has found an active one. */
 template <int QUERIES>
-DEVICE bool load_queries(const search_params &p, ScreenedQuery *queries, float *alongs, uint32_t rounded) {
+DEVICE bool load_queries(const search_params &p, ScreenShared<QUERIES> &shared, uint32_t rounded) {
     uint32_t number = blockIdx.x * QUERIES + threadIdx.x, bytes = QUERIES * screen_depth(p.table);
     for (uint32_t i = 16 * threadIdx.x; i < bytes; i += 16 * blockDim.x)
         copy_async(rounded + i, reinterpret_cast<uint64_t>(p.rounded + blockIdx.x * bytes + i));
@@ -161,26 +192,27 @@ DEVICE bool load_queries(const search_params &p, ScreenedQuery *queries, float *
     const query_request &request = state.request;
     bool is_active = number < p.query_count && state.status == QUERY_ACTIVE;
     float inverse_step = 1 / state.bound.step;
-    queries[threadIdx.x] = {state.bound,    is_active ? request.bar : NAN, inverse_step,
-                            request.filter, request.first_place,           request.places};
-    alongs[threadIdx.x] = state.bound.along * inverse_step;
+    shared.queries[threadIdx.x] = {state.bound,    is_active ? request.bar : NAN, inverse_step,
+                                   request.filter, request.first_place,           request.places};
+    shared.along_in_steps[threadIdx.x] = state.bound.along * inverse_step;
     return is_active;
 }
 
 template <int QUERIES> DEVICE void screen(const search_params &p) {
     constexpr bool IN_WARPGROUPS = QUERIES == WARPGROUP_QUERIES;
     extern __shared__ __align__(128) int8_t rounded_queries[];
-    __shared__ ScreenedQuery queries[QUERIES];
-    __shared__ __align__(8) float alongs[QUERIES];
-    __shared__ screen_row summaries[SCREEN_THREADS(QUERIES) / 32][TILE_SLOTS];
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    __shared__ ScreenShared<QUERIES> shared;
     uint32_t rounded = shared_offset(rounded_queries), pitch = p.table.copy_pitch;
-    bool is_active = load_queries<QUERIES>(p, queries, alongs, rounded);
+    let_next_kernel_start();
+    if (p.filter_count > 0)
+        wait_for_previous_kernel();
     TileWalk walk;
     Tile next = walk.next(p);
-    Fragments arriving = {};
+    Fragments arriving;
     load_fragments(arriving, next.copy, next.rows, 0, pitch);
+    fetch_screen_rows(shared.warps[warp_id()].rows, next);
+    wait_for_previous_kernel();
+    bool is_active = load_queries(p, shared, rounded);
     copies_wait<0>();
     fence_for_wgmma();
     if (!__syncthreads_or(is_active))
@@ -189,10 +221,6 @@ template <int QUERIES> DEVICE void screen(const search_params &p) {
     while (IN_WARPGROUPS ? !sync_some_and(1 + warp_id() / 4, 128, next.rows == 0) : next.rows != 0) {
         Tile tile = next;
         int32_t products[2][QUERIES / 2];
-        copy_async(shared_offset(summaries[warp_id()] + lane_id()),
-                   reinterpret_cast<uint64_t>(tile.copy + lane_id() * sizeof(screen_row)),
-                   tile.rows >> lane_id() & 1);
-        copies_commit();
         /* The next values, of this tile or the next, are on their way while these are multiplied. */
         auto multiply = [&](uint32_t depth, auto is_first) {
             Fragments rows = arriving;
@@ -200,6 +228,9 @@ template <int QUERIES> DEVICE void screen(const search_params &p) {
             if (is_last)
                 next = walk.next(p);
             load_fragments(arriving, next.copy, next.rows, is_last ? 0 : depth + SCREEN_DEPTH, pitch);
+            if constexpr (IN_WARPGROUPS) /* whose few warps cannot wait out a read of memory */
+                prefetch_values(next.copy, next.rows, (is_last ? 0 : depth + SCREEN_DEPTH) + SCREEN_DEPTH,
+                                pitch);
             __syncwarp(); /* or the compiler would put those loads off */
             if constexpr (IN_WARPGROUPS)
                 multiply_in_warpgroup<is_first>(products, rows, rounded + 8 * depth, screen_depth(p.table));
@@ -211,10 +242,9 @@ template <int QUERIES> DEVICE void screen(const search_params &p) {
 #pragma unroll 1
         for (uint32_t depth = SCREEN_DEPTH; depth < pitch; depth += SCREEN_DEPTH)
             multiply(depth, cuda::std::false_type());
-        copies_wait<0>();
-        __syncwarp();
-        screen_tile<QUERIES>(p, tile, summaries[warp_id()], queries, alongs, products);
+        screen_tile(p, tile, next, shared, products);
     }
+    copies_wait<0>();
 }
 
 #define SCREEN_KERNEL(queries)                                                                               \

@@ -11,11 +11,11 @@ DEVICE void round_row(const device_table &table, uint32_t slot) {
     const char *vector = table_vector(&layout, place);
     float factor = layout.metric == METRIC_COSINE ? *table_factor(&layout, place) : 1;
     screen_row *summaries = reinterpret_cast<screen_row *>(copy_of_tile(table, slot));
-    int8_t *values = reinterpret_cast<int8_t *>(summaries + TILE_SLOTS) + slot % TILE_SLOTS * COPY_RUN;
+    int8_t *values = reinterpret_cast<int8_t *>(summaries + TILE_SLOTS) + slot % TILE_SLOTS * COPY_CHUNK;
     Rounding rounding = round_vector(
         table, [&](uint32_t i) { return value_at(layout.type, vector, i) * factor; },
         [&](uint32_t i, int8_t steps) {
-            values[i / COPY_RUN * COPY_RUN * TILE_SLOTS + i % COPY_RUN] = steps;
+            values[i / COPY_CHUNK * COPY_CHUNK * TILE_SLOTS + i % COPY_CHUNK] = steps;
         });
     if (lane_id() == 0)
         summaries[slot % TILE_SLOTS] = screen_row_of(layout.metric, rounding.measures);
