@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
     } else {
         uint32_t thread = threadIdx.x - 32 * FIRST_LINK_WARP;
         if (thread == 0) {
-            rings_prepare(p);
+            fifos_prepare(p);
             sequence = p.sequence;
             abandoned = false;
         }
@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(RESIDENT_THREADS, 1)
               [&] { link(p, request, sequence, thread); },
               [&] {
                   if (thread == 0)
-                      rings_advance(p, request);
+                      fifos_advance(p, request);
                   __syncwarp();
               });
     }

@@ -1,8 +1,8 @@
-/* The resident kernel's two rings, and the warps that fill them.
+/* The resident kernel's two FIFOs, and the warps that fill them.
  *
  * A block takes a request one *band* of rows after another, each band over all of the block's *tiles* of
- * columns, and each tile stage by stage. B is fed in that order round and round, always a ring ahead, so that
- * its start is already there when the next request comes. If the block's share fits in the ring, it stays
+ * columns, and each tile stage by stage. B is fed in that order round and round, always a FIFO ahead, so that
+ * its start is already there when the next request comes. If the block's share fits in the FIFO, it stays
  * there. */
 #pragma once
 
@@ -37,38 +37,38 @@ DEVICE Share share_of(const resident_request &r) {
             .column_step = step};
 }
 
-/* In shared memory: where the requests so far have left the rings. A position counts slots through two turns.
+/* In shared memory: where the requests so far have left the FIFOs. A position counts slots through two turns.
  */
-struct Rings {
+struct Fifos {
     uint64_t a_barriers[2 * A_SLOTS_MAX], b_barriers[2 * B_SLOTS_MAX];
     uint32_t a_position, b_position;
-    /* From its position on, the ring of B holds this many slots of these weights, which nobody has released.
+    /* From its position on, the FIFO of B holds this many slots of these weights, which nobody has released.
      */
     uint32_t ahead, column_warps;
     uint64_t b;
 };
-static __shared__ Rings rings;
+static __shared__ Fifos fifos;
 
-DEVICE Ring ring_from(Ring ring, uint32_t position) {
-    ring.advance(position / 2);
-    ring.advance(position - position / 2);
-    return ring;
+DEVICE Fifo fifo_from(Fifo fifo, uint32_t position) {
+    fifo.advance(position / 2);
+    fifo.advance(position - position / 2);
+    return fifo;
 }
 
 /* B comes first in shared memory, because wgmma reads on past its slot. */
-DEVICE Ring b_ring(const resident_params &p) {
-    return ring_from({shared_offset(rings.b_barriers), dynamic_shared(), B_SLOT_BYTES, p.b_slots},
-                     rings.b_position);
+DEVICE Fifo b_fifo(const resident_params &p) {
+    return fifo_from({shared_offset(fifos.b_barriers), dynamic_shared(), B_SLOT_BYTES, p.b_slots},
+                     fifos.b_position);
 }
 
-DEVICE Ring a_ring(const resident_params &p) {
+DEVICE Fifo a_fifo(const resident_params &p) {
     uint32_t start = dynamic_shared() + p.b_slots * B_SLOT_BYTES;
-    return ring_from({shared_offset(rings.a_barriers), start, A_SLOT_BYTES, p.a_slots}, rings.a_position);
+    return fifo_from({shared_offset(fifos.a_barriers), start, A_SLOT_BYTES, p.a_slots}, fifos.a_position);
 }
 
 /* The slots ahead that the request cannot use, and first has to release. */
 DEVICE uint32_t stale_slots(const resident_request &r) {
-    return rings.b == r.b && rings.column_warps == r.column_warps ? 0 : rings.ahead;
+    return fifos.b == r.b && fifos.column_warps == r.column_warps ? 0 : fifos.ahead;
 }
 
 DEVICE bool weights_stay(const resident_params &p, const Share &share) {
@@ -80,20 +80,20 @@ DEVICE uint32_t streamed_slots(const resident_params &p, const Share &share) {
     return weights_stay(p, share) ? 0 : share.bands * share.band_b_slots();
 }
 
-/* One thread calls these two, while no other uses the rings. */
-DEVICE void rings_prepare(const resident_params &p) {
-    rings.a_position = rings.b_position = rings.ahead = rings.column_warps = rings.b = 0;
-    ring_prepare<A_SLOTS_MAX>(a_ring(p), 1, MULTIPLY_WARPS);
-    ring_prepare<B_SLOTS_MAX>(b_ring(p), 32, MULTIPLY_WARPS);
+/* One thread calls these two, while no other uses the FIFOs. */
+DEVICE void fifos_prepare(const resident_params &p) {
+    fifos.a_position = fifos.b_position = fifos.ahead = fifos.column_warps = fifos.b = 0;
+    fifo_prepare<A_SLOTS_MAX>(a_fifo(p), 1, MULTIPLY_WARPS);
+    fifo_prepare<B_SLOTS_MAX>(b_fifo(p), 32, MULTIPLY_WARPS);
 }
 
-DEVICE void rings_advance(const resident_params &p, const resident_request &r) {
+DEVICE void fifos_advance(const resident_params &p, const resident_request &r) {
     Share share = share_of(r);
-    rings.a_position = (rings.a_position + share.bands * share.band_a_slots()) % (2 * p.a_slots);
-    rings.b_position = (rings.b_position + stale_slots(r) + streamed_slots(p, share)) % (2 * p.b_slots);
-    rings.ahead = min(share.band_b_slots(), p.b_slots);
-    rings.column_warps = r.column_warps;
-    rings.b = r.b;
+    fifos.a_position = (fifos.a_position + share.bands * share.band_a_slots()) % (2 * p.a_slots);
+    fifos.b_position = (fifos.b_position + stale_slots(r) + streamed_slots(p, share)) % (2 * p.b_slots);
+    fifos.ahead = min(share.band_b_slots(), p.b_slots);
+    fifos.column_warps = r.column_warps;
+    fifos.b = r.b;
 }
 
 /* A lane's 16 bytes of one row's stage, in a slot of `rows` rows. */
@@ -101,10 +101,10 @@ DEVICE uint32_t slot_offset(uint32_t rows, uint32_t row) {
     return lane_id() / ATOM_PIECES * rows * ATOM_ROW_BYTES + atom_offset(row, lane_id() % ATOM_PIECES);
 }
 
-/* Calls `fill(ring, i)` for those of the `count` slots from `start` on that are this warp's, each once it is
+/* Calls `fill(fifo, i)` for those of the `count` slots from `start` on that are this warp's, each once it is
  * empty. A slot always has the same warp, which so sees every phase of its barrier. */
 template <int WARPS, class Fill>
-DEVICE void ring_feed(const resident_params &p, Ring start, uint32_t count, uint32_t warp, Fill fill) {
+DEVICE void fifo_feed(const resident_params &p, Fifo start, uint32_t count, uint32_t warp, Fill fill) {
     uint32_t i = (warp - start.index) % WARPS;
 #pragma unroll 1
     for (start.advance(i); i < count; i += WARPS, start.advance(WARPS)) {
@@ -115,11 +115,11 @@ DEVICE void ring_feed(const resident_params &p, Ring start, uint32_t count, uint
 
 DEVICE void feed_weights(const resident_params &p, const resident_request &r, uint32_t warp) {
     Share share = share_of(r);
-    uint32_t row_bytes = row_bytes_of(r.k, r.type), fed = rings.ahead - stale_slots(r);
+    uint32_t row_bytes = row_bytes_of(r.k, r.type), fed = fifos.ahead - stale_slots(r);
     uint32_t count = streamed_slots(p, share) + min(share.band_b_slots(), p.b_slots) - fed;
-    Ring start = b_ring(p);
-    start.advance(rings.ahead);
-    ring_feed<B_FEED_WARPS>(p, start, count, warp, [&](Ring slot, uint32_t i) {
+    Fifo start = b_fifo(p);
+    start.advance(fifos.ahead);
+    fifo_feed<B_FEED_WARPS>(p, start, count, warp, [&](Fifo slot, uint32_t i) {
         uint32_t step = (fed + i) / share.column_warps, tile = step / share.stages % share.tiles;
         uint64_t column =
             share.first_column + tile * share.column_step + (fed + i) % share.column_warps * WARP_COLUMNS;
@@ -137,8 +137,8 @@ DEVICE void feed_weights(const resident_params &p, const resident_request &r, ui
 DEVICE void feed_rows(const resident_params &p, const resident_request &r, uint32_t warp) {
     Share share = share_of(r);
     uint32_t row_bytes = share.stages * STAGE_ROW_BYTES;
-    ring_feed<A_FEED_WARPS>(
-        p, a_ring(p), share.bands * share.band_a_slots(), warp, [&](Ring slot, uint32_t i) {
+    fifo_feed<A_FEED_WARPS>(
+        p, a_fifo(p), share.bands * share.band_a_slots(), warp, [&](Fifo slot, uint32_t i) {
             uint32_t first = (i / share.band_a_slots() * share.row_warps + i % share.row_warps) * WARP_ROWS;
             uint32_t along = i / share.row_warps % share.stages * STAGE_ROW_BYTES + lane_id() * 16;
             uint32_t rows = r.rows - min(first, r.rows);

@@ -9,10 +9,10 @@
 constexpr uint32_t A_ATOM_BYTES = WARP_ROWS * ATOM_ROW_BYTES, B_ATOM_BYTES = WARP_COLUMNS * ATOM_ROW_BYTES;
 static_assert(STAGE_ATOMS == F32_CHAIN_ATOMS, "a stage of f32 is one chain");
 
-/* A warp's way through both rings. A slot is empty after MULTIPLY_WARPS arrivals, however many warps read it,
+/* A warp's way through both FIFOs. A slot is empty after MULTIPLY_WARPS arrivals, however many warps read it,
  * so each of them arrives with as many lanes as make up that number. */
 struct Reader {
-    Ring a, b;
+    Fifo a, b;
     uint32_t a_step, b_step;
     bool releases_a, releases_b; /* in this lane */
 
@@ -34,7 +34,7 @@ struct Reader {
 };
 
 /* Each step waits for the one before, so the time is the chain's length unless something else holds the warp
- * up, as every branch does. The loads therefore run one atom ahead, the rings are tended between the steps,
+ * up, as every branch does. The loads therefore run one atom ahead, the FIFOs are tended between the steps,
  * and the inner loop goes on for as long as the next stage is already there. */
 template <bool BF16>
 DEVICE void multiply_narrow(const resident_params &p, Reader &reader, uint32_t stages, float (&c)[1][4]) {
@@ -80,9 +80,9 @@ DEVICE bool takes_wgmma(const resident_params &p, const resident_request &r, con
 /* One stage's instructions stay in flight while the next one's are issued, so stages are released one late.
  */
 template <bool BF16>
-DEVICE void multiply_in_warpgroup(const resident_params &p, Ring a, Ring b, uint32_t stages, float (&c)[4]) {
+DEVICE void multiply_in_warpgroup(const resident_params &p, Fifo a, Fifo b, uint32_t stages, float (&c)[4]) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-    Ring weights = b;
+    Fifo weights = b;
 #pragma unroll 1
     for (uint32_t stage = 0; stage < stages; stage++, weights.advance())
         slot_await(p, weights.full(), weights.parity);
@@ -202,7 +202,7 @@ DEVICE void shifts_await(const resident_params &p, const resident_request &r, ui
 
 DEVICE void multiply(const resident_params &p, const resident_request &r, uint32_t warp) {
     Share share = share_of(r);
-    Ring rows = a_ring(p), b = b_ring(p);
+    Fifo rows = a_fifo(p), b = b_fifo(p);
 #pragma unroll 1
     for (uint32_t stale = stale_slots(r); stale > 0; stale--, b.advance()) {
         slot_await(p, b.full(), b.parity);

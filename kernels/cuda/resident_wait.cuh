@@ -6,8 +6,8 @@
 
 #include <stddef.h>
 
+#include "kernels/cuda/fifo.cuh"
 #include "kernels/cuda/resident_params.h"
-#include "kernels/cuda/ring.cuh"
 
 static __shared__ volatile bool abandoned;
 

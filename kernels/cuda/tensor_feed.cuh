@@ -1,12 +1,12 @@
-/* Feeds a block its tiles of A and B through a ring, with the tensor memory accelerator.
+/* Feeds a block its tiles of A and B through a FIFO, with the tensor memory accelerator.
  *
  * blockIdx.x counts rows and blockIdx.y columns, so neighbouring SMs read the same columns of B at the same
  * time. That is up to 1.5 times as fast as letting them share rows of A, and leaves multicast nothing to
  * gain. A block keeps its rows and walks along the columns. Its last warp feeds, and the others read. */
 #pragma once
 
+#include "kernels/cuda/fifo.cuh"
 #include "kernels/cuda/params.h"
-#include "kernels/cuda/ring.cuh"
 
 constexpr uint32_t RING_READY_BARRIER = 15;
 constexpr int64_t BARRIER_PATIENCE_CYCLES = 16'000'000'000; /* about 8 s */
@@ -54,7 +54,7 @@ DEVICE uint32_t block_first_column(const warpgroup_params &p) {
     return blockIdx.y * p.block_columns;
 }
 
-DEVICE Ring tensor_ring(const warpgroup_params &p) {
+DEVICE Fifo tensor_fifo(const warpgroup_params &p) {
     __shared__ uint64_t barriers[2 * WARPGROUP_STAGES_MAX];
     return {in_register(shared_offset(barriers)), in_register(dynamic_shared()), p.stage_bytes, p.stages};
 }
@@ -64,11 +64,11 @@ DEVICE bool is_feeder(const warpgroup_params &p) {
 }
 
 /* A stage holds some atoms of the block's columns of B, then the same atoms of its rows of A. */
-DEVICE void tensor_feed(const warpgroup_params &p, Ring ring) {
+DEVICE void tensor_feed(const warpgroup_params &p, Fifo fifo) {
     if (elect_one()) {
         tensor_prefetch(p.b);
         tensor_prefetch(p.a);
-        ring_prepare<WARPGROUP_STAGES_MAX>(ring, 1, p.readers);
+        fifo_prepare<WARPGROUP_STAGES_MAX>(fifo, 1, p.readers);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncwarp();
@@ -81,17 +81,17 @@ DEVICE void tensor_feed(const warpgroup_params &p, Ring ring) {
 #pragma unroll 1
     for (uint32_t column = block_first_column(p); column < p.columns; column += p.column_step) {
 #pragma unroll 1
-        for (uint32_t atom = 0; atom < p.atoms; atom += p.stage_atoms, fed++, ring.advance()) {
-            if (fed >= ring.slots)
-                barrier_wait(ring.empty(), ring.parity ^ 1);
-            tensor_load(ring.data(), p.b, column, atom, ring.full());
-            tensor_load(ring.data() + a_offset, p.a, row, atom, ring.full());
-            barrier_expect(ring.full(), ring.slot_bytes);
+        for (uint32_t atom = 0; atom < p.atoms; atom += p.stage_atoms, fed++, fifo.advance()) {
+            if (fed >= fifo.slots)
+                barrier_wait(fifo.empty(), fifo.parity ^ 1);
+            tensor_load(fifo.data(), p.b, column, atom, fifo.full());
+            tensor_load(fifo.data() + a_offset, p.a, row, atom, fifo.full());
+            barrier_expect(fifo.full(), fifo.slot_bytes);
         }
     }
 }
 
-/* Every reader calls this before it touches the ring. */
-DEVICE void tensor_ring_await(const warpgroup_params &p) {
+/* Every reader calls this before it touches the FIFO. */
+DEVICE void tensor_fifo_await(const warpgroup_params &p) {
     sync_some(RING_READY_BARRIER, 32 * (p.readers + 1));
 }

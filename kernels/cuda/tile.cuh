@@ -1,5 +1,5 @@
 /* The general kernel: any shape and type, on sm_80 and later. A block takes ROWS rows × 64 columns through a
- * ring of stages, each one atom of its rows and then one of its columns. */
+ * FIFO of stages, each one atom of its rows and then one of its columns. */
 #pragma once
 
 #include "kernels/cuda/chain.cuh"

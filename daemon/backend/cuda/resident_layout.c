@@ -14,7 +14,7 @@ enum {
     LAUNCHES_CYCLES = 7500, /* beyond what a post takes */
 };
 
-/* On a card with 99 KiB, this and the smallest rings leave the kernel 2 KiB of static shared memory. */
+/* On a card with 99 KiB, this and the smallest FIFOs leave the kernel 2 KiB of static shared memory. */
 enum { ALIGNING_BYTES = 1024 };
 
 struct resident_grid resident_grid_for(uint32_t sms, uint32_t shared_bytes) {
@@ -52,7 +52,7 @@ static uint64_t band_cycles(struct resident_grid grid, const struct resident_req
 
 /* Sets the fastest arrangement, and returns its cycles. */
 static uint64_t arrange(struct resident_grid grid, struct resident_request *request) {
-    /* One f32 row holds two stages at once, and the ring needs room for two more. */
+    /* One f32 row holds two stages at once, and the FIFO needs room for two more. */
     uint32_t most = request->type == VALUES_F32 ? MIN(grid.b_slots / 4, MULTIPLY_WARPS) : MULTIPLY_WARPS;
     uint64_t least_cycles = UINT64_MAX;
     struct resident_request tried = *request;

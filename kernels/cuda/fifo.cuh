@@ -1,4 +1,4 @@
-/* A ring of slots in shared memory, which some warps fill and others read. A slot has two barriers: `full`
+/* A FIFO of slots in shared memory, which some warps fill and others read. A slot has two barriers: `full`
  * once loaded, and `empty` once read. */
 #pragma once
 
@@ -47,8 +47,8 @@ DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-/* One side's place in a ring. */
-struct Ring {
+/* One side's place in a FIFO. */
+struct Fifo {
     uint32_t barriers, first_slot, slot_bytes, slots;
     uint32_t index = 0, parity = 0;
 
@@ -72,10 +72,10 @@ struct Ring {
 };
 
 /* One thread sets up the barriers. Others use them after a block barrier. */
-template <int SLOTS> DEVICE void ring_prepare(Ring ring, uint32_t writers, uint32_t readers) {
+template <int SLOTS> DEVICE void fifo_prepare(Fifo fifo, uint32_t writers, uint32_t readers) {
 #pragma unroll
-    for (ring.index = 0; ring.index < SLOTS; ring.index++) {
-        barrier_init(ring.full(), writers);
-        barrier_init(ring.empty(), readers);
+    for (fifo.index = 0; fifo.index < SLOTS; fifo.index++) {
+        barrier_init(fifo.full(), writers);
+        barrier_init(fifo.empty(), readers);
     }
 }
