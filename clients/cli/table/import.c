@@ -1,4 +1,5 @@
 /* matmulctl import, from JSON lines, .npy or safetensors; and upsert, which takes one such line. */
+#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
@@ -40,6 +41,14 @@ static char *skip_spaces(char *at) {
     return at;
 }
 
+/* strtod takes more than JSON does, such as hexadecimal, or the "000" of "1,000". */
+static bool starts_json_number(const char *at) {
+    at += *at == '-';
+    size_t digits = strspn(at, "0123456789");
+    return (digits == 1 || (digits > 1 && *at != '0')) && tolower((unsigned char)at[digits]) != 'x' &&
+           (at[digits] != '.' || isdigit((unsigned char)at[digits + 1]));
+}
+
 /* Reads a list of `dim` finite numbers under the key "vector", and cuts them out of the text, since jansson
  * would take several times as long over them. Anything unusual is left for jansson, with its messages. */
 static bool cut_vector(char *text, size_t *bytes, double *values, size_t dim) {
@@ -49,13 +58,11 @@ static bool cut_vector(char *text, size_t *bytes, double *values, size_t dim) {
         return false;
     char *first = at + 1;
     for (size_t i = 0; i < dim; i++) {
-        char *number = at + 1;
+        char *number = skip_spaces(at + 1);
         values[i] = strtod(number, &at);
-        if (at == number || !isfinite(values[i]) || *at != (i + 1 < dim ? ',' : ']'))
+        if (!starts_json_number(number) || !isfinite(values[i]) || *at != (i + 1 < dim ? ',' : ']'))
             return false;
     }
-    if (first + strspn(first, "0123456789+-.eE, ") != at) /* strtod takes hexadecimal too */
-        return false;
     *bytes -= (size_t)(at - first);
     memmove(first, at, *bytes - (size_t)(first - text));
     return true;
