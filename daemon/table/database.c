@@ -15,6 +15,7 @@ enum { PAGE_BYTES = 16384 };
 
 enum statement {
     BEGIN,
+    BEGIN_WRITE,
     COMMIT,
     UPDATE,
     INSERT,
@@ -37,6 +38,7 @@ static const struct statement_text {
     const char *start, *each, *end;
 } texts[STATEMENTS] = {
     [BEGIN] = {.start = "BEGIN"},
+    [BEGIN_WRITE] = {.start = "BEGIN IMMEDIATE"}, /* after a read, SQLite would not wait for the lock */
     [COMMIT] = {.start = "COMMIT"},
     [UPDATE] = {"UPDATE rows SET vector = coalesce(?2, vector)", ", a# = iif(?3 >> # & 1, ?$, a#)",
                 " WHERE id = ?1"},
@@ -55,6 +57,7 @@ struct database {
     sqlite3 *connection;
     sqlite3_stmt *statements[STATEMENTS];
     struct definition definition;
+    uint64_t bytes_before_write;
 };
 
 static bool fail(sqlite3 *connection, struct error *error) {
@@ -244,7 +247,8 @@ uint64_t database_bytes(struct database *database) {
                                                                                  : 0;
 }
 
-bool database_size(struct database *database, uint64_t *bytes, struct error *error) {
+/* What the file will hold once its log is emptied into it, with this transaction's changes so far. */
+static bool read_size(struct database *database, uint64_t *bytes, struct error *error) {
     sqlite3_stmt *statement = database->statements[SIZE];
     bool ok = sqlite3_step(statement) == SQLITE_ROW || fail(database->connection, error);
     *bytes = (uint64_t)sqlite3_column_int64(statement, 0) * PAGE_BYTES;
@@ -252,12 +256,18 @@ bool database_size(struct database *database, uint64_t *bytes, struct error *err
     return ok;
 }
 
-bool database_check_growth(struct database *database, uint64_t bytes_before, struct error *error) {
+bool database_begin_write(struct database *database, struct error *error) {
+    return run(database->statements[BEGIN_WRITE], error) &&
+           read_size(database, &database->bytes_before_write, error);
+}
+
+bool database_check_growth(struct database *database, struct error *error) {
     uint64_t bytes = 0;
     struct statvfs disk;
-    if (!database_size(database, &bytes, error))
+    if (!read_size(database, &bytes, error))
         return false;
-    return bytes <= bytes_before || statvfs(sqlite3_db_filename(database->connection, "main"), &disk) != 0 ||
+    return bytes <= database->bytes_before_write ||
+           statvfs(sqlite3_db_filename(database->connection, "main"), &disk) != 0 ||
            disk.f_blocks == 0 || /* some file systems give no figures */
            database_bytes(database) + disk.f_bavail * disk.f_frsize >= bytes + SPARE_DISK_BYTES ||
            error_set(error, STATUS_STORAGE_FAILED,

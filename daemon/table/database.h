@@ -19,11 +19,10 @@ const struct definition *database_definition(const struct database *database);
 
 /* A transaction. One that only reads ends with database_rollback. */
 MUST_CHECK bool database_begin(struct database *database, struct error *error);
-/* What the file will hold once its log is emptied into it, with this transaction's changes so far. */
-MUST_CHECK bool database_size(struct database *database, uint64_t *bytes, struct error *error);
-/* Fails if that size has grown past what the disk can take with some to spare. The log could then never be
- * emptied, and a delete, which needs room in the log, would fail too. */
-MUST_CHECK bool database_check_growth(struct database *database, uint64_t bytes_before, struct error *error);
+MUST_CHECK bool database_begin_write(struct database *database, struct error *error);
+/* Fails if the write makes the file outgrow what the disk can take with some to spare. The log could then
+ * never be emptied, and a delete, which needs room in the log, would fail too. */
+MUST_CHECK bool database_check_growth(struct database *database, struct error *error);
 /* Fails if the path no longer leads to the open file. */
 MUST_CHECK bool database_check_in_place(struct database *database, struct error *error);
 /* Returns once the changes are on disk. */

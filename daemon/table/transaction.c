@@ -8,8 +8,7 @@ enum { LARGE_WRITE_ROWS = 1 << 16 };
 
 bool transaction_begin(struct transaction *transaction, struct table *table, struct error *error) {
     *transaction = (struct transaction){.table = table, .rows = table->figures.rows};
-    return database_begin(table->writer_database, error) &&
-           database_size(table->writer_database, &transaction->bytes_before, error);
+    return database_begin_write(table->writer_database, error);
 }
 
 bool transaction_upsert(struct transaction *transaction, const struct rows *rows, struct error *error) {
@@ -67,7 +66,7 @@ bool transaction_end(struct transaction *transaction, bool ok, struct error *err
     struct table *table = transaction->table;
     ok = ok && (!engine_vitals(table->copy.device->engine, 0).failed ||
                 error_set(error, STATUS_DEVICE_FAILED, "the device failed, and the daemon is about to exit"));
-    ok = ok && database_check_growth(table->writer_database, transaction->bytes_before, error);
+    ok = ok && database_check_growth(table->writer_database, error);
     ok = ok && (database_check_in_place(table->writer_database, error) || table->is_being_dropped);
     /* All at once, so that a write which the device has no room for keeps none of its memory. */
     ok = ok && device_copy_reserve(&table->copy, transaction->rows, error) &&

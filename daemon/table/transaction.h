@@ -7,8 +7,7 @@
 
 struct transaction {
     struct table *table;
-    uint64_t rows;         /* in the table, with the changes so far */
-    uint64_t bytes_before; /* from database_size */
+    uint64_t rows; /* in the table, with the changes so far */
     struct id_list written, removed;
     bool cleared;
 };

@@ -7,8 +7,9 @@ import contextlib
 import os
 import random
 import shutil
+import sqlite3
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -245,6 +246,21 @@ def test_no_write_goes_into_a_file_that_the_next_start_would_not_find(start_daem
     away.rename(path)
     table.upsert([2], np.ones((1, 2), "f4"))
     assert table.ids() == [2]
+
+
+@pytest.mark.cpu_only
+def test_a_write_waits_for_whoever_holds_sqlites_lock(start_daemon):
+    """A checkpoint from outside takes it, and for a moment so may any reader of the log's index."""
+    daemon = start_daemon()
+    table = WireTable(daemon.connect()).create(2)
+    (path,) = daemon.state_dir.glob("*/tables/t.sqlite")
+    with ThreadPoolExecutor() as pool, contextlib.closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        upsert = pool.submit(table.upsert, [1], np.ones((1, 2), "f4"))
+        assert not wait([upsert], 0.2).done
+        other.rollback()
+        upsert.result()
+    assert table.ids() == [1]
 
 
 def test_a_full_device_refuses_the_write_and_goes_on_serving(device):
