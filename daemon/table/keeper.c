@@ -61,6 +61,9 @@ void keeper_close_table(struct table *table) {
     table_worker_stop(&table->reader);
     imports_expire(table, 0);
     database_close(table->reader_database);
+    /* SQLite leaves the log of a file that has moved, and would apply it to the next file of that name. */
+    if (table->writer_database != NULL && !table->is_being_dropped)
+        database_trim_log(table->writer_database);
     database_close(table->writer_database);
     table->reader_database = table->writer_database = NULL;
     if (table->copy.device != NULL)

@@ -7,6 +7,7 @@ import contextlib
 import os
 import random
 import shutil
+import signal
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -246,6 +247,14 @@ def test_no_write_goes_into_a_file_that_the_next_start_would_not_find(start_daem
     away.rename(path)
     table.upsert([2], np.ones((1, 2), "f4"))
     assert table.ids() == [2]
+
+    # The log must go with its own file, or the next start would apply it to whatever has that name.
+    path.rename(away)
+    daemon.signal(signal.SIGTERM)
+    assert daemon.wait() == 0
+    with contextlib.closing(sqlite3.connect(away)) as moved:
+        assert moved.execute("SELECT id FROM rows").fetchall() == [(2,)]
+    assert Path(f"{path}-wal").stat().st_size == 0
 
 
 @pytest.mark.cpu_only
