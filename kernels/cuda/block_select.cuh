@@ -6,31 +6,8 @@
 
 #include "kernels/cuda/ptx.cuh"
 
-constexpr uint32_t FEW_KEYS = 256;
-
-/* Each thread counts the keys above its own, which for few of them is quicker than any number of passes. */
-template <class Key, class KeyAt> DEVICE Key kth_largest_of_few(uint32_t count, uint32_t k, KeyAt key_at) {
-    __shared__ Key keys[FEW_KEYS], found;
-    Key own = 0;
-    if (threadIdx.x < count)
-        keys[threadIdx.x] = own = key_at(threadIdx.x);
-    __syncthreads();
-    if (threadIdx.x < count) {
-        uint32_t above = 0, at_least = 0;
-#pragma unroll 8
-        for (uint32_t i = 0; i < count; i++)
-            above += keys[i] > own, at_least += keys[i] >= own;
-        if (above < k && at_least >= k)
-            found = own;
-    }
-    __syncthreads();
-    return found;
-}
-
 /* The k-th largest of `key_at(0)` to `key_at(count - 1)`, which are at least k, found a byte at a time. */
 template <class Key, class KeyAt> DEVICE Key block_kth_largest(uint32_t count, uint32_t k, KeyAt key_at) {
-    if (count <= FEW_KEYS)
-        return kth_largest_of_few<Key>(count, k, key_at);
     __shared__ uint32_t bins[256], found_byte, found_above;
     __shared__ cub::WarpScan<uint32_t>::TempStorage scan;
     Key found = 0;

@@ -8,7 +8,7 @@
 #include "kernels/cuda/fifo.cuh"
 #include "kernels/cuda/params.h"
 
-constexpr uint32_t RING_READY_BARRIER = 15;
+constexpr uint32_t FIFO_READY_BARRIER = 15;
 constexpr int64_t BARRIER_PATIENCE_CYCLES = 16'000'000'000; /* about 8 s */
 
 /* True in one lane of the warp. Unlike a test of the lane, it lets the compiler keep that lane's values in
@@ -72,7 +72,7 @@ DEVICE void tensor_feed(const warpgroup_params &p, Fifo fifo) {
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncwarp();
-    arrive_some(RING_READY_BARRIER, 32 * (p.readers + 1));
+    arrive_some(FIFO_READY_BARRIER, 32 * (p.readers + 1));
     wait_for_previous_kernel();
     if (!elect_one())
         return;
@@ -93,5 +93,5 @@ DEVICE void tensor_feed(const warpgroup_params &p, Fifo fifo) {
 
 /* Every reader calls this before it touches the FIFO. */
 DEVICE void tensor_fifo_await(const warpgroup_params &p) {
-    sync_some(RING_READY_BARRIER, 32 * (p.readers + 1));
+    sync_some(FIFO_READY_BARRIER, 32 * (p.readers + 1));
 }

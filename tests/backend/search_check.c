@@ -368,13 +368,27 @@ static double check_changes(struct backend_table_spec spec, enum data_kind kind)
     change(&model, CHANGE_ALL, kind, 40, slots, 1);
     search(&model, (struct batch){kind, 1, 10, false});
     double share = search(&model, (struct batch){kind, scale > 1 ? 150 : 7, 5, scale > 1});
-    if (scale > 1) /* a GPU has a kernel for each power of two */
+    if (scale > 1)
         search(&model, (struct batch){kind, 9 + below(24), 0, true});
     change(&model, CHANGE_DELETE, kind, 0, slots, 3);
     change(&model, CHANGE_ATTRIBUTES, kind, 0, slots, 5);
     search(&model, (struct batch){kind, scale > 1 ? 40 : 4, 0, scale > 1});
     change(&model, CHANGE_VECTORS, below(2) ? kind : DATA_COMMON, 0, slots, 2 + below(8));
     search(&model, (struct batch){kind, scale > 1 ? 130 : 8, 0, scale > 1});
+    model_close(&model);
+    return share;
+}
+
+/* A GPU has a kernel for each power of two of queries, and takes the larger ones only for long rounds. */
+static double check_batches(struct backend_table_spec spec, enum data_kind kind) {
+    static const uint32_t counts[] = {12, 30, 60, 300};
+    struct model model = model_open(spec, 10000 * scale);
+    change(&model, CHANGE_ALL, kind, 0, model.slots, 1);
+    double share = 0;
+    for (size_t i = 0; i < COUNT_OF(counts) - (scale == 1); i++)
+        share = search(&model, (struct batch){kind, counts[i], 10, true});
+    change(&model, CHANGE_DELETE, kind, 0, model.slots, 50);
+    search(&model, (struct batch){kind, scale > 1 ? 400 : 20, 0, true});
     model_close(&model);
     return share;
 }
@@ -427,6 +441,8 @@ static bool run(const char *pattern, const char *name,
 
 int main(int argc, char **argv) {
     static const uint32_t dims[] = {1, 3, 31, 32, 48, 64, 65, 100, 128, 200, 330};
+    /* By metric. A GPU screens no row of 8 values. */
+    static const uint32_t batch_dims[] = {300, 100, 256}, limit_dims[] = {40, TABLE_DIM_MAX, 8};
     if (argc < 3) {
         (void)fputs("usage: search_check BACKEND ISA [SCALE [CASE]]\n", stderr);
         return 2;
@@ -451,8 +467,10 @@ int main(int argc, char **argv) {
         }
         struct backend_table_spec spec = {.dim = 64, .metric = metric, .dtype = DTYPE_F32};
         same &= run(pattern, "drift", check_drift, spec, metric == METRIC_L2 ? DATA_OFFSET : DATA_COMMON);
-        spec = (struct backend_table_spec){metric == METRIC_COSINE ? TABLE_DIM_MAX : 8, DTYPE_F16, metric, 0,
-                                           false};
+        spec.dim = batch_dims[metric];
+        same &=
+            run(pattern, "batches", check_batches, spec, metric == METRIC_L2 ? DATA_OFFSET : DATA_CLUSTERED);
+        spec = (struct backend_table_spec){limit_dims[metric], DTYPE_F16, metric, 0, false};
         same &=
             run(pattern, "limits", check_limits, spec, metric == METRIC_L2 ? DATA_DUPLICATES : DATA_GAUSSIAN);
     }

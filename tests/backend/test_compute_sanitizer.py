@@ -1,4 +1,4 @@
-"""A daemon's whole life under NVIDIA's compute-sanitizer, on shapes that end in the middle of every tile."""
+"""Products and searches under NVIDIA's compute-sanitizer, on shapes that end in the middle of every tile."""
 
 import os
 import re
@@ -8,7 +8,7 @@ import struct
 
 import pytest
 
-from harness import assert_right, need, random_rows, reference
+from harness import BUILD, assert_right, need, random_rows, reference, run
 from harness.wire import dtype_name
 
 pytestmark = [pytest.mark.cuda_only, pytest.mark.plain_build]
@@ -17,6 +17,11 @@ pytestmark = [pytest.mark.cuda_only, pytest.mark.plain_build]
 HEIGHTS = {(1, 1): (1, 70), (33, 17): (1, 9, 1100), (1024, 512): (1, 17, 40, 1100), (70001, 24): (1, 70)}
 F32_SHAPE = (70, 1300)
 HEIGHTS[F32_SHAPE] = (1, 9, 300)
+
+
+def memcheck():
+    """The backend learns by failing calls which kernels a GPU has, so those are no finding."""
+    return [need("compute-sanitizer"), "--report-api-errors", "no", "--error-exitcode", "1"]
 
 
 def pid_of_peer(wire):
@@ -38,8 +43,6 @@ def multiply_in_every_way(wire, name, b):
 
 @pytest.mark.parametrize("spin_us", [0, 100_000], ids=["launched", "resident"])
 def test_memcheck_finds_nothing(start_daemon, spin_us):
-    # The backend learns by failing calls which kernels a GPU has, so those are no finding.
-    prefix = [need("compute-sanitizer"), "--report-api-errors", "no", "--error-exitcode", "1"]
     weights = {f"w{n}": random_rows(n, k, "f32" if (n, k) == F32_SHAPE else "f16") for n, k in HEIGHTS}
     options = {
         "spin_us": spin_us,
@@ -47,7 +50,7 @@ def test_memcheck_finds_nothing(start_daemon, spin_us):
         "health.probe_ms": 3_600_000,
         "log.level": "debug",
     }
-    daemon = start_daemon(weights, prefix=prefix, options=options)
+    daemon = start_daemon(weights, prefix=memcheck(), options=options)
     with daemon.connect() as wire:
         pid = pid_of_peer(wire)
         try:
@@ -61,3 +64,10 @@ def test_memcheck_finds_nothing(start_daemon, spin_us):
     served = sum(map(int, re.findall(r"resident kernel leaves after (\d+) slices", daemon.log)))
     served -= daemon.log.count("ran out of patience")
     assert served >= 4 * len(HEIGHTS) if spin_us else served == 0
+
+
+@pytest.mark.parametrize("case", ["changes clustered dot", "batches clustered dot"])
+def test_memcheck_finds_nothing_in_searches(backend, case):
+    result = run(*memcheck(), BUILD / "tests/search_check", backend, "auto", "20", case, timeout=150)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "same: " in result.stdout and "ERROR SUMMARY: 0 errors" in result.stdout

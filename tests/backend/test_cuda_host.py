@@ -17,18 +17,15 @@ def test_sizing_pipeline_and_resident_posts():
     assert "[       OK ]" in result.stdout
 
 
-def test_the_resident_kernel_leaves_room_for_its_fifos_on_a_card_with_99_kib(tmp_path):
-    """Otherwise it would never start there, and nothing but the speed would show it."""
-    options = [
-        "-std=c++17",
-        "-arch=sm_89",
-        "-cubin",
-        "--resource-usage",
-        "-I",
-        ROOT,
-        "-o",
-        tmp_path / "cubin",
-    ]
-    result = run(need("nvcc"), *options, "-x", "cu", ROOT / "kernels/cuda/resident.cuh", timeout=300)
+@pytest.mark.parametrize(
+    ("source", "kernel", "launched_bytes"),
+    [("resident.cuh", "resident", 97 << 10), ("search/screen.cuh", "screen_8", 8 * 11_520)],
+)
+def test_a_kernel_fits_a_card_with_99_kib(tmp_path, source, kernel, launched_bytes):
+    """Otherwise the backend would do without it there, and nothing but the speed would show that."""
+    options = ["-std=c++17", "-arch=sm_89", "-cubin", "--resource-usage", f"--entries={kernel}", "-I", ROOT]
+    command = [need("nvcc"), *options, "-x", "cu", ROOT / "kernels/cuda" / source, "-o", tmp_path / "cubin"]
+    result = run(*command, timeout=100)
     assert result.returncode == 0, result.stderr
-    assert int(re.search(r"(\d+) bytes smem", result.stderr)[1]) <= 2048
+    (static_bytes,) = re.findall(r"(\d+) bytes smem", result.stderr)
+    assert int(static_bytes) + launched_bytes <= 99 << 10

@@ -23,8 +23,9 @@ def check(backend, isa, case=""):
 
 
 @pytest.mark.plain_build
-def test_searches_give_the_ids_and_bits_of_scoring_every_row(backend):
-    check(backend, "auto")
+@pytest.mark.parametrize("case", ["changes", "drift", "batches", "limits"])
+def test_searches_give_the_ids_and_bits_of_scoring_every_row(backend, case):
+    check(backend, "auto", case)
 
 
 @pytest.mark.plain_build

@@ -11,8 +11,9 @@ enum table_kernel {
     TABLE_FIND_CENTRE,
     TABLE_ROUND_AGAIN,
     TABLE_PREPARE,
-    TABLE_APPLY_FILTERS, /* from here on, each may start, and read the table, beside the others of its slice
-                          */
+    /* From here on, each may start before the one ahead of it ends, and read the table meanwhile. That is
+     * safe because a write is a slice of its own, and its kernels let none start early. */
+    TABLE_APPLY_FILTERS,
     TABLE_PLAIN_ONE,
     TABLE_PLAIN_MANY,
     TABLE_REFINE,

@@ -52,8 +52,11 @@ DEVICE uint32_t passing_rows(const search_params &p, filter_program filter, Filt
             for (int j = 0; j < FILTER_SLOTS; j++)
                 tested |= (awaited[j] == i) << j;
         }
-        if (!__any_sync(WHOLE_WARP, tested != 0))
+        if (!__any_sync(WHOLE_WARP, tested != 0)) {
+            if (i >= last_awaited) /* which is the same in every lane */
+                break;
             continue;
+        }
         filter_test test = p.tests[filter.first_test + i];
         const int64_t *values = p.filter_values + filter.first_value;
         rows.load(p.table.layout, test.column);
@@ -64,7 +67,7 @@ DEVICE uint32_t passing_rows(const search_params &p, filter_program filter, Filt
         auto send = [&](uint32_t sent, uint32_t target) {
             passed |= target == FILTER_PASS ? sent : 0;
             arriving |= target == i + 1 ? sent : 0;
-            if (target == i + 1 || target >= FILTER_PASS)
+            if (target == i + 1 || target >= FILTER_PASS || !__any_sync(WHOLE_WARP, sent != 0))
                 return;
             last_awaited = max(last_awaited, target);
 #pragma unroll

@@ -89,14 +89,33 @@ DEVICE bool is_last_block(query_state &state) {
     return is_last;
 }
 
+/* Among few candidates, each thread counts those above its own, which is quicker than any selection. */
+DEVICE float kth_best_merit(const candidate *list, uint32_t count, uint32_t k) {
+    __shared__ float merits[TABLE_THREADS], found;
+    if (count > TABLE_THREADS)
+        return merit_of_key(
+            block_kth_largest<uint32_t>(count, k, [&](uint32_t i) { return key_of_merit(list[i].merit); }));
+    if (threadIdx.x < count)
+        merits[threadIdx.x] = list[threadIdx.x].merit;
+    __syncthreads();
+    if (threadIdx.x < count) {
+        uint32_t above = 0, at_least = 0;
+#pragma unroll 8
+        for (uint32_t i = 0; i < count; i++)
+            above += merits[i] > merits[threadIdx.x], at_least += merits[i] >= merits[threadIdx.x];
+        if (above < k && at_least >= k)
+            found = merits[threadIdx.x];
+    }
+    __syncthreads();
+    return found;
+}
+
 /* The first `exact` candidates are so. Returns how many are left: at most k, if all are exact. */
 DEVICE uint32_t raise_bar(const search_params &p, query_state &state, candidate *list, uint32_t count,
                           uint32_t exact) {
     uint32_t k = state.request.k;
     float old_bar = state.request.bar;
-    auto key_at = [&](uint32_t i) { return key_of_merit(list[i].merit); };
-    float bar =
-        exact >= k ? fmaxf(old_bar, merit_of_key(block_kth_largest<uint32_t>(exact, k, key_at))) : old_bar;
+    float bar = exact >= k ? fmaxf(old_bar, kth_best_merit(list, exact, k)) : old_bar;
     int64_t bar_id = bar == old_bar ? state.bar_id : INT64_MAX;
     count = block_keep(list, count, [&](candidate one) { return one.merit >= bar; });
     if (count > k && (p.is_last || !p.is_screened)) {
