@@ -12,10 +12,6 @@ static mmd_status keep_reply(struct exchange *exchange, struct scan reply) {
     return control->reply != NULL ? MMD_OK : FAIL(MMD_NO_RESOURCES, "out of memory for a reply");
 }
 
-static struct scan kept_reply(const mmd_client *client) {
-    return (struct scan){client->control.reply, client->control.reply + strlen(client->control.reply)};
-}
-
 /* The daemon carries out a change whether or not its caller still waits. */
 static mmd_status call_for_change(mmd_client *client, const char *op, uint64_t deadline_ns) {
     mmd_status status = control_call(client, keep_reply, deadline_ns);
@@ -60,7 +56,7 @@ mmd_status mmd_reload(mmd_client *client, const char **json) {
 mmd_status mmd_health(mmd_client *client, int *ready, const char **json) {
     mmd_status status = ask(client, "health", json);
     if (ready != NULL)
-        *ready = status == MMD_OK && scan_is(scan_member(kept_reply(client), "status"), "\"ready\"");
+        *ready = status == MMD_OK && scan_is(control_reply_member(client, "status"), "\"ready\"");
     return status;
 }
 
@@ -81,9 +77,9 @@ mmd_status mmd_describe(mmd_client *client, const char *name, mmd_matrix *matrix
     if (name != NULL)
         (void)snprintf(wanted, sizeof wanted, "%s", name);
     else
-        scan_text(scan_member(kept_reply(client), "default_matrix"), wanted, sizeof wanted);
+        scan_text(control_reply_member(client, "default_matrix"), wanted, sizeof wanted);
 
-    struct scan list = scan_member(kept_reply(client), "matrices");
+    struct scan list = control_reply_member(client, "matrices");
     for (struct scan entry = scan_next(&list); scan_found(entry); entry = scan_next(&list)) {
         scan_text(scan_member(entry, "name"), matrix->name, sizeof matrix->name);
         if (strcmp(matrix->name, wanted) == 0)
@@ -156,7 +152,7 @@ static mmd_status call_for_version(mmd_client *client, const char *op, uint64_t 
                                    uint64_t *version) {
     mmd_status status = call_for_change(client, op, deadline_ns);
     if (status == MMD_OK && version != NULL &&
-        !message_version(scan_member(kept_reply(client), "version"), version))
+        !message_version(control_reply_member(client, "version"), version))
         return FAIL(MMD_PROTOCOL, "the reply to %s lacks its version", op);
     return status;
 }

@@ -87,6 +87,8 @@ MUST_CHECK mmd_status control_await_turn(mmd_client *client, uint64_t deadline_n
 struct message *control_begin(mmd_client *client, const char *op);
 MUST_CHECK mmd_status control_call(mmd_client *client, mmd_status (*on_reply)(struct exchange *, struct scan),
                                    uint64_t deadline_ns);
+/* Of the last reply that was kept. */
+struct scan control_reply_member(const mmd_client *client, const char *key);
 /* For an `on_reply`. */
 mmd_client *control_client(struct exchange *exchange);
 

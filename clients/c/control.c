@@ -30,3 +30,8 @@ mmd_status control_call(mmd_client *client, mmd_status (*on_reply)(struct exchan
     channel_abandon(&client->channel, exchange);
     return status;
 }
+
+struct scan control_reply_member(const mmd_client *client, const char *key) {
+    const char *reply = client->control.reply;
+    return scan_member((struct scan){reply, reply + strlen(reply)}, key);
+}

@@ -9,11 +9,6 @@
 
 static const char *const metrics[] = {[MMD_DOT] = "dot", [MMD_COSINE] = "cosine", [MMD_L2] = "l2"};
 
-static struct scan reply_member(const mmd_client *client, const char *key) {
-    const char *reply = client->control.reply;
-    return scan_member((struct scan){reply, reply + strlen(reply)}, key);
-}
-
 static mmd_status read_count(struct scan object, uint64_t *count) {
     return count == NULL || scan_count(object, count) ? MMD_OK
                                                       : FAIL(MMD_PROTOCOL, "the reply lacks a number");
@@ -110,7 +105,7 @@ mmd_status mmd_table_describe(mmd_client *client, const char *name, mmd_table *t
         (status = table_call(
              client, &(struct table_request){.op = "tables", .table = name != NULL ? name : ""})) != MMD_OK)
         return status;
-    struct scan list = reply_member(client, "tables"), entry = scan_next(&list);
+    struct scan list = control_reply_member(client, "tables"), entry = scan_next(&list);
     uint64_t dim = 0;
     mmd_column *columns = NULL;
     if (!scan_count(scan_member(entry, "dim"), &dim) ||
@@ -202,7 +197,7 @@ static mmd_status call_with_ids(mmd_client *client, const char *op, const char *
 mmd_status mmd_table_delete(mmd_client *client, const char *table, const int64_t *ids, size_t count,
                             uint64_t *removed) {
     mmd_status status = call_with_ids(client, "delete", table, NULL, ids, count);
-    return status == MMD_OK ? read_count(reply_member(client, "removed"), removed) : status;
+    return status == MMD_OK ? read_count(control_reply_member(client, "removed"), removed) : status;
 }
 
 static mmd_status read_column(mmd_client *client, struct scan list, mmd_column *column, size_t count) {
@@ -222,7 +217,7 @@ static mmd_status read_payloads(mmd_client *client, size_t offset, mmd_rows *row
     mmd_payload *payloads = table_reply_alloc(&client->control.table, rows->count * sizeof *payloads);
     if (payloads == NULL)
         return out_of_memory();
-    struct scan sizes = reply_member(client, "payload_sizes");
+    struct scan sizes = control_reply_member(client, "payload_sizes");
     size_t end = client->control.table.payload_bytes;
     for (size_t i = 0; i < rows->count; i++) {
         uint64_t bytes = 0;
@@ -244,19 +239,19 @@ mmd_status mmd_table_get(mmd_client *client, const char *table, const int64_t *i
         return status;
     *rows =
         (mmd_rows){.size = rows->size, .count = count, .ids = ids, .vectors = client->control.table.payload};
-    const char *reply = client->control.reply;
     uint64_t dim = 0;
-    if (!scan_count(reply_member(client, "dim"), &dim) || dim > MATRIX_K_MAX ||
-        !message_dtype(scan_member((struct scan){reply, reply + strlen(reply)}, "dtype"), &rows->dtype))
+    if (!scan_count(control_reply_member(client, "dim"), &dim) || dim > MATRIX_K_MAX ||
+        !message_dtype(control_reply_member(client, "dtype"), &rows->dtype))
         return FAIL(MMD_PROTOCOL, "the reply to get lacks its dim or dtype");
     rows->dim = (uint32_t)dim;
     mmd_column found = {.type = MMD_BOOL}, *columns = NULL;
-    status = read_column(client, reply_member(client, "found"), &found, count);
+    status = read_column(client, control_reply_member(client, "found"), &found, count);
     rows->found = found.values;
     if (status == MMD_OK)
-        status = read_columns(client, reply_member(client, "types"), &columns, &rows->attribute_count);
+        status =
+            read_columns(client, control_reply_member(client, "types"), &columns, &rows->attribute_count);
     rows->attributes = columns;
-    struct scan lists = reply_member(client, "attributes");
+    struct scan lists = control_reply_member(client, "attributes");
     for (size_t i = 0; status == MMD_OK && i < rows->attribute_count; i++)
         status = read_column(client, scan_member(lists, columns[i].name), &columns[i], count);
     return status == MMD_OK ? read_payloads(client, count * dim * dtype_bytes((enum dtype)rows->dtype), rows)
@@ -279,7 +274,7 @@ mmd_status mmd_table_ids(mmd_client *client, const char *table, int64_t from, in
         memcpy(ids + *count, client->control.table.payload, came * sizeof *ids);
         *count += came;
         uint64_t next = 0;
-        if (!scan_count(reply_member(client, "next"), &next))
+        if (!scan_count(control_reply_member(client, "next"), &next))
             break;
         from = (int64_t)next;
     }
@@ -289,7 +284,7 @@ mmd_status mmd_table_ids(mmd_client *client, const char *table, int64_t from, in
 mmd_status mmd_table_import_begin(mmd_client *client, const char *table, uint64_t *import_id) {
     mmd_status status = table_call(
         client, &(struct table_request){.op = "import", .table = table, .fields = "{\"step\":\"begin\"}"});
-    return status == MMD_OK ? read_count(reply_member(client, "import"), import_id) : status;
+    return status == MMD_OK ? read_count(control_reply_member(client, "import"), import_id) : status;
 }
 
 mmd_status mmd_table_import_end(mmd_client *client, const char *table, uint64_t import_id,
