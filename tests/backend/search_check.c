@@ -385,7 +385,7 @@ static double check_batches(struct backend_table_spec spec, enum data_kind kind)
     struct model model = model_open(spec, 10000 * scale);
     change(&model, CHANGE_ALL, kind, 0, model.slots, 1);
     double share = 0;
-    for (size_t i = 0; i < COUNT_OF(counts) - (scale == 1); i++)
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
         share = search(&model, (struct batch){kind, counts[i], 10, true});
     change(&model, CHANGE_DELETE, kind, 0, model.slots, 50);
     search(&model, (struct batch){kind, scale > 1 ? 400 : 20, 0, true});
