@@ -243,27 +243,33 @@ static void only_the_automatic_transport_falls_back(void **state) {
     mmd_close(client);
 }
 
-/* The daemon has room only for short requests. An early refusal gives the rows back, so they are freed. */
+/* One short request between large ones: a second would be refused whenever the first was still under way. */
+static void submit_one_short_among_refused(mmd_client *client) {
+    enum { M = 60000, REQUESTS = 5, SHORT = 2 };
+    static uint16_t unused[M * W_N];
+    uint16_t a[W_K], c[W_N] = {0};
+    fill_rows(a, W_K, 1);
+    mmd_request requests[REQUESTS];
+    void *large[REQUESTS];
+    for (unsigned i = 0; i < REQUESTS; i++) {
+        large[i] = i != SHORT ? calloc(M, sizeof a) : NULL;
+        requests[i] = i != SHORT ? request_for(large[i], unused, M) : request_for(a, c, 1);
+        assert_ok(mmd_submit(client, &requests[i]));
+    }
+    for (unsigned i = 0; i < REQUESTS; i++) {
+        assert_status(mmd_wait(client, NULL, PATIENCE_US), i != SHORT ? MMD_OVERLOADED : MMD_OK);
+        free(large[i]); /* an early refusal gives the rows back too */
+    }
+    assert_same_as_payload(&requests[SHORT]);
+}
+
+/* The daemon has room only for a short request that is alone on its connection. */
 static void a_refused_payload_leaves_the_pipeline_in_step(void **state) {
     (void)state;
-    enum { M = 60000, REQUESTS = 6 };
-    static uint16_t a[W_K], c[REQUESTS][W_N], unused[M * W_N];
-    fill_rows(a, W_K, 1);
     for (uint32_t flags = 0; flags <= MMD_EARLY_REFUSALS; flags += MMD_EARLY_REFUSALS) {
         mmd_client *client = connect_with((mmd_options){.flags = flags});
-        mmd_request requests[REQUESTS];
-        void *large[REQUESTS] = {0};
-        for (unsigned i = 0; i < REQUESTS; i++) {
-            large[i] = i % 3 != 2 ? calloc(M, sizeof a) : NULL;
-            requests[i] = large[i] != NULL ? request_for(large[i], unused, M) : request_for(a, c[i], 1);
-            assert_ok(mmd_submit(client, &requests[i]));
-        }
-        for (unsigned i = 0; i < REQUESTS; i++) {
-            assert_status(mmd_wait(client, NULL, PATIENCE_US), large[i] != NULL ? MMD_OVERLOADED : MMD_OK);
-            if (large[i] == NULL)
-                assert_same_as_payload(&requests[i]);
-            free(large[i]);
-        }
+        submit_one_short_among_refused(client);
+        submit_one_short_among_refused(client);
         mmd_close(client);
     }
 }
