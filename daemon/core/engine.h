@@ -10,7 +10,7 @@ struct engine;
 struct engine_source {
     /* Hands over what has arrived through engine_accept, and flushes completions. True if a client was
      * active, which extends spinning. Called on every turn, and at least once after each engine_wake. */
-    bool (*poll)(struct engine_source *, const struct catalog *, uint64_t now_ns);
+    bool (*poll)(struct engine_source *, struct registry_view *, uint64_t now_ns);
     /* The engine is about to sleep: flush completions, and arrange for engine_wake or `fd` to end that.
      * False if work has come; the engine then stays awake, and does not call `woke`. */
     bool (*sleep)(struct engine_source *);

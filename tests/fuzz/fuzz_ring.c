@@ -21,7 +21,7 @@ static struct ring_scope open_scope(void) {
     view.registry = registry_create();
     REQUIRE(view.registry != NULL);
     REQUIRE(registry_publish(view.registry, (struct matrix *[]){&small, &wide}, 2, "w", &error));
-    return (struct ring_scope){registry_view_catalog(&view), &table, TENSOR_BYTES};
+    return (struct ring_scope){&view, &table, TENSOR_BYTES};
 }
 
 /* Returns where the tensor ends. */
@@ -45,7 +45,7 @@ static void require_placed(const struct request *request, struct region *used[2]
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static struct ring_scope scope;
-    if (scope.catalog == NULL)
+    if (scope.view == NULL)
         scope = open_scope();
     struct {
         struct ring_entry entry;

@@ -156,11 +156,11 @@ static struct stats_report totals(void) {
     return report;
 }
 
-static bool source_poll(struct engine_source *source, const struct catalog *catalog, uint64_t now_ns) {
+static bool source_poll(struct engine_source *source, struct registry_view *view, uint64_t now_ns) {
     (void)source, (void)now_ns;
     struct doubling *doubling = atomic_exchange(&f.offered, NULL);
     if (doubling != NULL) {
-        doubling->request.matrix = catalog->fallback;
+        doubling->request.matrix = registry_view_catalog(view)->fallback;
         engine_accept(f.engine, &doubling->request);
     }
     return doubling != NULL;

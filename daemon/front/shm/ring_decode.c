@@ -63,20 +63,23 @@ static bool decode_filter(const struct ring_entry *entry, const char shared_text
 }
 
 static bool validate(const struct ring_entry *entry, const struct gemm_call *call,
-                     const struct ring_scope *scope, struct request *request, struct error *error) {
+                     const struct catalog *catalog, uint64_t tensor_bytes, struct request *request,
+                     struct error *error) {
     if (!(entry->flags & RING_SEARCH))
-        return request_validate(call, scope->catalog, scope->tensor_bytes, request, error);
+        return request_validate(call, catalog, tensor_bytes, request, error);
     if (call->label != NULL || call->has_version || call->reduce != REDUCE_NONE ||
         call->out_dtype != DTYPE_NONE)
         return error_set(error, STATUS_BAD_REQUEST, "a search has no label, version, reduce or out_dtype");
-    return request_validate_search(call, scope->catalog, scope->tensor_bytes, request, error);
+    return request_validate_search(call, catalog, tensor_bytes, request, error);
 }
 
 bool ring_decode(const struct ring_entry *entry, const struct ring_target *target,
                  const char text[RING_TEXT_BYTES], const struct ring_scope *scope, const void *owner,
                  struct request *request, struct region *regions[2], struct error *error) {
+    /* Read after the entry, so that it holds every change whose reply the entry's sender has seen. */
+    const struct catalog *catalog = registry_view_catalog(scope->view);
     if (!check_target(target, error) || !check_entry(entry, error)) {
-        request_count_refusal(NULL, scope->catalog, error->status);
+        request_count_refusal(NULL, catalog, error->status);
         return false;
     }
     struct gemm_call call = {
@@ -92,12 +95,12 @@ bool ring_decode(const struct ring_entry *entry, const struct ring_target *targe
         .reduce = (enum reduce)entry->reduce,
         .timeout_us = entry->timeout_us,
     };
-    if (validate(entry, &call, scope, request, error)) {
+    if (validate(entry, &call, catalog, scope->tensor_bytes, request, error)) {
         if (place(entry, scope, owner, request, regions, error) &&
             (!(entry->flags & RING_SEARCH) || decode_filter(entry, text, request, error)))
             return true;
         matrix_release(request->matrix);
     }
-    request_count_refusal(&call, scope->catalog, error->status);
+    request_count_refusal(&call, catalog, error->status);
     return false;
 }

@@ -1,5 +1,5 @@
 /* From a ring entry's bytes to a validated request. It works on private copies, which may hold any bytes at
- * all. Any thread; locks and allocates only for a search's filter. */
+ * all. The view's thread; locks and allocates only for a search's filter, or a changed catalog. */
 #ifndef DAEMON_FRONT_SHM_RING_DECODE_H
 #define DAEMON_FRONT_SHM_RING_DECODE_H
 
@@ -7,7 +7,7 @@
 #include "proto/ring.h"
 
 struct ring_scope {
-    const struct catalog *catalog;
+    struct registry_view *view;
     const struct region_table *regions;
     uint64_t tensor_bytes;
 };

@@ -108,9 +108,9 @@ static void answer(struct rings *rings) {
         atomic_store(&rings->drained, true);
 }
 
-static bool source_poll(struct engine_source *source, const struct catalog *catalog, uint64_t now_ns) {
+static bool source_poll(struct engine_source *source, struct registry_view *view, uint64_t now_ns) {
     struct rings *rings = CONTAINER_OF(source, struct rings, source);
-    rings->context.scope.catalog = catalog;
+    rings->context.scope.view = view;
     rings->context.refusal = atomic_load(&rings->refusal);
     answer(rings);
     activate_woken(rings, now_ns);

@@ -144,7 +144,7 @@ void ring_queue_answer_all(struct ring_context *context) {
 static bool check_ready(const struct ring_context *context, struct error *error) {
     if (context->refusal == STATUS_OK)
         return true;
-    request_count_refusal(NULL, context->scope.catalog, context->refusal);
+    request_count_refusal(NULL, registry_view_catalog(context->scope.view), context->refusal);
     return error_set(error, context->refusal, "%s; try again once the daemon has restarted",
                      context->refusal == STATUS_DEVICE_FAILED ? "the device has failed"
                                                               : "the daemon is draining");
