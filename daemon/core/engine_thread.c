@@ -113,7 +113,6 @@ void engine_accept(struct engine *engine, struct request *request) {
 /* The inbox comes last, so that it holds every write whose reply the sender of a ring's search has seen. */
 static void take_requests(struct engine *engine) {
     struct engine_source *source = engine->config.source;
-    (void)registry_view_catalog(&engine->view); /* lets go of what is no longer served */
     if (source != NULL && source->poll(source, &engine->view, engine->now_ns))
         keep_spinning(engine);
     for (struct request *request = inbox_take(&engine->input.inbox), *next; request != NULL; request = next) {

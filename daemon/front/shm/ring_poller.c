@@ -111,6 +111,7 @@ static void answer(struct rings *rings) {
 static bool source_poll(struct engine_source *source, struct registry_view *view, uint64_t now_ns) {
     struct rings *rings = CONTAINER_OF(source, struct rings, source);
     rings->context.scope.view = view;
+    (void)registry_view_catalog(view); /* lets go of what is no longer served */
     rings->context.refusal = atomic_load(&rings->refusal);
     answer(rings);
     activate_woken(rings, now_ns);
