@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "daemon/table/search.h"
+#include "proto/clock.h"
 #include "proto/utf8.h"
 
 enum {
@@ -181,7 +182,8 @@ static bool take_entry(struct ring_queue *queue, uint64_t now_ns) {
     slot->regions[0]->ring_holds++;
     slot->regions[1]->ring_holds++;
     request->flow = &queue->flow;
-    request->accepted_ns = now_ns;
+    /* The turn may have begun long before the entry was sent, which only a timeout would show. */
+    request->accepted_ns = entry.timeout_us != 0 ? clock_now_ns() : now_ns;
     request->done = finish;
     engine_accept(context->engine, request);
     return true;
