@@ -141,6 +141,11 @@ MUST_CHECK bool exchange_unhold(struct exchange *exchange);
 
 /* For an operation. */
 
+/* In `prepare`, and in a `write` that follows it at once: the one catalog that it is prepared on. */
+static inline const struct catalog *exchange_catalog(const struct exchange *exchange) {
+    return exchange->session->service->view.catalog;
+}
+
 /* Ends `run`'s work, with NULL for a success. The exchange may be gone afterwards. */
 void exchange_complete(struct exchange *exchange, const struct error *error);
 /* From `write` on the loop: takes over a descriptor, to be sent with the reply's first byte. */

@@ -15,8 +15,7 @@ static uint32_t columns_of(const struct request *request) {
 static bool prepare(struct exchange *exchange, struct error *error) {
     const struct inference *inference = exchange->task;
     const struct request *request = &inference->gemm.request;
-    const struct matrix *matrix =
-        catalog_find(service_catalog(exchange->session->service), exchange->frame.matrix);
+    const struct matrix *matrix = catalog_find(exchange_catalog(exchange), exchange->frame.matrix);
     exchange->frame.top_k =
         matrix != NULL ? least(inference->class_count, matrix->n) : 0; /* as Triton does */
     if (!gemm_prepare(exchange, error))

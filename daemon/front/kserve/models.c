@@ -4,13 +4,10 @@
 
 #include "daemon/front/kserve/body.h"
 
-static const struct catalog *catalog_of(const struct exchange *exchange) {
-    return exchange->session->service->view.catalog; /* as the exchange was prepared on */
-}
-
 /* The one that the path names, or NULL. */
 static const struct matrix *model_of(const struct exchange *exchange) {
-    return request_choose_matrix(&(struct gemm_call){.matrix = exchange->frame.matrix}, catalog_of(exchange));
+    return request_choose_matrix(&(struct gemm_call){.matrix = exchange->frame.matrix},
+                                 exchange_catalog(exchange));
 }
 
 /* While starting, the answer is not yet known. */
@@ -19,7 +16,7 @@ static bool find_model(struct exchange *exchange, struct error *error) {
            (service_check_ready(exchange->session->service, error) &&
             error_set(error, STATUS_UNKNOWN_MATRIX,
                       "there is no matrix \"%s\"; POST /v2/repository/index lists the %zu that there are",
-                      exchange->frame.matrix, catalog_of(exchange)->count));
+                      exchange->frame.matrix, exchange_catalog(exchange)->count));
 }
 
 static void write_server(struct exchange *exchange) {
@@ -31,7 +28,7 @@ static void write_server(struct exchange *exchange) {
 
 static void write_index(struct exchange *exchange) {
     struct service *service = exchange->session->service;
-    const struct catalog *catalog = catalog_of(exchange);
+    const struct catalog *catalog = exchange_catalog(exchange);
     json_t *index = json_array();
     for (size_t i = 0; i < catalog->count; i++)
         json_array_append_new(index, json_pack("{s:s, s:s, s:s}", "name", catalog->matrices[i]->name,
@@ -113,7 +110,7 @@ static void write_all_statistics(struct exchange *exchange) {
         write_metadata(exchange);
         return;
     }
-    const struct catalog *catalog = catalog_of(exchange);
+    const struct catalog *catalog = exchange_catalog(exchange);
     json_t *list = json_array();
     for (size_t i = 0; i < catalog->count; i++)
         json_array_append_new(list, model_statistics(catalog->matrices[i]));

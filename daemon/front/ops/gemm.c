@@ -24,7 +24,7 @@ static void describe_narrowed(const struct frame *frame, const struct matrix *ma
 static bool validate(struct exchange *exchange, struct error *error) {
     struct gemm *gemm = exchange->task;
     struct service *service = exchange->session->service;
-    const struct catalog *catalog = service_catalog(service);
+    const struct catalog *catalog = exchange_catalog(exchange);
     const struct frame *frame = &exchange->frame;
     struct gemm_call call = {.matrix = frame_has(frame, FIELD_MATRIX) ? frame->matrix : NULL,
                              .label = frame_has(frame, FIELD_LABEL) ? frame->label : NULL,

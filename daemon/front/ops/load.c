@@ -11,7 +11,7 @@ struct load_task {
 static bool prepare(struct exchange *exchange, struct error *error) {
     struct load *load = &((struct load_task *)exchange->task)->load;
     struct service *service = exchange->session->service;
-    if (!load_from_frame(&exchange->frame, service_catalog(service), service->options, load, error))
+    if (!load_from_frame(&exchange->frame, exchange_catalog(exchange), service->options, load, error))
         return false;
     if (exchange->frame.bytes > 0)
         tensor_describe(&exchange->memory.body, load->put.n, load->put.row_bytes);

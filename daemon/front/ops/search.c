@@ -97,7 +97,7 @@ static bool prepare(struct exchange *exchange, struct error *error) {
     struct search *search = exchange->task;
     struct request *request = &search->gemm.request;
     struct service *service = exchange->session->service;
-    const struct catalog *catalog = service_catalog(service);
+    const struct catalog *catalog = exchange_catalog(exchange);
     const struct frame *frame = &exchange->frame;
     struct gemm_call call = {.matrix = frame->matrix,
                              .rows = frame->shape[0],
