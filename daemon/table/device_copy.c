@@ -80,6 +80,7 @@ bool device_copy_reserve(struct device_copy *copy, uint64_t rows, struct error *
     if (rows > TABLE_SLOTS_MAX)
         return error_set(error, STATUS_TOO_LARGE, "a table may have %d rows", TABLE_SLOTS_MAX);
     struct table_device *device = copy->device;
+    bool room_may_come = device->dropped_count > 0;
     pthread_mutex_lock(&device->lock);
     bool reserved =
         device->backend->tables->reserve(device->backend, copy->matrix.table, (uint32_t)rows, error);
@@ -89,7 +90,7 @@ bool device_copy_reserve(struct device_copy *copy, uint64_t rows, struct error *
         return false;
     }
     if (!reserved) {
-        error->status = STATUS_TOO_LARGE; /* trying again would not help */
+        error->status = room_may_come ? STATUS_OVERLOADED : STATUS_TOO_LARGE;
         return error_prefix(error, "the device has no room for %" PRIu64 " rows: ", rows);
     }
     if (!slots_reserve(&copy->slots, (uint32_t)rows))

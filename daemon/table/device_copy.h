@@ -12,7 +12,8 @@
 struct table_device {
     struct backend *backend;
     struct engine *engine;
-    pthread_mutex_t lock; /* over the backend's blocking calls */
+    pthread_mutex_t lock;      /* over the backend's blocking calls */
+    atomic_uint dropped_count; /* of tables that are dropped, and whose memory is not yet free */
 };
 
 struct write_part;

@@ -73,6 +73,8 @@ void keeper_close_table(struct table *table) {
 static void free_table(struct table_work *work) {
     struct table *table = CONTAINER_OF(work, struct table, freeing);
     device_copy_close(&table->copy);
+    if (table->is_being_dropped)
+        table->copy.device->dropped_count--;
     free(table);
 }
 
@@ -318,6 +320,7 @@ static bool drop(struct tables *tables, struct table **place, struct error *erro
     /* The table is freed on this thread, and so not before this returns. */
     if (!registry_remove_table(tables->config.registry, matrix, error))
         return false;
+    tables->device.dropped_count++;
     *place = tables->open[--tables->count];
     engine_wake(tables->device.engine);
     log_line(LEVEL_INFO, "table \"%s\": dropped", matrix->name);

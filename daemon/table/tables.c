@@ -32,7 +32,8 @@ bool tables_open(const struct tables_config *config, struct tables **opened, str
     if (tables == NULL)
         return table_out_of_memory(error);
     tables->config = *config;
-    tables->device = (struct table_device){config->backend, config->engine, PTHREAD_MUTEX_INITIALIZER};
+    tables->device = (struct table_device){
+        .backend = config->backend, .engine = config->engine, .lock = PTHREAD_MUTEX_INITIALIZER};
     pthread_mutex_init(&tables->progress_lock, NULL);
     if (!table_worker_start(&tables->keeper, "table-keeper", error)) {
         free(tables);

@@ -17,7 +17,8 @@ import numpy as np
 import pytest
 
 from harness import ROOT, SANITIZER, StartError, WireError, need, run, wait_until
-from harness.tables import WireTable, assert_same_results, reference_search
+from harness.tables import WireTable, assert_same_results, reference_search, upsert_request
+from harness.wire import frame
 
 pytest_plugins = ["harness.mock_device"]
 
@@ -285,6 +286,23 @@ def test_a_full_device_refuses_the_write_and_goes_on_serving(device):
     scores, ids = table.search(np.array([[1, 2, 3, 4]], "f4"), 3)
     assert (scores.tolist(), ids.tolist(), table.ids()) == ([[4, 2, -np.inf]], [[4, 2, -1]], [2, 4])
     assert 'matmuld_table_failed_writes_total{table="t"} 1' in daemon.http("/metrics").body.decode()
+
+
+def test_a_write_is_worth_a_retry_until_a_dropped_tables_memory_is_free(device):
+    daemon = device.start({})
+    table, dropped = (WireTable(daemon.connect(), name).create(4) for name in ("t", "dropped"))
+    device.cause("no_memory")
+
+    def refusal():
+        return table.wire.request(*upsert_request("t", [1], np.ones((1, 4), "f4"), None)).code
+
+    search = {"op": "search", "table": "dropped", "shape": [1, 4], "dtype": "f32", "k": 1}
+    with daemon.connect() as wire:
+        wire.send_raw(frame({"op": "health"}) + frame(search, bytes(16))[:-1])  # which holds the table
+        wire.receive().check()
+        dropped.call("drop_table")
+        assert refusal() == "overloaded"
+    wait_until(lambda: refusal() == "too_large", "the dropped table to be freed")
 
 
 @pytest.mark.plain_build
