@@ -228,6 +228,10 @@ class Client:
             except ConnectionLostError as error:
                 lost.append(error)
                 raise
+            except BaseException as error:
+                if isinstance(error, TimeoutError) or not isinstance(error, Error):
+                    pooled.close()  # or some later call would send the rest, and undo newer changes
+                raise
 
         try:
             return self._call(noting_losses)
@@ -259,13 +263,12 @@ class Client:
                         pooled.finish_refused_payload(error)
                     raise
                 if pooled is not None:
-                    lost, pooled = pooled, None
-                    lost.close()
+                    pooled.close()
                     pool.drop_idle()
                 backoff = backoff or Backoff(pool.settings, timeout_us)
                 time.sleep(backoff.next_pause(error))
             finally:
-                if pooled is not None:
+                if pooled is not None and not pooled.closed:
                     pool.give_back(pooled)
 
     def _multiply(self, a: Any, out: Any, out_dtype: Any, options: Options) -> tuple[Any, Outcome]:

@@ -47,7 +47,7 @@ class Settings:
 class PooledConnection:
     """A connection, and what has been learnt or made through it."""
 
-    __slots__ = ("connection", "has_arrays", "idle_since", "matrices", "staging")
+    __slots__ = ("closed", "connection", "has_arrays", "idle_since", "matrices", "staging")
 
     def __init__(self, settings: Settings) -> None:
         self.connection = Connection(
@@ -59,6 +59,7 @@ class PooledConnection:
         self.matrices: dict[str | None, Matrix] = {}
         self.staging: Any = None  # for CUDA tensors
         self.has_arrays = False
+        self.closed = False
         self.idle_since = 0.0  # kept only while it has much shared memory
 
     def allocate(self, nbytes: int) -> Buffer:
@@ -87,6 +88,7 @@ class PooledConnection:
 
     def close(self) -> None:
         self.staging = None
+        self.closed = True
         self.connection.close()
 
 
