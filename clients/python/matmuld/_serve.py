@@ -104,7 +104,9 @@ def _stop(daemon: subprocess.Popen[bytes]) -> None:
 def _locked(folder: Path) -> Iterator[int]:
     """A descriptor that holds the folder's lock, for the daemon to inherit."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    descriptor = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, 4)  # the watcher overwrites 3
+    os.close(opened)
     try:
         deadline = time.monotonic() + _LOCK_WAIT_S
         while True:

@@ -17,6 +17,7 @@ import pytest
 
 from harness import DTYPES, assert_right, assert_same_bits, has_gpu, random_rows, reference, wait_until
 from harness.docs import doc_block
+from harness.machine import PATIENCE_S
 from harness.package import ENVIRONMENT, import_package, run_python
 
 matmuld = import_package()
@@ -234,15 +235,34 @@ def test_an_idle_client_gives_its_shared_memory_back(start_daemon, monkeypatch):
 def test_a_put_with_no_answer_says_that_its_outcome_is_unknown(start_daemon):
     daemon = start_daemon({"w": {"weights": B, "writable": True}})
     unknown = "outcome of the put is unknown.* version and label"
-    with matmuld.connect(daemon.socket, timeout=0.05) as client:
-        with frozen(daemon), pytest.raises(matmuld.RequestTimeoutError, match=unknown):
-            client.put("w", A[:1], label="late")
-        wait_until(lambda: daemon.call("info")["matrices"][0]["label"] == "late")
+    with (
+        matmuld.connect(daemon.socket, timeout=0.05) as client,
+        frozen(daemon),
+        pytest.raises(matmuld.RequestTimeoutError, match=unknown),
+    ):
+        client.put("w", A[:1])
     with matmuld.connect(daemon.socket, reconnect=0) as client:
         with frozen(daemon), pytest.raises(matmuld.ConnectionLostError, match=unknown):
             threading.Timer(0.05, daemon.signal, [signal.SIGKILL]).start()
             client.put("w", A[:1])
         daemon.wait()
+
+
+@pytest.mark.parametrize("ending", [matmuld.RequestTimeoutError, KeyboardInterrupt])
+def test_no_later_call_finishes_a_write_that_was_given_up_half_sent(start_daemon, ending):
+    """It would undo whatever had been written on the client's other connections meanwhile."""
+    daemon = start_daemon({"w": {"weights": B, "writable": True}})
+    large = np.tile(B, (400, 1))
+    expected = daemon.gemm(A[:1])
+    interrupted = ending is KeyboardInterrupt
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with matmuld.connect(daemon.socket, transport="payload", timeout=None if interrupted else 0.05) as client:
+        with frozen(daemon), pytest.raises(ending):
+            if interrupted:
+                threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            client.put("w", large)
+        signal.signal(signal.SIGINT, previous)
+        assert_same_bits(client.gemm(A[:1], timeout=PATIENCE_S), expected)
 
 
 def test_serve_takes_arrays_files_and_entries(backend, daemon_on_path, tmp_path, monkeypatch):
@@ -281,6 +301,18 @@ def test_start_keeps_tables_in_a_folder_that_may_move(backend, daemon_on_path, t
         with pytest.raises(matmuld.StartError, match="another process has a daemon"):
             matmuld.start("moved é")
         monkeypatch.undo()
+
+
+def test_a_script_with_no_file_open_holds_its_folders_lock(tmp_path):
+    script = f"""
+import fcntl, os, matmuld
+with matmuld.start({str(tmp_path)!r}, backend="cpu"):
+    try:
+        fcntl.flock(os.open({str(tmp_path)!r}, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        print("locked")
+"""
+    assert run_python("-c", script) == "locked\n"
 
 
 def test_start_listens_on_a_chosen_socket_unless_it_is_taken(daemon_on_path, tmp_path, monkeypatch):
