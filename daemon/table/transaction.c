@@ -90,7 +90,8 @@ bool transaction_end(struct transaction *transaction, bool ok, struct error *err
 void transaction_note_write(struct table *table, const struct error *error) {
     if (error == NULL) {
         table->figures.writes++;
-    } else if (error->status == STATUS_STORAGE_FAILED || error->status == STATUS_TOO_LARGE) {
+    } else if (error->status == STATUS_STORAGE_FAILED || error->status == STATUS_TOO_LARGE ||
+               error->status == STATUS_OVERLOADED) {
         table->figures.failed_writes++;
         log_line(LEVEL_WARNING, "table \"%s\" refused a write: %s", table->copy.matrix.name, error->message);
     }

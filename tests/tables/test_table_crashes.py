@@ -302,6 +302,7 @@ def test_a_write_is_worth_a_retry_until_a_dropped_tables_memory_is_free(device):
         wire.receive().check()
         dropped.call("drop_table")
         assert refusal() == "overloaded"
+        assert 'matmuld_table_failed_writes_total{table="t"} 1' in daemon.http("/metrics").body.decode()
     wait_until(lambda: refusal() == "too_large", "the dropped table to be freed")
 
 
