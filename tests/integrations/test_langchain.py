@@ -87,6 +87,8 @@ def test_scores_are_cosines_and_retrievers_work(filled):
     a, b = (np.array(EMBEDDING.embed_query(document.page_content)) for document in (first, second))
     assert (first.metadata, one) == (METADATA[7], pytest.approx(1))
     assert score == pytest.approx(a @ b / np.linalg.norm(a) / np.linalg.norm(b))
+    pairs = asyncio.run(filled.asimilarity_search_with_relevance_scores("é7", 2, filter={"n": {"$ne": 7}}))
+    assert pairs[0] == (second, score)
     retriever = filled.as_retriever(search_type="mmr", search_kwargs={"k": 2, "lambda_mult": 0.1})
     diverse = retriever.invoke("é7")
     assert diverse[0] == first and diverse[1] != second
@@ -119,6 +121,20 @@ def test_mistakes_are_named_and_lose_nothing(vectorstore, client, monkeypatch):
         with pytest.raises((ValueError, TypeError), match=words):
             call()
     assert [(d.page_content, d.metadata) for d in vectorstore.get_by_ids(["a"])] == [("kept", {"n": 3})]
+
+
+@pytest.mark.parametrize("change", [{"metric": "l2"}, {"attributes": {"year": int}}], ids=str)
+def test_a_store_whose_table_got_another_definition_says_so(vectorstore, client, change):
+    vectorstore.add_texts(["old"])
+    client.drop_table("documents")
+    module.MatmuldVectorStore(EMBEDDING, client, **change).add_texts(["new"])
+    for call in (
+        lambda: vectorstore.similarity_search_with_relevance_scores("new"),
+        lambda: asyncio.run(vectorstore.asimilarity_search_with_relevance_scores("new")),
+        lambda: vectorstore.add_texts(["which no filter on the year would find"], [{"year": 2024}]),
+    ):
+        with pytest.raises(matmuld.Error, match="another definition; open it again"):
+            call()
 
 
 def test_the_manuals_example_and_its_folder(tmp_path, monkeypatch, capsys):

@@ -147,6 +147,30 @@ def test_float64_keeps_its_direction_for_a_cosine(client):
     assert table.search([3e-300, 4e-300], 2).scores.tolist() == pytest.approx([1, 0.6], abs=1e-3)
 
 
+@pytest.mark.parametrize("change", [{"metric": "dot"}, {"attributes": {"x": str}}], ids=str)
+def test_no_value_is_converted_for_a_definition_that_the_name_has_lost(daemon, client, change):
+    definition = {"dim": 1, "metric": "cosine", "attributes": {"x": float}}
+    old = client.create_table("t", **definition)
+
+    async def search_after_the_change():
+        async with await matmuld.connect_async(daemon.socket) as other:
+            table = await other.table("t")
+            assert (await table.search([2.0**110], 1)).ids == [-1]
+            client.drop_table("t")
+            client.create_table("t", **{**definition, **change})
+            await table.search([2.0**110], 1)
+
+    for call in (
+        lambda: asyncio.run(search_after_the_change()),
+        lambda: old.search([2.0**110], 1),
+        lambda: old.upsert(1, [2.0**-110]),
+        lambda: old.upsert(1, [1.0], attributes={"x": np.inf}),
+    ):
+        with pytest.raises(matmuld.Error, match="another definition; open it again"):
+            call()
+    assert len(old) == 0
+
+
 def test_an_upsert_of_many_requests_is_one_write_despite_signals(client):
     count = 70_000
     table = client.create_table("t", dim=1, attributes={"s": str})

@@ -383,7 +383,8 @@ class AsyncTable(TableDefinition):
         timeout: float | None = None,
     ) -> SearchResult:
         timeout = self._client._timeout(timeout)
-        search = Search(self, queries, k, filter_json(where, params, only, exclude, threshold), timeout)
+        fields = filter_json(where, params, only, exclude, threshold)
+        search = Search(self._table, queries, k, fields, timeout)
         try:
             async with asyncio.timeout(timeout):
                 return search.finish(await self._client._search(search))

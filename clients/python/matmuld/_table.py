@@ -68,9 +68,7 @@ class Search(Layout):
 
     __slots__ = ("_leading", "_queries", "code", "options", "rows")
 
-    def __init__(
-        self, table: TableDefinition, queries: Any, k: int, fields: bytes, timeout: float | None
-    ) -> None:
+    def __init__(self, table: Table, queries: Any, k: int, fields: bytes, timeout: float | None) -> None:
         k = operator.index(k)
         if not 1 <= k <= _K_MAX:
             raise ValueError(f"k must be from 1 to {_K_MAX}, got {k}")
@@ -206,6 +204,13 @@ class Table(TableDefinition):
 
     def __bool__(self) -> bool:
         return True
+
+    def _check_definition(self) -> None:
+        """For work that relies on the definition in a way that the daemon cannot check."""
+        now = self._client.table(self.name)
+        if any(now._entry[key] != self._entry[key] for key in ("dim", "metric", "dtype", "attributes")):
+            message = f'table "{self.name}" was dropped and now has another definition; open it again'
+            raise error_for("bad_request", message)
 
     def _read(self, op: str, fields: bytes = b"{}", payload: Any = None) -> tuple[dict[str, Any], bytes]:
         return self._client._call(lambda pooled: ask(pooled, op, self.name, fields, payload))

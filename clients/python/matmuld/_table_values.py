@@ -17,7 +17,7 @@ from matmuld._errors import Error, error_for
 from matmuld._wide import rounded, scaled
 
 if TYPE_CHECKING:
-    from matmuld._table import TableDefinition
+    from matmuld._table import Table
 
 # An upsert that is larger goes in parts.
 _PART_ROWS = 1 << 15
@@ -26,6 +26,7 @@ _PART_JSON_BYTES = 1 << 20
 
 _INT64_MAX = 2**63 - 1
 _OBJECT = np.dtype(object)
+_INFINITIES = ("Infinity", "-Infinity")  # as JSON carries them
 
 
 def to_json(fields: Mapping[str, Any]) -> bytes:
@@ -81,7 +82,7 @@ def _name_a_bad_row(vectors: Any, dim: int) -> None:
             raise error_for("shape_mismatch", f"row {row} must be {dim} numbers, got {vector!r:.100}")
 
 
-def to_vectors(vectors: Any, table: TableDefinition) -> tuple[Array, int]:
+def to_vectors(vectors: Any, table: Table) -> tuple[Array, int]:
     """As `to_rows`, with float64 narrowed. A cosine's vector is scaled if float32 could not hold it."""
     if not isinstance(vectors, np.ndarray) and hasattr(vectors, "to_numpy"):  # pandas's or Arrow's
         vectors = np.asarray(vectors)
@@ -100,6 +101,8 @@ def to_vectors(vectors: Any, table: TableDefinition) -> tuple[Array, int]:
             return rounded(rows, "scale the vectors"), F32
         fits = np.abs(exponents) <= 100
         narrow[fits] = rows[fits]
+        if not fits.all():
+            table._check_definition()
     return narrow, F32
 
 
@@ -124,7 +127,7 @@ def json_value(value: Any, name: str) -> Any:
 def _attribute(kind: type | None, value: Any, name: str) -> Any:
     """The daemon checks types, but cannot tell an infinite float from its text."""
     sent = json_value(value, name)
-    if sent in ("Infinity", "-Infinity") and kind is (float if isinstance(value, str) else str):
+    if sent in _INFINITIES and kind is (float if isinstance(value, str) else str):
         wanted = "a string" if kind is str else "a number"
         raise error_for("bad_request", f"{name} must be {wanted}, got {value!r}")
     return sent
@@ -171,7 +174,7 @@ class Upsert:
         vectors: Any,
         attributes: Mapping[str, Any] | None,
         payloads: Any,
-        table: TableDefinition,
+        table: Table,
     ) -> None:
         attributes = as_dict(attributes, "attributes")
         if any(isinstance(values, set | frozenset) for values in (ids, payloads, *attributes.values())):
@@ -195,6 +198,8 @@ class Upsert:
             name: _column(values, name, self._ids, partial(_attribute, table.attributes.get(name)))
             for name, values in attributes.items()
         }
+        if any(text in column for column in self._attributes.values() for text in _INFINITIES):
+            table._check_definition()
         self._payloads = None if payloads is None else _column(payloads, "payloads", self._ids, _payload)
 
     def parts(self) -> Iterator[tuple[bytes, bytes, bool]]:

@@ -132,6 +132,7 @@ class MatmuldVectorStore(VectorStore):
         kept = [documents[index] for index in last.values()]
         rows = np.asarray(vectors)[list(last.values())]
         table, row_ids = self._existing() or self._open(dim=rows.shape[1], metric="cosine"), _row_ids(last)
+        table._check_definition()
         for name, payload in zip(last, table.get(row_ids).payloads, strict=True):
             if payload is not None and (other := _document(payload).id) != name:
                 raise ValueError(f"the ids {name!r} and {other!r} have the same hash; choose another")
@@ -258,8 +259,17 @@ class MatmuldVectorStore(VectorStore):
         vector = self._embedding.embed_query(query)
         return self.max_marginal_relevance_search_by_vector(vector, k, fetch_k, lambda_mult, **options)
 
+    async def _asimilarity_search_with_relevance_scores(
+        self, query: str, k: int = 4, **options: Any
+    ) -> list[tuple[Document, float]]:
+        """The base class's way would ask the daemon from the event loop."""
+        relevance = await asyncio.to_thread(self._select_relevance_score_fn)
+        pairs = await self.asimilarity_search_with_score(query, k, **options)
+        return [(document, relevance(score)) for document, score in pairs]
+
     def _select_relevance_score_fn(self) -> Callable[[float], float]:
         """The cosine of unit vectors, whichever the metric, with what is negative as 0."""
-        table = self._existing()
+        if (table := self._existing()) is not None:
+            table._check_definition()
         is_distance = table is not None and table.metric == "l2"
         return lambda score: min(1.0, max(0.0, 1 - score / 2 if is_distance else score))
