@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,19 @@ def test_the_manuals_example(module, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(doc_block("integrations.md", "python", "ShardedTable"), {})
     assert "[4 3 2]\n" in capsys.readouterr().out
+
+
+def test_a_restarted_shard_waits_for_as_long_as_its_old_daemon_takes_to_stop(module, tmp_path, monkeypatch):
+    monkeypatch.setattr(matmuld._serve, "_LOCK_WAIT_S", 0)
+    old, new = (module._Shard(tmp_path, "0-of-1", "cpu", {}) for _ in range(2))
+    old.open(DEFINITION, may_create=True)
+    monkeypatch.setattr(old._client, "_folder", None)  # as in another process
+    with ThreadPoolExecutor() as pool:
+        count = pool.submit(new.call, DEFINITION, "__len__")
+        wait([count], 0.2)
+        old.stop()
+        assert count.result() == 0
+    new.stop()
 
 
 def test_shards_answer_as_one_table_through_kills_and_never_without_one(module, start_daemon, tmp_path):

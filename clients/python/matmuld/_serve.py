@@ -101,14 +101,14 @@ def _stop(daemon: subprocess.Popen[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[int]:
+def locked(folder: Path, wait_s: float) -> Iterator[int]:
     """A descriptor that holds the folder's lock, for the daemon to inherit."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     descriptor = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, 4)  # the watcher overwrites 3
     os.close(opened)
     try:
-        deadline = time.monotonic() + _LOCK_WAIT_S
+        deadline = time.monotonic() + wait_s
         while True:
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -139,7 +139,7 @@ def _launch(scratch: _Scratch, folder: Path, command: list[str]) -> subprocess.P
     An answer on its socket would not prove that, since another daemon may have taken the path.
     """
     with (
-        _locked(folder) as lock,
+        locked(folder, _LOCK_WAIT_S) as lock,
         scratch.log.open("wb") as log,
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices,
     ):

@@ -4,6 +4,7 @@ Shard i is an actor with a private daemon on FOLDER/shard-i of its node's disk. 
 named "I-of-N", so that a missing shard, or another number of shards, is noticed.
 """
 
+import math
 import os
 import pickle
 import re
@@ -19,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from matmuld._arrays import Array
 from matmuld._errors import ConnectionLostError, Error, error_for
-from matmuld._serve import Backend, start
+from matmuld._serve import Backend, locked, start
 from matmuld._table import Rows, SearchResult, Table
 from matmuld._table_values import to_ids
 
@@ -62,12 +63,15 @@ class _Shard:
         self._lock = threading.Lock()
         self._table: Table | None = None
 
-    def open(self, definition: Mapping[str, Any], may_create: bool) -> None:
+    def open(self, definition: Mapping[str, Any], may_create: bool, is_restart: bool = False) -> None:
         with self._lock:
             if self._table is not None:
                 return
             if not may_create and not self._folder.exists():
                 raise ShardError(f"{self._folder} is missing on {os.uname().nodename}; restore it")
+            if is_restart:
+                with locked(self._folder, math.inf):
+                    pass  # the old daemon has stopped; until then, each caller's timeout bounds its wait
             self._client = start(self._folder, backend=self._backend, options=self._options)
             found = self._client.tables()
             if not may_create and found != [self._name]:
@@ -77,7 +81,7 @@ class _Shard:
             self._table = self._client.create_table(self._name, exist_ok=True, **definition)
 
     def call(self, definition: Mapping[str, Any], method: str, *arguments: Any, **options: Any) -> Any:
-        self.open(definition, may_create=False)
+        self.open(definition, may_create=False, is_restart=True)
         try:
             return getattr(self._table, method)(*arguments, **options)
         except ConnectionLostError:
