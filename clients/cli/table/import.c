@@ -72,10 +72,8 @@ static bool add_line(struct importer *importer, char *text, size_t bytes, uint64
     const struct table_info *table = &importer->table;
     json_error_t syntax;
     struct error error = {0};
-    double *wide = malloc(table->dim * (sizeof(double) + sizeof(float)));
-    if (wide == NULL)
-        return table_no_memory(importer->cli);
-    float *vector = (float *)(wide + table->dim);
+    double *wide = importer->wide_row;
+    float *vector = importer->row;
     bool is_cut = cut_vector(text, &bytes, wide, table->dim);
     json_t *line = json_loadb(text, bytes, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &syntax);
     json_t *list = NULL, *attributes = NULL, *payload = NULL;
@@ -103,7 +101,6 @@ static bool add_line(struct importer *importer, char *text, size_t bytes, uint64
         cli_fail(importer->cli, FAILURE_FILE, "%s: line %" PRIu64 ": %s; nothing was imported",
                  importer->source, number, error.message);
     json_decref(line);
-    free(wide);
     return ok;
 }
 
@@ -262,14 +259,11 @@ static bool import_rows(struct cli *cli, const struct table_info *table, const s
                         "the table has rows, and %s has no ids; give --ids FILE, --first-id ID or --replace",
                         array->path);
     struct importer importer;
-    float *vector = malloc(table->dim * sizeof *vector);
-    bool ok =
-        importer_begin(&importer, cli, table, array->path, rows) && (vector != NULL || table_no_memory(cli));
+    bool ok = importer_begin(&importer, cli, table, array->path, rows);
     for (uint64_t row = 0; ok && row < rows; row++)
-        ok = table_read_vector(cli, array, table, row, vector) &&
+        ok = table_read_vector(cli, array, table, row, importer.row) &&
              importer_add(&importer, ids->file != NULL ? read_id(ids, row) : (int64_t)(first_id + row),
-                          vector, NULL, NULL);
-    free(vector);
+                          importer.row, NULL, NULL);
     return end_import(&importer, ok, settings->replace);
 }
 

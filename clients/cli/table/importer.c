@@ -34,11 +34,14 @@ bool importer_begin(struct importer *importer, struct cli *cli, const struct tab
                                   *table,
                                   source,
                                   total,
+                                  .wide_row = malloc(table->dim * sizeof(double)),
+                                  .row = malloc(vector_bytes),
                                   .capacity = capacity,
                                   .ids = malloc(PART_BYTES),
                                   .vectors = malloc(capacity * vector_bytes),
                                   .attributes = json_object()};
-    if (importer->ids == NULL || importer->vectors == NULL)
+    if (importer->wide_row == NULL || importer->row == NULL || importer->ids == NULL ||
+        importer->vectors == NULL)
         return table_no_memory(cli);
     catch_interrupts(note_interrupt);
     return cli_check(cli, mmd_table_import_begin(cli->client, table->name, &importer->number));
@@ -141,6 +144,8 @@ bool importer_end(struct importer *importer, bool ok, bool replace) {
             (void)!mmd_table_import_end(cli->client, name, importer->number, MMD_IMPORT_ABORT);
     }
     table_show_progress(NULL, 0, 0);
+    free(importer->wide_row);
+    free(importer->row);
     free(importer->ids);
     free(importer->vectors);
     json_decref(importer->attributes);

@@ -11,6 +11,10 @@ struct importer {
     uint64_t total;     /* rows expected; 0 if unknown */
     uint64_t number, sent;
 
+    /* Room for the caller to read one vector into. */
+    double *wide_row;
+    float *row;
+
     /* The part being filled. */
     size_t rows, capacity, text_bytes;
     bool has_vectors;
