@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import ROOT, need, random_rows, run
+from harness import BUILD, ROOT, need, random_rows, run
 from harness.docs import doc_block
 from harness.package import run_python
 
@@ -52,11 +52,10 @@ def make_environment(folder, wheel):
     return folder / "bin"
 
 
-@pytest.mark.skipif(
-    not os.environ.get("MATMULD_TEST_WHEEL"), reason="builds the daemon again; set MATMULD_TEST_WHEEL=1"
-)
+@pytest.mark.skipif(not (BUILD / "CMakeCache.txt").exists(), reason="a bundle's host cannot build the daemon")
 def test_the_wheel_holds_everything_for_a_first_search(git_url, tmp_path):
     pytest.importorskip("auditwheel")
+    need("dpkg")
     succeed("bash", ROOT / "cmake/dev/wheel.sh", sys.executable, git_url, tmp_path, *QUICKLY)
     (wheel,) = tmp_path.glob("matmuld-*-manylinux*.whl")
     programs = make_environment(tmp_path / "venv", wheel)
