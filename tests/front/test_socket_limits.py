@@ -227,8 +227,19 @@ def test_overloaded_leaves_before_its_payload_has_come_in_its_order_and_once(tig
         wire.send_raw(request[MIB:] + frame({"op": "health", "id": 3}) + request[:-5])
         assert (wire.receive().check()["id"], wire.receive().code) == (3, "overloaded")
         wire.half_close()
-        last = wire.receive()
-        assert (last.code, "id" in last, " 5 bytes" in last.message) == ("bad_frame", False, True)
+        assert wire.at_end()
+
+
+def test_a_refused_payload_that_stalls_gets_no_second_answer(start_daemon):
+    """A client that has sent its next request by then would take that answer for the reply."""
+    daemon = start_daemon(
+        MATRICES,
+        options={"limits.memory_bytes": 16 * MIB, "limits.region_bytes": 16 * MIB, "limits.stall_ms": 100},
+    )
+    with daemon.connect() as wire, exhausted(daemon):
+        wire.send_raw(gemm_frame(rows_of(4 * MIB), matrix="w")[:1000])
+        assert wire.receive().code == "overloaded"
+        assert wire.at_end()
 
 
 @pytest.mark.cpu_only

@@ -40,7 +40,7 @@ bool reader_may_advance(const struct connection *connection) {
 
 void reader_abort(struct connection *connection, const struct error *error) {
     struct socket_exchange *incoming = connection->incoming;
-    if (incoming == NULL)
+    if (!reader_is_mid_frame(connection))
         incoming = writer_enqueue(connection);
     connection->incoming = NULL;
     connection->payload_left_bytes = 0;
@@ -294,8 +294,8 @@ void reader_advance(struct connection *connection) {
         steps++;
     if (connection->worker_reads)
         return;
-    /* `overloaded` leaves at once, since its client could be trying elsewhere. If the frame then breaks off,
-     * that is an error of the connection's, with no id. Any other refusal would give way to that error. */
+    /* `overloaded` leaves at once, since its client could be trying elsewhere. It stays the only answer if
+     * the frame then breaks off. Any other refusal would give way to that error. */
     if (connection->incoming != NULL && !connection->line.open &&
         connection->incoming->exchange.error.status == STATUS_OVERLOADED)
         connection->incoming = NULL;

@@ -18,7 +18,8 @@ static inline bool reader_is_mid_frame(const struct connection *connection) {
 
 /* Brings a connection within the limits if there is room by now. Else fails with STATUS_OVERLOADED. */
 MUST_CHECK bool reader_bring_within_limit(struct connection *connection, struct error *error);
-/* Answers the frame being read, or else no frame, with `error`, after which the connection will close. */
+/* Answers the frame being read, or else no frame, with `error`, after which the connection will close. A
+ * frame that was refused early gets no second answer, which its client would take for the next request's. */
 void reader_abort(struct connection *connection, const struct error *error);
 void reader_release(struct connection *connection);
 
