@@ -17,6 +17,8 @@ static mmd_status call_for_change(mmd_client *client, const char *op, uint64_t d
     mmd_status status = control_call(client, keep_reply, deadline_ns);
     if (status != MMD_PENDING && status != MMD_INTERRUPTED && status != MMD_DISCONNECTED)
         return status;
+    if (strcmp(op, "reload") != 0) /* a late one still loads the newest config */
+        control_withdraw(client, strcmp(op, "put") == 0);
     char cause[ERROR_MESSAGE_BYTES / 2];
     (void)snprintf(cause, sizeof cause, "%s", mmd_last_error());
     return FAIL(status,

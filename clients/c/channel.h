@@ -64,6 +64,10 @@ static inline bool channel_wants_to_write(const struct channel *channel) {
     return (channel->sending != NULL || channel->filler_bytes != 0) && !channel->unwritable;
 }
 
+static inline bool exchange_is_half_sent(const struct exchange *exchange) {
+    return exchange->open && exchange->sent_bytes < exchange->request.bytes + exchange->payload_bytes;
+}
+
 /* The oldest descriptor received, now the caller's; -1 if there is none. */
 int channel_take_fd(struct channel *channel);
 

@@ -87,6 +87,9 @@ MUST_CHECK mmd_status control_await_turn(mmd_client *client, uint64_t deadline_n
 struct message *control_begin(mmd_client *client, const char *op);
 MUST_CHECK mmd_status control_call(mmd_client *client, mmd_status (*on_reply)(struct exchange *, struct scan),
                                    uint64_t deadline_ns);
+/* After giving up on a change. If it is half sent it then never takes effect, since a later call that
+ * finished it would undo what other connections had written meanwhile. */
+void control_withdraw(mmd_client *client, bool is_put);
 /* Of the last reply that was kept. */
 struct scan control_reply_member(const mmd_client *client, const char *key);
 /* For an `on_reply`. */

@@ -31,6 +31,17 @@ mmd_status control_call(mmd_client *client, mmd_status (*on_reply)(struct exchan
     return status;
 }
 
+void control_withdraw(mmd_client *client, bool is_put) {
+    struct exchange *exchange = &client->control.exchange;
+    if (!exchange_is_half_sent(exchange))
+        return;
+    /* These bytes are NaN in every type, so the daemon refuses the put, and the connection can go on. */
+    if (is_put && exchange->payload_copy != NULL && exchange->payload_bytes >= sizeof(float))
+        memset(exchange->payload_copy, 0xff, exchange->payload_bytes);
+    else
+        channel_end(&client->channel, "the connection was closed to withdraw a half-sent write");
+}
+
 struct scan control_reply_member(const mmd_client *client, const char *key) {
     const char *reply = client->control.reply;
     return scan_member((struct scan){reply, reply + strlen(reply)}, key);

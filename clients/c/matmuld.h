@@ -259,8 +259,8 @@ MMD_API MMD_CHECK mmd_status mmd_poll_fd(mmd_client *client, int *fd);
 
 /* Tables: rows with ids that change while they are searched. A write is whole or not at all, is on disk when
  * its call returns, and is seen by every later search. After MMD_PENDING, MMD_INTERRUPTED or MMD_DISCONNECTED
- * its outcome is unknown. What these calls return by pointer is valid until the next call on this client.
- * That call also sends the rest of a write or put that was given up, unless it is mmd_close. */
+ * its outcome is unknown, and the connection may have ended. What these calls return by pointer is valid
+ * until the next call on this client. */
 
 typedef enum mmd_metric { MMD_DOT = 0, MMD_COSINE = 1, MMD_L2 = 2 } mmd_metric;
 

@@ -70,6 +70,7 @@ mmd_status table_call_end(mmd_client *client, const struct table_request *reques
     if ((status != MMD_PENDING && status != MMD_INTERRUPTED && status != MMD_DISCONNECTED) ||
         !is_change(request->op))
         return status;
+    control_withdraw(client, false);
     char cause[ERROR_MESSAGE_BYTES / 2];
     (void)snprintf(cause, sizeof cause, "%s", mmd_last_error());
     return FAIL(status,

@@ -39,6 +39,8 @@ CASES = {
     "a_wait_that_ran_out_can_be_resumed": EVERY,
     "abandoning_gives_plain_memory_back": EVERY,
     "setup_that_ran_out_of_time_is_not_repeated": EVERY,
+    "a_put_given_up_half_sent_never_takes_effect": ["auto"],
+    "a_table_write_given_up_half_sent_ends_the_connection": ["auto"],
     "signals_end_a_wait_only_on_request": EVERY,
     "a_poll_loop_needs_no_other_wait": EVERY,
     "the_steady_path_stays_out_of_malloc_and_the_kernel": EVERY,

@@ -78,6 +78,50 @@ static void setup_that_ran_out_of_time_is_not_repeated(void **state) {
     mmd_close(client);
 }
 
+static void a_put_given_up_half_sent_never_takes_effect(void **state) {
+    (void)state;
+    mmd_client *client = connect_default(), *other = connect_default();
+    mmd_request request = warm_up(client, 1);
+    mmd_weights weights = {sizeof weights, MMD_F16, "table", "older", MANY, W_K, .b = a};
+    mmd_set_timeout(client, 1000);
+    pause_daemon();
+    assert_status(mmd_put(client, &weights, NULL), MMD_PENDING);
+    resume_daemon();
+    weights.label = "newer";
+    assert_ok(mmd_put(other, &weights, NULL));
+
+    mmd_matrix matrix = {.size = sizeof matrix};
+    mmd_set_timeout(client, 0);
+    assert_ok(mmd_describe(client, "table", &matrix));
+    assert_string_equal(matrix.label, "newer");
+    assert_ok(mmd_gemm(client, &request, NULL, PATIENCE_US));
+    mmd_close(client);
+    mmd_close(other);
+}
+
+static void a_table_write_given_up_half_sent_ends_the_connection(void **state) {
+    (void)state;
+    static int64_t ids[MANY * W_K] = {7};
+    for (size_t i = 1; i < COUNT_OF(ids); i++)
+        ids[i] = ids[i - 1] + 1;
+    mmd_client *client = connect_with((mmd_options){.timeout_us = 1000}), *other = connect_default();
+    mmd_table table = {sizeof table, .name = "rows", .dim = 1};
+    assert_ok(mmd_table_create(other, &table));
+    pause_daemon();
+    assert_status(mmd_table_delete(client, "rows", ids, COUNT_OF(ids), NULL), MMD_PENDING);
+    resume_daemon();
+    mmd_rows row = {sizeof row, MMD_F32, 1, 1, ids, .vectors = &(float){1}};
+    assert_ok(mmd_table_upsert(other, "rows", &row));
+
+    mmd_set_timeout(client, 0);
+    assert_status(mmd_info(client, NULL), MMD_DISCONNECTED);
+    assert_ok(mmd_table_describe(other, "rows", &table));
+    assert_int_equal(table.rows, 1);
+    assert_ok(mmd_table_drop(other, "rows"));
+    mmd_close(client);
+    mmd_close(other);
+}
+
 static void on_alarm(int number) {
     (void)number;
 }
@@ -184,6 +228,8 @@ const struct CMUnitTest wait_cases[] = {
     cmocka_unit_test(a_wait_that_ran_out_can_be_resumed),
     cmocka_unit_test(abandoning_gives_plain_memory_back),
     cmocka_unit_test(setup_that_ran_out_of_time_is_not_repeated),
+    cmocka_unit_test(a_put_given_up_half_sent_never_takes_effect),
+    cmocka_unit_test(a_table_write_given_up_half_sent_ends_the_connection),
     cmocka_unit_test(signals_end_a_wait_only_on_request),
     cmocka_unit_test(a_poll_loop_needs_no_other_wait),
     cmocka_unit_test(no_wakeup_is_lost),
