@@ -82,12 +82,14 @@ static void a_put_given_up_half_sent_never_takes_effect(void **state) {
     (void)state;
     mmd_client *client = connect_default(), *other = connect_default();
     mmd_request request = warm_up(client, 1);
-    mmd_weights weights = {sizeof weights, MMD_F16, "table", "older", MANY, W_K, .b = a};
+    static uint16_t zeros[BIG_N][MANY];
+    mmd_weights weights = {sizeof weights, MMD_F16, "table", "older", BIG_N, MANY, .b = zeros};
     mmd_set_timeout(client, 1000);
     pause_daemon();
     assert_status(mmd_put(client, &weights, NULL), MMD_PENDING);
     resume_daemon();
     weights.label = "newer";
+    weights.n = 1;
     assert_ok(mmd_put(other, &weights, NULL));
 
     mmd_matrix matrix = {.size = sizeof matrix};
