@@ -73,6 +73,25 @@ def test_the_manuals_example(module, tmp_path, monkeypatch, capsys):
     assert "[4 3 2]\n" in capsys.readouterr().out
 
 
+def test_shards_take_and_refuse_what_a_table_does(module, tmp_path):
+    arrow, pandas = importlib.import_module("pyarrow"), importlib.import_module("pandas")
+    ids, vectors = [1, 2, 3, 4], VECTORS[:4]
+    with module.ShardedTable(tmp_path, 2, **DEFINITION, **ON_CPU) as sharded:
+        frame = pandas.DataFrame({"n": [1, None, 3, 4]}).convert_dtypes()
+        sharded.upsert(ids, arrow.array(list(vectors)), attributes=frame, payloads=map(str, ids))
+        sharded.upsert(ids[2:], None, attributes={"n": arrow.array([2**62 + 1, None])})
+        for call in (
+            lambda: sharded.upsert(ids, -vectors, attributes={"n": [0, 0, 0, {}]}),
+            lambda: sharded.get([5, 6, 7, -4]),
+            lambda: sharded.delete([5, 6, 7, -4]),
+        ):
+            with pytest.raises(matmuld.Error, match=r"row 3\b"):
+                call()
+        rows = sharded.get(ids)
+    assert (rows.attributes, rows.payloads) == ({"n": [1, None, 2**62 + 1, None]}, [b"1", b"2", b"3", b"4"])
+    assert_same_bits(rows.vectors, vectors)
+
+
 def test_a_restarted_shard_waits_for_as_long_as_its_old_daemon_takes_to_stop(module, tmp_path, monkeypatch):
     monkeypatch.setattr(matmuld._serve, "_LOCK_WAIT_S", 0)
     old, new = (module._Shard(tmp_path, "0-of-1", "cpu", {}) for _ in range(2))

@@ -108,6 +108,9 @@ class TableDefinition:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} dim={self.dim} metric={self.metric} dtype={self.dtype}>"
 
+    def _check_definition(self) -> None:
+        """Called by work that relies on the definition in a way that the daemon cannot check."""
+
 
 class Table(TableDefinition):
     """From `Client.create_table` or `Client.table`. It may be shared and pickled, as its client may."""
@@ -152,7 +155,9 @@ class Table(TableDefinition):
         `vectors` may be None for rows that exist. `attributes` has a list for each name. In those lists
         and in `payloads`, None removes the value.
         """
-        rows = Upsert(ids, vectors, attributes, payloads, self)
+        self._write(Upsert(ids, vectors, attributes, payloads, self))
+
+    def _write(self, rows: Upsert) -> None:
         self._client._change(lambda pooled: self._send(pooled, rows))
 
     def delete(self, ids: Any) -> int:
@@ -206,7 +211,6 @@ class Table(TableDefinition):
         return True
 
     def _check_definition(self) -> None:
-        """For work that relies on the definition in a way that the daemon cannot check."""
         now = self._client.table(self.name)
         if any(now._entry[key] != self._entry[key] for key in ("dim", "metric", "dtype", "attributes")):
             message = f'table "{self.name}" was dropped and now has another definition; open it again'

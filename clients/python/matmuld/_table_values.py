@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 import operator
@@ -17,7 +18,7 @@ from matmuld._errors import Error, error_for
 from matmuld._wide import rounded, scaled
 
 if TYPE_CHECKING:
-    from matmuld._table import Table
+    from matmuld._table import TableDefinition
 
 # An upsert that is larger goes in parts.
 _PART_ROWS = 1 << 15
@@ -82,7 +83,7 @@ def _name_a_bad_row(vectors: Any, dim: int) -> None:
             raise error_for("shape_mismatch", f"row {row} must be {dim} numbers, got {vector!r:.100}")
 
 
-def to_vectors(vectors: Any, table: Table) -> tuple[Array, int]:
+def to_vectors(vectors: Any, table: TableDefinition) -> tuple[Array, int]:
     """As `to_rows`, with float64 narrowed. A cosine's vector is scaled if float32 could not hold it."""
     if not isinstance(vectors, np.ndarray) and hasattr(vectors, "to_numpy"):  # pandas's or Arrow's
         vectors = np.asarray(vectors)
@@ -174,33 +175,40 @@ class Upsert:
         vectors: Any,
         attributes: Mapping[str, Any] | None,
         payloads: Any,
-        table: Table,
+        table: TableDefinition,
     ) -> None:
         attributes = as_dict(attributes, "attributes")
         if any(isinstance(values, set | frozenset) for values in (ids, payloads, *attributes.values())):
             raise error_for("bad_request", "a set has no order to match the rows by; give a list")
-        self._ids = to_ids(ids)
+        self.ids = to_ids(ids)
         if _is_single(ids):
             attributes = {name: [value] for name, value in attributes.items()}
             payloads = None if payloads is None else [payloads]
         self._vectors, self._code = None, F32
         if vectors is not None:
             rows, self._code = to_vectors(vectors, table)
-            if rows.ndim == 1 and len(self._ids) == 1:
+            if rows.ndim == 1 and len(self.ids) == 1:
                 rows = rows[None]
-            if (rows.ndim != 2 or len(rows) != len(self._ids)) and (rows.size or self._ids.size):
-                message = (
-                    f"there are {len(self._ids)} ids, so vectors must have shape ({len(self._ids)}, dim)"
-                )
+            if (rows.ndim != 2 or len(rows) != len(self.ids)) and (rows.size or self.ids.size):
+                message = f"there are {len(self.ids)} ids, so vectors must have shape ({len(self.ids)}, dim)"
                 raise error_for("shape_mismatch", f"{message}, got {rows.shape}")
-            self._vectors = rows if self._ids.size else None
+            self._vectors = rows if self.ids.size else None
         self._attributes = {
-            name: _column(values, name, self._ids, partial(_attribute, table.attributes.get(name)))
+            name: _column(values, name, self.ids, partial(_attribute, table.attributes.get(name)))
             for name, values in attributes.items()
         }
         if any(text in column for column in self._attributes.values() for text in _INFINITIES):
             table._check_definition()
-        self._payloads = None if payloads is None else _column(payloads, "payloads", self._ids, _payload)
+        self._payloads = None if payloads is None else _column(payloads, "payloads", self.ids, _payload)
+
+    def take(self, rows: Array) -> Upsert:
+        """Only the rows at these places."""
+        some, places = copy.copy(self), rows.tolist()
+        some.ids = self.ids[rows]
+        some._vectors = None if self._vectors is None else self._vectors[rows]
+        some._attributes = {name: [values[i] for i in places] for name, values in self._attributes.items()}
+        some._payloads = None if self._payloads is None else [self._payloads[i] for i in places]
+        return some
 
     def parts(self) -> Iterator[tuple[bytes, bytes, bool]]:
         """For each request: its JSON fields, its payload, and whether it is the last."""
@@ -214,13 +222,13 @@ class Upsert:
                 step //= 2
                 continue
             start += step
-            yield fields, b"".join(pieces), start >= len(self._ids)
-            if start >= len(self._ids):
+            yield fields, b"".join(pieces), start >= len(self.ids)
+            if start >= len(self.ids):
                 return
             step = min(most, step + step // 8 + 1)
 
     def _part(self, rows: slice) -> tuple[bytes, list[Any]]:
-        ids = self._ids[rows]
+        ids = self.ids[rows]
         fields: dict[str, Any] = {"rows": len(ids)}
         pieces: list[Any] = [ids.view(np.uint8).data]
         if self._vectors is not None:

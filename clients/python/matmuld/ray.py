@@ -21,8 +21,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from matmuld._arrays import Array
 from matmuld._errors import ConnectionLostError, Error, error_for
 from matmuld._serve import Backend, locked, start
-from matmuld._table import Rows, SearchResult, Table
-from matmuld._table_values import to_ids
+from matmuld._table import Rows, SearchResult, Table, TableDefinition
+from matmuld._table_values import Upsert, to_ids
 
 _CALLS_AT_ONCE = 32  # of one shard, whose daemon batches them
 _RETRIES = 3
@@ -63,10 +63,13 @@ class _Shard:
         self._lock = threading.Lock()
         self._table: Table | None = None
 
-    def open(self, definition: Mapping[str, Any], may_create: bool, is_restart: bool = False) -> None:
+    def open(
+        self, definition: Mapping[str, Any], may_create: bool, is_restart: bool = False
+    ) -> Mapping[str, Any]:
+        """Gives the daemon's description of the table."""
         with self._lock:
             if self._table is not None:
-                return
+                return self._table._entry
             if not may_create and not self._folder.exists():
                 raise ShardError(f"{self._folder} is missing on {os.uname().nodename}; restore it")
             if is_restart:
@@ -79,6 +82,7 @@ class _Shard:
                     f"{self._folder} should hold shard {self._name}, and holds {found or 'none'}"
                 )
             self._table = self._client.create_table(self._name, exist_ok=True, **definition)
+            return self._table._entry
 
     def call(self, definition: Mapping[str, Any], method: str, *arguments: Any, **options: Any) -> Any:
         self.open(definition, may_create=False, is_restart=True)
@@ -106,14 +110,6 @@ def _find_shards(folder: Path) -> dict[str, list[str]]:
         for name in names:
             found.setdefault(name, []).append(node)
     return found
-
-
-def _take(values: Any, rows: Array, count: int) -> Any:
-    if values is None:
-        return None
-    if isinstance(values, str | bytes) or len(values) != count:
-        raise error_for("shape_mismatch", f"wanted a value for each of {count} ids, got {len(values)}")
-    return [values[row] for row in rows] if isinstance(values, list | tuple) else np.asarray(values)[rows]
 
 
 def _renumbered(error: Any, places: Array) -> Any:
@@ -177,7 +173,7 @@ class ShardedTable:
             for index, name in enumerate(names)
         ]
         try:
-            self._collect(
+            entries = self._collect(
                 {
                     index: actor.open.remote(self._definition, not found)
                     for index, actor in enumerate(self._actors)
@@ -186,6 +182,7 @@ class ShardedTable:
         except BaseException:
             remove_placement_group(self._group)
             raise
+        self._opened = TableDefinition(entries[0])
 
     def _send(self, shard: int, method: str, *arguments: Any, **options: Any) -> Any:
         return self._actors[shard].call.remote(self._definition, method, *arguments, **options)
@@ -222,26 +219,9 @@ class ShardedTable:
         self, ids: Any, vectors: Any, *, attributes: Mapping[str, Any] | None = None, payloads: Any = None
     ) -> None:
         """Whole or not at all in each shard, but not across them. After a failure, call it again."""
-        if isinstance(ids, set | frozenset):
-            raise error_for("bad_request", "a set has no order to match the rows by; give a list")
-        is_one_row, ids = isinstance(ids, int | np.integer), to_ids(ids)
-        places, calls = self._split(ids), {}
-        if is_one_row:
-            (shard,) = places
-            row = {"attributes": attributes, "payloads": payloads}
-            self._collect({shard: self._send(shard, "upsert", ids[0], vectors, **row)})
-            return
-        for shard, rows in places.items():
-            calls[shard] = self._send(
-                shard,
-                "upsert",
-                ids[rows],
-                _take(vectors, rows, len(ids)),
-                attributes={
-                    name: _take(values, rows, len(ids)) for name, values in (attributes or {}).items()
-                },
-                payloads=_take(payloads, rows, len(ids)),
-            )
+        whole = Upsert(ids, vectors, attributes, payloads, self._opened)
+        places = self._split(whole.ids)
+        calls = {shard: self._send(shard, "_write", whole.take(rows)) for shard, rows in places.items()}
         try:
             self._collect(calls, places)
         except Error as error:
@@ -250,16 +230,15 @@ class ShardedTable:
 
     def delete(self, ids: Any) -> int:
         ids = to_ids(ids)
-        return sum(
-            self._collect(
-                {shard: self._send(shard, "delete", ids[rows]) for shard, rows in self._split(ids).items()}
-            )
-        )
+        places = self._split(ids)
+        calls = {shard: self._send(shard, "delete", ids[rows]) for shard, rows in places.items()}
+        return sum(self._collect(calls, places))
 
     def get(self, ids: Any) -> Rows:
         ids = to_ids(ids)
         places = self._split(ids)
-        parts = self._collect({shard: self._send(shard, "get", ids[rows]) for shard, rows in places.items()})
+        calls = {shard: self._send(shard, "get", ids[rows]) for shard, rows in places.items()}
+        parts = self._collect(calls, places)
         order = np.concatenate(list(places.values())).argsort()
 
         def joined(lists: Iterable[list[Any]]) -> list[Any]:
