@@ -2,7 +2,8 @@
  * awake for them. Engine thread only; reads no clock.
  *
  * A caller's *burst* is a run of requests with gaps shorter than the engine's spin, and its *period* is the
- * time from the start of one burst to the start of the next. */
+ * time from the start of one burst to the start of the next. It is *frequent* if its median period is short,
+ * and *steady* if its periods agree. */
 #ifndef DAEMON_CORE_PACE_H
 #define DAEMON_CORE_PACE_H
 
@@ -24,6 +25,7 @@ struct pace_caller {
 struct pace {
     uint64_t spin_ns;
     uint64_t oversleep_ns;
+    uint64_t frequent_until_ns;
     struct pace_caller callers[PACE_CALLERS]; /* the most recent */
 };
 
@@ -36,5 +38,8 @@ void pace_note_wakeup(struct pace *pace, uint64_t wanted_ns, uint64_t now_ns);
 /* From when on to be awake for the next caller, which may be in the past; UINT64_MAX if none is expected. One
  * that does not come is not expected again until it has. */
 uint64_t pace_wake_ns(const struct pace *pace, uint64_t now_ns);
+
+/* When a sleep must end so that the core stays quick to wake; UINT64_MAX unless a frequent caller is about. */
+uint64_t pace_sleep_limit_ns(const struct pace *pace, uint64_t now_ns);
 
 #endif

@@ -263,6 +263,27 @@ static void the_engine_wakes_for_a_steady_caller_and_then_sleeps_for_good(void *
     assert_int_equal(f.warm_ups, warm_ups);
 }
 
+static unsigned rests_in_20_ms(void) {
+    unsigned before = f.rests;
+    usleep(20000);
+    return f.rests - before;
+}
+
+static unsigned rests_after_a_request(void) {
+    struct doubling doubling;
+    engine_submit(f.engine, prepare(&doubling, 1));
+    expect(&doubling, STATUS_OK);
+    return rests_in_20_ms();
+}
+
+static void the_engine_sleeps_in_short_steps_until_a_frequent_caller_has_gone(void **state) {
+    (void)state;
+    f.config.spin_us = 1000;
+    start();
+    WAIT_UNTIL(rests_after_a_request() > 10);
+    WAIT_UNTIL(rests_in_20_ms() == 0);
+}
+
 static void a_sleeping_engine_keeps_timeouts_and_a_stop_answers_the_rest(void **state) {
     (void)state;
     f.config.max_delay_us = FOREVER_US;
@@ -370,6 +391,7 @@ int main(void) {
         TEST(a_request_starts_spinning_and_probes_go_on),
         TEST(spinning_ends),
         TEST(the_engine_wakes_for_a_steady_caller_and_then_sleeps_for_good),
+        TEST(the_engine_sleeps_in_short_steps_until_a_frequent_caller_has_gone),
         TEST(a_sleeping_engine_keeps_timeouts_and_a_stop_answers_the_rest),
         TEST(a_device_error_fails_all_that_waits_and_all_that_follows),
         TEST(a_hang_fails_the_device),

@@ -92,6 +92,20 @@ static void late_wakeups_bring_the_next_forward(void **state) {
     assert_in_range(wake_ns - pace_wake_ns(&pace, 101 * ms), 690 * us, 700 * us);
 }
 
+static void sleeps_are_short_only_while_a_frequent_caller_keeps_coming(void **state) {
+    (void)state;
+    static const uint64_t times_ms[] = {1000, 1030, 1200, 1290, 1295, 1480};
+    for (size_t i = 0; i < COUNT_OF(times_ms); i++) {
+        uint64_t now_ns = times_ms[i] * ms;
+        pace_note_request(&pace, callers, now_ns);
+        assert_int_equal(pace_sleep_limit_ns(&pace, now_ns + 300 * ms) < now_ns + 301 * ms, i >= 3);
+    }
+    for (uint64_t second = 3; second < 20; second++) {
+        pace_note_request(&pace, &callers[1], second * 1000 * ms);
+        assert_int_equal(pace_sleep_limit_ns(&pace, second * 1000 * ms), UINT64_MAX);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(a_steady_caller_is_expected_and_hardly_spun_for, start),
@@ -101,6 +115,7 @@ int main(void) {
         cmocka_unit_test_setup(the_spin_covers_a_whole_burst, start),
         cmocka_unit_test_setup(each_caller_has_its_own_pace_and_the_least_recent_is_forgotten, start),
         cmocka_unit_test_setup(late_wakeups_bring_the_next_forward, start),
+        cmocka_unit_test_setup(sleeps_are_short_only_while_a_frequent_caller_keeps_coming, start),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
