@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from ctypes import c_void_p
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,7 +39,7 @@ class _Staging:
             raise DeviceError(
                 f"the tensor is on {tensor.device}, but the daemon has no GPU; move it with .cpu()"
             )
-        gpu = _driver.device(tensor.device.index)
+        gpu = _driver.device(tensor.get_device())
         if not self._uuid.endswith(gpu.uuid):
             raise DeviceError(
                 f"the tensor is on {tensor.device}, which is GPU-{gpu.uuid}, but the daemon is on "
@@ -57,7 +58,7 @@ def multiply_on_device(
     pooled: PooledConnection, matrix: Matrix, a: Any, code: int, out: Any, out_code: int, options: Options
 ) -> tuple[Any, Outcome]:
     """Runs after the work already on the current stream. The result is complete when this returns."""
-    rows = a.detach().resolve_neg().contiguous()
+    rows = a.resolve_neg().contiguous()
     layout = Layout(matrix, tuple(rows.shape), code, out_code, options)
     if out is not None:
         if not isinstance(out, torch.Tensor) or out.device != a.device:
@@ -67,22 +68,23 @@ def multiply_on_device(
     connection = pooled.connection
     staging = pooled.staging = pooled.staging or _Staging(connection)
     gpu = staging.gpu_of(rows)
-    rows_bytes = rows.numel() * rows.element_size()
-    source = staging.region("a", connection, gpu, rows_bytes)
-    target = staging.region("c", connection, gpu, layout.nbytes)
+    source = staging.region("a", connection, gpu, rows.nbytes)
+    target = staging.region("c", connection, gpu, result_bytes := layout.nbytes)
+    stream = c_void_p(torch._C._cuda_getCurrentRawStream(gpu.ordinal))  # a Stream object takes microseconds
     in_place = out is not None and out.is_contiguous()
-    result = (
-        out if in_place else torch.empty(layout.shape, dtype=torch_dtype(layout.out_code), device=a.device)
-    )
-    stream = torch.cuda.current_stream(a.device).cuda_stream
 
     try:
-        gpu.copy(source.mapping.address, rows.data_ptr(), rows_bytes, stream)
-        outcome = connection.gemm(
-            source.buffer, target.buffer, layout.m, matrix.k, code, layout.out_code, options
-        )
-        layout.check_outcome(outcome)
-        gpu.copy(result.data_ptr(), target.mapping.address, layout.nbytes, stream)
+        with gpu:
+            _driver.start_copy(source.mapping.address, rows.data_ptr(), rows.nbytes, stream)
+        result = out if in_place else rows.new_empty(layout.shape, dtype=torch_dtype(layout.out_code))
+        with gpu:
+            _driver.synchronize(stream)
+            outcome = connection.gemm(
+                source.buffer, target.buffer, layout.m, matrix.k, code, layout.out_code, options
+            )
+            layout.check_outcome(outcome)
+            _driver.start_copy(result.data_ptr(), target.mapping.address, result_bytes, stream)
+            _driver.synchronize(stream)
     except BaseException:
         pooled.staging = None  # the daemon or the stream may still be using the regions
         raise

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import os
 import uuid
-from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
 from matmuld._errors import Error
@@ -29,7 +28,7 @@ def _call(function: str, *arguments: object) -> None:
 
 
 class Device:
-    """One of this process's GPUs, with the primary context, which is PyTorch's too."""
+    """One of this process's GPUs. Within `with`, its primary context, which is PyTorch's too, is current."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -42,21 +41,20 @@ class Device:
         _call("cuDeviceGetUuid_v2", raw, handle)
         self.uuid = str(uuid.UUID(bytes=raw.raw))
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         _call("cuCtxPushCurrent_v2", self._context)
-        try:
-            yield
-        finally:
-            _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
-    def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
-        """Copies after the stream's earlier work, and waits for the end."""
-        with self.current():
-            if nbytes:
-                arguments = c_uint64(to), c_uint64(source), c_size_t(nbytes), c_void_p(stream)
-                _call("cuMemcpyDtoDAsync_v2", *arguments)
-            _call("cuStreamSynchronize", c_void_p(stream))
+    def __exit__(self, *_: object) -> None:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def start_copy(to: int, source: int, nbytes: int, stream: c_void_p) -> None:
+    if nbytes:
+        _call("cuMemcpyDtoDAsync_v2", c_uint64(to), c_uint64(source), c_size_t(nbytes), stream)
+
+
+def synchronize(stream: c_void_p) -> None:
+    _call("cuStreamSynchronize", stream)
 
 
 @functools.cache
@@ -71,7 +69,7 @@ class Mapping:
         self._gpu, self._pid = gpu, os.getpid()
         self._undo = contextlib.ExitStack()
         handle, address, size, zero = c_uint64(), c_uint64(), c_size_t(nbytes), c_uint64(0)
-        with gpu.current(), contextlib.ExitStack() as undo:
+        with gpu, contextlib.ExitStack() as undo:
             kind = _HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
             _call("cuMemImportFromShareableHandle", byref(handle), c_void_p(fd), kind)
             undo.callback(_call, "cuMemRelease", handle)
@@ -88,7 +86,7 @@ class Mapping:
         # A forked child has no context, and at exit the driver or this module may have gone already.
         try:
             if os.getpid() == self._pid:
-                with self._gpu.current(), self._undo:
+                with self._gpu, self._undo:
                     _call("cuCtxSynchronize")  # a copy that Ctrl-C cut short may still be running
         except Exception:
             pass
