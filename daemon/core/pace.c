@@ -13,7 +13,7 @@ enum {
 
     /* A core that sleeps longer than this loses its caches, or in a virtual machine its host's core, and then
      * takes 0.1 ms more over a request. The timer's slack of 50 µs comes on top. */
-    SHORT_SLEEP_NS = 125000,
+    SHORT_SLEEP_NS = 140000,
     FREQUENT_PERIOD_NS = 250000000,
     FREQUENT_PERIODS = 8, /* for which such a caller is still expected */
 };
