@@ -3,10 +3,12 @@
 import asyncio
 import pickle
 import signal
+import threading
 
 import numpy as np
 import pytest
 
+from harness import assert_same_bits
 from harness.package import import_package
 from harness.tables import assert_same_results, reference_search
 
@@ -196,6 +198,32 @@ def test_a_get_too_large_for_one_reply(client):
     table, payloads = client.create_table("t", dim=6), [bytes([i]) * 2**20 for i in range(50)]
     table.upsert(range(50), VECTORS, payloads=payloads)
     assert table.get(range(50)).payloads == payloads
+
+
+def test_a_cancelled_write_does_not_undo_the_next(daemon, client):
+    began, may_go_on = threading.Event(), threading.Event()
+
+    class SlowVector:
+        def __array__(self, dtype=None, copy=None):
+            began.set()
+            may_go_on.wait(30)
+            return VECTORS[:1]
+
+    async def main():
+        async with await matmuld.connect_async(daemon.socket) as other:
+            table = await other.create_table("cancelled", dim=VECTORS.shape[1])
+            first = asyncio.create_task(table.upsert([1], SlowVector()))
+            await asyncio.to_thread(began.wait)
+            first.cancel()
+            await asyncio.wait([first])
+            second = asyncio.create_task(table.upsert([1], VECTORS[1:2]))
+            await asyncio.wait([second], timeout=0.2)
+            may_go_on.set()
+            await second
+            await asyncio.get_running_loop().shutdown_default_executor()
+
+    asyncio.run(main())
+    assert_same_bits(client.table("cancelled").get([1]).vectors, VECTORS[1:2])
 
 
 def test_asyncio(daemon, client):

@@ -29,6 +29,7 @@ from matmuld._put import WeightsLayout
 from matmuld._table import Metric, Rows, Search, SearchResult, Table, TableDefinition
 from matmuld._table_values import filter_json
 from matmuld._wide import WideProduct
+from matmuld._writes import ThreadedWrites
 
 if TYPE_CHECKING:
     from matmuld._native import Options, Outcome
@@ -160,6 +161,7 @@ class AsyncClient:
         self._pipeline: _Pipeline | None = None
         self._matrices: dict[str | None, Matrix] = {}
         self._lookups: dict[str | None, asyncio.Task[Matrix]] = {}
+        self._writes = ThreadedWrites()
 
     async def gemm(
         self,
@@ -210,13 +212,13 @@ class AsyncClient:
         label: str | None = None,
         durable: bool = True,
     ) -> str:
-        """A cancelled put may still take effect, as one that timed out may."""
-        return await asyncio.to_thread(
+        """A cancelled put may still take effect, but before this client's next write."""
+        return await self._writes.run(
             self._client.put, matrix, weights, vectors=vectors, layout=layout, label=label, durable=durable
         )
 
     async def revert(self, matrix: str) -> str:
-        return await asyncio.to_thread(self._client.revert, matrix)
+        return await self._writes.run(self._client.revert, matrix)
 
     async def describe(self, matrix: str | None = None) -> Matrix:
         self._matrices[matrix] = description = await asyncio.to_thread(self._client.describe, matrix)
@@ -232,7 +234,7 @@ class AsyncClient:
         attributes: Mapping[str, Any] | None = None,
         exist_ok: bool = False,
     ) -> AsyncTable:
-        table = await asyncio.to_thread(
+        table = await self._writes.run(
             self._client.create_table,
             name,
             dim=dim,
@@ -250,7 +252,7 @@ class AsyncClient:
         return await asyncio.to_thread(self._client.tables)
 
     async def drop_table(self, name: str) -> None:
-        await asyncio.to_thread(self._client.drop_table, name)
+        await self._writes.run(self._client.drop_table, name)
 
     async def reload(self) -> dict[str, Any]:
         return await asyncio.to_thread(self._client.reload)
@@ -394,10 +396,10 @@ class AsyncTable(TableDefinition):
     async def upsert(
         self, ids: Any, vectors: Any, *, attributes: Mapping[str, Any] | None = None, payloads: Any = None
     ) -> None:
-        await asyncio.to_thread(self._table.upsert, ids, vectors, attributes=attributes, payloads=payloads)
+        await self._client._writes.run(self._table.upsert, ids, vectors, attributes=attributes, payloads=payloads)
 
     async def delete(self, ids: Any) -> int:
-        return await asyncio.to_thread(self._table.delete, ids)
+        return await self._client._writes.run(self._table.delete, ids)
 
     async def get(self, ids: Any) -> Rows:
         return await asyncio.to_thread(self._table.get, ids)

@@ -20,6 +20,7 @@ from matmuld._arrays import Array
 from matmuld._client import Client
 from matmuld._filter import make_test, make_where
 from matmuld._table import Table
+from matmuld._writes import ThreadedWrites
 
 Filter: TypeAlias = Mapping[str, Any] | Callable[[Document], bool] | None
 
@@ -86,6 +87,7 @@ class MatmuldVectorStore(VectorStore):
         given = {"metric": metric, "dtype": dtype, "attributes": attributes}
         self._given: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         self._table: Table | None = None
+        self._writes = ThreadedWrites()
 
     @property
     def embeddings(self) -> Embeddings:
@@ -170,7 +172,7 @@ class MatmuldVectorStore(VectorStore):
     ) -> list[str]:
         texts = [document.page_content for document in documents]
         vectors = await self._embedding.aembed_documents(texts) if texts else []
-        return await asyncio.to_thread(self._add, documents, vectors, ids)
+        return await self._writes.run(self._add, documents, vectors, ids)
 
     def delete(self, ids: list[str] | None = None, **options: Any) -> bool:
         if ids is None or options:
@@ -178,6 +180,9 @@ class MatmuldVectorStore(VectorStore):
         if (table := self._existing()) is not None:
             table.delete(np.unique(_row_ids(ids)))
         return True
+
+    async def adelete(self, ids: list[str] | None = None, **options: Any) -> bool:
+        return await self._writes.run(self.delete, ids, **options)
 
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
         table = self._existing()
