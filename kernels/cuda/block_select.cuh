@@ -71,13 +71,13 @@ template <class T, class Wanted> DEVICE uint32_t block_keep(T *items, uint32_t c
 /* A bitonic sort whose comparisons all point one way, so the count need not be a power of two. */
 template <class T, class Before> DEVICE void block_sort(T *items, uint32_t count, Before comes_before) {
 #pragma unroll 1
-    for (uint32_t run = 2; run < 2 * count; run *= 2) {
+    for (uint32_t span = 2; span < 2 * count; span *= 2) {
 #pragma unroll 1
-        for (uint32_t gap = run / 2; gap > 0; gap /= 2) {
+        for (uint32_t gap = span / 2; gap > 0; gap /= 2) {
 #pragma unroll 1
             for (uint32_t pair = threadIdx.x, i; (i = 2 * pair - (pair & (gap - 1))) < count;
                  pair += blockDim.x) {
-                uint32_t other = gap == run / 2 ? i ^ (run - 1) : i + gap;
+                uint32_t other = gap == span / 2 ? i ^ (span - 1) : i + gap;
                 if (other >= count)
                     continue;
                 T first = items[i], second = items[other];

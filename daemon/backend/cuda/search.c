@@ -29,7 +29,6 @@ enum {
     TEST_TERMS = 64,           /* that cost as much as the screen's test of a product */
     GROWTH_MIN = 8,
 
-    FILTER_BLOCKS = 3,  /* that an SM holds at once */
     SCREEN_TILES = 32,  /* for each SM, below which a block takes fewer queries */
     REFINE_SUBSETS = 2, /* for each block, while there are SMs to spare */
 };

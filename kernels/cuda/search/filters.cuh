@@ -82,7 +82,7 @@ DEVICE uint32_t passing_rows(const search_params &p, filter_program filter, Filt
 }
 
 /* Each thread takes every gridDim.y-th filter. */
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS)
+extern "C" __global__ void __launch_bounds__(TABLE_THREADS, FILTER_BLOCKS)
     apply_filters(const __grid_constant__ search_params p) {
     let_next_kernel_start();
     uint32_t thread = blockIdx.x * TABLE_THREADS + threadIdx.x, tile = thread / 2, half = thread % 2;

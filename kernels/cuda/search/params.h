@@ -14,6 +14,7 @@ enum { TILE_SLOTS = 32, COPY_CHUNK = 64 };
 enum { SCREEN_QUERIES = 8, SCREEN_DEPTH = 2 * COPY_CHUNK };
 
 enum { TABLE_THREADS = 256, CENTRE_THREADS = SCREEN_SAMPLES, FILTER_SLOTS = 16 };
+enum { FILTER_BLOCKS = 3 }; /* that an SM holds at once */
 enum { PLAIN_THREADS = 128, PLAIN_QUERIES = 4, REFINE_THREADS_MAX = 1024 };
 
 /* The more queries a block of the screen takes, the more registers each of its threads needs. */
