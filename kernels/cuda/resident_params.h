@@ -49,6 +49,7 @@ struct resident_request {
     uint8_t top_k, output, a_type, type, vector_count;
     uint8_t column_warps, row_warps; /* 1, 2 or 4, and together at most MULTIPLY_WARPS */
     uint8_t half : 1, uses_table : 1, normalize : 1, has_shifts : 1;
+    uint8_t only_copies : 1; /* every row is whole pieces of the matrix's type, and is multiplied as it is */
 };
 
 /* A request is read while it is being replaced. So it is posted 32 bits at a time, each below the request's

@@ -8,7 +8,6 @@
 
 constexpr uint32_t LINK_THREADS = 32 * LINK_WARPS;
 constexpr uint32_t RELAYS_MAX = MULTIPLY_WARPS * WARP_ROWS;
-constexpr uint32_t COPY_PIECES_MAX = 8, COPY_STEP_BYTES = 16 * LINK_THREADS;
 static_assert(LINK_THREADS == GATHER_THREADS, "the link warps convert a row together");
 
 DEVICE row_entry request_row(const resident_params &p, const resident_request &r, uint64_t row) {
@@ -35,44 +34,45 @@ DEVICE uint32_t not_empty(uint32_t word) {
     return word == RESIDENT_EMPTY ? 0x7fff7fff : word;
 }
 
-/* A thread loads `at_once` pieces at a time, because each load is a round trip across the link. */
-DEVICE void row_copy(uint64_t from, uint32_t bytes, uint64_t to, uint32_t padded_bytes, uint32_t at_once,
-                     uint32_t thread) {
+/* Each warp brings one stage of a row at a time, which together just keeps the link busy. So the start of
+ * every row of a band comes first, and the blocks multiply while the rest crosses. */
+DEVICE void relay_copies(const resident_params &p, const resident_request &r, row_format format,
+                         uint32_t relays, uint32_t warp) {
+    uint32_t bytes = r.k * value_bytes(static_cast<value_type>(r.type));
 #pragma unroll 1
-    for (uint32_t first = 16 * thread; first < padded_bytes; first += at_once * COPY_STEP_BYTES) {
-        uint4 pieces[COPY_PIECES_MAX] = {};
-#pragma unroll
-        for (uint32_t i = 0, offset = first; i < COPY_PIECES_MAX; i++, offset += COPY_STEP_BYTES)
-            if (i < at_once && offset < bytes)
-                pieces[i] = piece_load<true>(from + offset);
-#pragma unroll
-        for (uint32_t i = 0, offset = first; i < COPY_PIECES_MAX; i++, offset += COPY_STEP_BYTES) {
-            uint4 v = pieces[i];
-            if (i < at_once && offset < padded_bytes)
-                __stcg(at<uint4>(to + offset),
-                       make_uint4(not_empty(v.x), not_empty(v.y), not_empty(v.z), not_empty(v.w)));
+    for (uint32_t first = 0; first < r.rows; first += relays) {
+        uint32_t rows = min(r.rows - first, relays);
+        uint32_t row_warps = min(relays * LINK_WARPS / rows, rows <= 2 ? 16 : 8);
+        if (warp >= rows * row_warps)
+            continue;
+        uint32_t row = first + warp % rows;
+        uint64_t from = request_row(p, r, row).a, to = relayed_rows(p, r.half) + row * format.row_bytes;
+#pragma unroll 1
+        for (uint32_t along = warp / rows * STAGE_ROW_BYTES + 16 * lane_id(); along < format.row_bytes;
+             along += row_warps * STAGE_ROW_BYTES) {
+            uint4 v = along < bytes ? piece_load<true>(from + along) : uint4{};
+            __stcg(at<uint4>(to + along),
+                   make_uint4(not_empty(v.x), not_empty(v.y), not_empty(v.z), not_empty(v.w)));
         }
     }
 }
 
-/* Together the relays ask for only as much as keeps the link busy. So the start of every row of the first
- * band comes first, and the blocks multiply while the rest crosses. */
 DEVICE void relay(const resident_params &p, const resident_request &r, uint32_t pair, uint32_t thread) {
     row_format format = {r.k, stages_of(r.k, r.type) * STAGE_ROW_BYTES, r.type, r.normalize};
-    uint32_t bytes = r.k * value_bytes(static_cast<value_type>(r.type));
-    uint32_t relays = min(min(r.rows, p.link_pairs), RELAYS_MAX);
-    uint32_t at_once = relays <= 4 ? COPY_PIECES_MAX : relays <= 8 ? 4 : relays <= 16 ? 2 : 1;
+    uint32_t relays = min(p.link_pairs, RELAYS_MAX);
+    if (pair >= relays)
+        return;
+    if (r.only_copies) {
+        relay_copies(p, r, format, relays, pair * LINK_WARPS + thread / 32);
+        return;
+    }
 #pragma unroll 1
-    for (uint32_t row = pair; row < r.rows && pair < relays; row += relays) {
+    for (uint32_t row = pair; row < r.rows; row += relays) {
         row_entry entry = request_row(p, r, row);
-        if (r.uses_table) /* or a warp with nothing to copy could be late, and read the next request's */
+        if (r.uses_table) /* or a warp with nothing to convert could be late, and read the next request's */
             sync_some(CONVERT_BARRIER, LINK_THREADS);
         uint64_t to = relayed_rows(p, r.half) + row * format.row_bytes;
-        int shift = 0;
-        if (entry.a_type == r.type && !r.normalize && bytes % 16 == 0)
-            row_copy(entry.a, bytes, to, format.row_bytes, at_once, thread);
-        else
-            shift = convert_row<true>(format, entry.a, entry.a_type, to, thread, 0, padded_values(format));
+        int shift = convert_row<true>(format, entry.a, entry.a_type, to, thread, 0, padded_values(format));
         if (thread == 0 && r.has_shifts)
             __stcg(at<int>(relayed_shifts(p, r.half)) + row, 2 * shift);
     }

@@ -146,7 +146,9 @@ static void post_slice(struct resident *resident, const struct slice *slice,
     request.top_k = (uint8_t)first.top_k;
     request.output = (uint8_t)first.output;
     request.a_type = (uint8_t)first.a_type;
-    request.has_shifts = !request.normalize && request.type != VALUES_F32 && slice_converts(slice);
+    bool converts = slice_converts(slice);
+    request.has_shifts = converts && !request.normalize && request.type != VALUES_F32;
+    request.only_copies = !converts && !request.normalize && request.k * value_bytes(request.type) % 16 == 0;
     request.uses_table = slice->segment_count > 1;
     if (request.uses_table)
         slice_list_rows(slice, resident->mailbox->table);
