@@ -16,9 +16,9 @@ struct Reader {
     uint32_t a_step, b_step;
     bool releases_a, releases_b; /* in this lane */
 
-    __device__ void advance() {
-        a.advance(a_step);
-        b.advance(b_step);
+    __device__ void advance(uint32_t stages = 1) {
+        a.advance(stages * a_step);
+        b.advance(stages * b_step);
     }
     __device__ bool is_filled() const {
         return barrier_test(a.full(), a.parity) & barrier_test(b.full(), b.parity);
@@ -133,32 +133,45 @@ DEVICE void multiply_f32(const resident_params &p, Reader &reader, uint32_t stag
     }
 }
 
-/* One row leaves a lane for each column, so the two halves of the warp take two chains side by side. */
+/* One row needs only a lane for each column, so the halves of the warp take the stages in turn, and a lane
+ * takes CHAINS of them side by side. */
+template <int CHAINS>
 DEVICE void multiply_f32_row(const resident_params &p, Reader &reader, uint32_t stages, float (&c)[4]) {
-    uint32_t column = lane_id() % WARP_COLUMNS;
+    uint32_t column = lane_id() % WARP_COLUMNS, half = lane_id() / WARP_COLUMNS;
     float sum = 0;
 #pragma unroll 1
-    for (uint32_t stage = 0; stage < stages; stage += 2) {
-        bool is_pair = stage + 1 < stages;
-        Reader first = reader;
-        if (is_pair)
-            reader.advance();
-        spin_until(p, [&] { return first.is_filled() & reader.is_filled(); });
-        uint32_t a = lane_id() < WARP_COLUMNS ? first.a.data() : reader.a.data();
-        uint32_t b = lane_id() < WARP_COLUMNS ? first.b.data() : reader.b.data();
-        float chain = 0;
+    for (uint32_t count; stages > 0; stages -= count) {
+        count = min(stages, 2 * CHAINS);
+        Reader own[CHAINS];
 #pragma unroll
-        for (uint32_t i = 0; i < STAGE_ATOMS * ATOM_PIECES; i++)
-            chain = multiply_piece(chain, piece_at(a + i / ATOM_PIECES * A_ATOM_BYTES, 0, i % ATOM_PIECES),
-                                   piece_at(b + i / ATOM_PIECES * B_ATOM_BYTES, column, i % ATOM_PIECES));
-        float second = __shfl_down_sync(WHOLE_WARP, chain, WARP_COLUMNS);
-        sum += chain;
-        first.release();
-        if (is_pair) {
-            sum += second;
-            reader.release();
+        for (int j = 0; j < CHAINS; j++) {
+            own[j] = reader;
+            own[j].advance(min(2 * j + half, count - 1));
         }
-        reader.advance();
+        spin_until(p, [&] { return own[0].is_filled() & (CHAINS == 1 || own[CHAINS - 1].is_filled()); });
+        float chains[CHAINS] = {};
+#pragma unroll
+        for (uint32_t i = 0; i < STAGE_ATOMS * ATOM_PIECES; i++) {
+            uint32_t atom = i / ATOM_PIECES, piece = i % ATOM_PIECES;
+#pragma unroll
+            for (int j = 0; j < CHAINS; j++) {
+                /* With piece_at, the compiler would hold every offset in a register, and load nothing ahead.
+                 */
+                uint32_t b = (own[j].b.data() + atom_offset(column, 0)) ^ piece * 16;
+                chains[j] =
+                    multiply_piece(chains[j], piece_at(own[j].a.data() + atom * A_ATOM_BYTES, 0, piece),
+                                   *shared_at<float4>(b + atom * B_ATOM_BYTES));
+            }
+        }
+#pragma unroll
+        for (uint32_t i = 0; i < 2 * CHAINS; i++) {
+            float chain = __shfl_sync(WHOLE_WARP, chains[i / 2], i % 2 * WARP_COLUMNS + column);
+            if (i < count) {
+                sum += chain;
+                reader.release();
+                reader.advance();
+            }
+        }
     }
     c[0] = __shfl_sync(WHOLE_WARP, sum, accumulator_column(0));
     c[2] = __shfl_sync(WHOLE_WARP, sum, accumulator_column(2));
@@ -248,8 +261,10 @@ DEVICE void multiply(const resident_params &p, const resident_request &r, uint32
                 multiply_narrow<false>(p, reader, share.stages, c);
             else if (r.type == VALUES_BF16)
                 multiply_narrow<true>(p, reader, share.stages, c);
+            else if (r.rows == 1 && share.column_warps == 1) /* whose FIFO has room for more stages */
+                multiply_f32_row<2>(p, reader, share.stages, c[0]);
             else if (r.rows == 1)
-                multiply_f32_row(p, reader, share.stages, c[0]);
+                multiply_f32_row<1>(p, reader, share.stages, c[0]);
             else
                 multiply_f32(p, reader, share.stages, c[0]);
             results_hand_over(p, r, row, first_column + tile * share.column_step, c[0], shifts);

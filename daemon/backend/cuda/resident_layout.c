@@ -52,7 +52,7 @@ static uint64_t band_cycles(struct resident_grid grid, const struct resident_req
 
 /* Sets the fastest arrangement, and returns its cycles. */
 static uint64_t arrange(struct resident_grid grid, struct resident_request *request) {
-    /* One f32 row holds two stages at once, and the FIFO needs room for two more. */
+    /* For one f32 row each of several warps holds two stages, and the FIFO needs room for two more. */
     uint32_t most = request->type == VALUES_F32 ? MIN(grid.b_slots / 4, MULTIPLY_WARPS) : MULTIPLY_WARPS;
     uint64_t least_cycles = UINT64_MAX;
     struct resident_request tried = *request;
