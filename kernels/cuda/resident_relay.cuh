@@ -8,6 +8,8 @@
 
 constexpr uint32_t LINK_THREADS = 32 * LINK_WARPS;
 constexpr uint32_t RELAYS_MAX = MULTIPLY_WARPS * WARP_ROWS;
+/* So many stages take as long to multiply as the next take to cross. More would only delay the first. */
+constexpr uint32_t ROW_WARPS_MAX = 8;
 static_assert(LINK_THREADS == GATHER_THREADS, "the link warps convert a row together");
 
 DEVICE row_entry request_row(const resident_params &p, const resident_request &r, uint64_t row) {
@@ -34,15 +36,15 @@ DEVICE uint32_t not_empty(uint32_t word) {
     return word == RESIDENT_EMPTY ? 0x7fff7fff : word;
 }
 
-/* Each warp brings one stage of a row at a time, which together just keeps the link busy. So the start of
- * every row of a band comes first, and the blocks multiply while the rest crosses. */
+/* Each warp brings one stage of a row at a time, so that together they ask for no more than keeps the link
+ * busy. The start of every row then comes first, and the blocks multiply while the rest crosses. */
 DEVICE void relay_copies(const resident_params &p, const resident_request &r, row_format format,
                          uint32_t relays, uint32_t warp) {
     uint32_t bytes = r.k * value_bytes(static_cast<value_type>(r.type));
 #pragma unroll 1
     for (uint32_t first = 0; first < r.rows; first += relays) {
         uint32_t rows = min(r.rows - first, relays);
-        uint32_t row_warps = min(relays * LINK_WARPS / rows, rows <= 2 ? 16 : 8);
+        uint32_t row_warps = min(relays * LINK_WARPS / rows, ROW_WARPS_MAX);
         if (warp >= rows * row_warps)
             continue;
         uint32_t row = first + warp % rows;

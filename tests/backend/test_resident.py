@@ -23,6 +23,7 @@ SHAPES = {
     "tall": (70001, 392, "f16", 7),
     "unit": (4100, 776, "f16", 32),
     "f32": (2100, 1412, "f32", 16),
+    "f32-ragged": (700, 836, "f32", 8),
     "f32-tall": (20001, 132, "f32", 16),
     "short": (600, 72, "f16", 256),
 }
@@ -103,10 +104,12 @@ class Caller(ShmClient):
             picked = self.random.integers(STOCK_ROWS, size=rows)
             out_dtype = str(self.random.choice([self.dtype, "f32"]))
             a, wanted = self.rows[picked], self.results[out_dtype][picked]
+            dtype = "f32" if index == 1 and self.batches % 3 == 0 else self.dtype  # a batch of two types
+            a = a.astype(DTYPES[dtype])
             source, out = self.write(self._next_place(a.nbytes), a), self._next_place(wanted.nbytes)
             self.memory[out - 16 : out + wanted.nbytes + 16] = GUARD + bytes(wanted.nbytes) + GUARD
             self.ring.submitted = first + index
-            dtypes = {"dtype": DTYPE_CODES[self.dtype], "out_dtype": DTYPE_CODES[out_dtype]}
+            dtypes = {"dtype": DTYPE_CODES[dtype], "out_dtype": DTYPE_CODES[out_dtype]}
             target = (self.matrix, None, None)
             self.ring.submit(source, (self.region, out), rows, self.k, target=target, **dtypes)
             requests.insert(0, (out, wanted, DTYPES[out_dtype]))
