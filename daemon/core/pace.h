@@ -39,7 +39,8 @@ void pace_note_wakeup(struct pace *pace, uint64_t wanted_ns, uint64_t now_ns);
  * that does not come is not expected again until it has. */
 uint64_t pace_wake_ns(const struct pace *pace, uint64_t now_ns);
 
-/* When a sleep must end so that the core stays quick to wake; UINT64_MAX unless a frequent caller is about. */
+/* When a sleep must end so that the core stays quick to wake; UINT64_MAX unless a frequent caller is about.
+ */
 uint64_t pace_sleep_limit_ns(const struct pace *pace, uint64_t now_ns);
 
 #endif

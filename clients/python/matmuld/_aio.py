@@ -396,7 +396,9 @@ class AsyncTable(TableDefinition):
     async def upsert(
         self, ids: Any, vectors: Any, *, attributes: Mapping[str, Any] | None = None, payloads: Any = None
     ) -> None:
-        await self._client._writes.run(self._table.upsert, ids, vectors, attributes=attributes, payloads=payloads)
+        await self._client._writes.run(
+            self._table.upsert, ids, vectors, attributes=attributes, payloads=payloads
+        )
 
     async def delete(self, ids: Any) -> int:
         return await self._client._writes.run(self._table.delete, ids)
