@@ -54,7 +54,7 @@ def server(session: Session) -> Iterator[Figure]:
 
 def idle(session: Session) -> Iterator[Figure]:
     session.bench(0.02)
-    time.sleep(0.05)
+    time.sleep(2 if session.on_gpu else 0.05)  # until no caller is expected
     began, cpu_s = time.monotonic(), session.daemon.cpu_seconds()
     time.sleep(session.seconds(1.1))
     share = (session.daemon.cpu_seconds() - cpu_s) / (time.monotonic() - began)

@@ -180,8 +180,9 @@ static void sleep_until_needed(struct engine *engine, uint64_t wake_ns) {
         engine->config.backend->ops->rest(engine->config.backend);
     if (source != NULL && !source->sleep(source))
         return;
-    uint64_t due_ns = least(least(batcher_due_ns(engine->batcher), engine->probe_due_ns),
-                            least(wake_ns, pace_sleep_limit_ns(&engine->pace, engine->now_ns)));
+    uint64_t due_ns = least(least(batcher_due_ns(engine->batcher), engine->probe_due_ns), wake_ns);
+    if (engine->config.backend->ops->warm_up != NULL) /* the CPU backend's own threads would still be cold */
+        due_ns = least(due_ns, pace_sleep_limit_ns(&engine->pace, engine->now_ns));
     publish(&engine->status.turn_ns, 0);
     inbox_wait(&engine->input.inbox, source != NULL ? source->fd : -1,
                due_ns > engine->now_ns ? due_ns - engine->now_ns : 0);

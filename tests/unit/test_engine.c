@@ -279,6 +279,7 @@ static unsigned rests_after_a_request(void) {
 static void the_engine_sleeps_in_short_steps_until_a_frequent_caller_has_gone(void **state) {
     (void)state;
     f.config.spin_us = 1000;
+    f.faulty.warm_up = counted_warm_up;
     start();
     WAIT_UNTIL(rests_after_a_request() > 10);
     WAIT_UNTIL(rests_in_20_ms() == 0);
