@@ -105,6 +105,14 @@ def test_a_restarted_shard_waits_for_as_long_as_its_old_daemon_takes_to_stop(mod
     new.stop()
 
 
+def test_a_shard_that_failed_to_open_tries_again(module, tmp_path):
+    shard = module._Shard(tmp_path, "0-of-1", "cpu", {})
+    for _ in range(2):
+        with pytest.raises(module.ShardError, match="should hold shard 0-of-1"):
+            shard.call(DEFINITION, "__len__")
+    shard.stop()
+
+
 def test_shards_answer_as_one_table_through_kills_and_never_without_one(module, start_daemon, tmp_path):
     whole = matmuld.connect(start_daemon().socket).create_table("whole", **DEFINITION)
     with module.ShardedTable(tmp_path, 2, **DEFINITION, **ON_CPU) as sharded:

@@ -73,6 +73,7 @@ class _Shard:
             if not may_create and not self._folder.exists():
                 raise ShardError(f"{self._folder} is missing on {os.uname().nodename}; restore it")
             if is_restart:
+                self.stop()  # the daemon of an attempt that failed
                 with locked(self._folder, math.inf):
                     pass  # the old daemon has stopped; until then, each caller's timeout bounds its wait
             self._client = start(self._folder, backend=self._backend, options=self._options)
