@@ -158,6 +158,9 @@ def test_no_value_is_converted_for_a_definition_that_the_name_has_lost(daemon, c
         async with await matmuld.connect_async(daemon.socket) as other:
             table = await other.table("t")
             assert (await table.search([2.0**110], 1)).ids == [-1]
+            daemon.signal(signal.SIGSTOP)  # a search that held up the loop would never see it go on
+            asyncio.get_running_loop().call_later(0.05, daemon.signal, signal.SIGCONT)
+            assert (await table.search([2.0**110], 1)).ids == [-1]
             client.drop_table("t")
             client.create_table("t", **{**definition, **change})
             await table.search([2.0**110], 1)
@@ -215,11 +218,8 @@ def test_a_cancelled_write_does_not_undo_the_next(daemon, client):
             first = asyncio.create_task(table.upsert([1], SlowVector()))
             await asyncio.to_thread(began.wait)
             first.cancel()
-            await asyncio.wait([first])
-            second = asyncio.create_task(table.upsert([1], VECTORS[1:2]))
-            await asyncio.wait([second], timeout=0.2)
-            may_go_on.set()
-            await second
+            asyncio.get_running_loop().call_later(0.2, may_go_on.set)
+            await table.upsert([1], VECTORS[1:2])
             await asyncio.get_running_loop().shutdown_default_executor()
 
     asyncio.run(main())

@@ -386,9 +386,12 @@ class AsyncTable(TableDefinition):
     ) -> SearchResult:
         timeout = self._client._timeout(timeout)
         fields = filter_json(where, params, only, exclude, threshold)
-        search = Search(self._table, queries, k, fields, timeout)
         try:
             async with asyncio.timeout(timeout):
+                try:
+                    search = Search(self, queries, k, fields, timeout)
+                except BlockingIOError:
+                    search = await asyncio.to_thread(Search, self._table, queries, k, fields, timeout)
                 return search.finish(await self._client._search(search))
         except TimeoutError:
             raise error_for("timeout", "the daemon did not answer within the timeout", retry=True) from None
@@ -411,6 +414,9 @@ class AsyncTable(TableDefinition):
 
     async def count(self) -> int:
         return await asyncio.to_thread(len, self._table)
+
+    def _check_definition(self) -> None:
+        raise BlockingIOError  # asking the daemon would hold up the event loop
 
 
 async def connect_async(

@@ -68,7 +68,9 @@ class Search(Layout):
 
     __slots__ = ("_leading", "_queries", "code", "options", "rows")
 
-    def __init__(self, table: Table, queries: Any, k: int, fields: bytes, timeout: float | None) -> None:
+    def __init__(
+        self, table: TableDefinition, queries: Any, k: int, fields: bytes, timeout: float | None
+    ) -> None:
         k = operator.index(k)
         if not 1 <= k <= _K_MAX:
             raise ValueError(f"k must be from 1 to {_K_MAX}, got {k}")

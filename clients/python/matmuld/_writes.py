@@ -15,6 +15,7 @@ class ThreadedWrites:
         self._cancelled: list[Future[None]] = []
 
     async def run(self, call: Callable[..., ResultT], *arguments: Any, **options: Any) -> ResultT:
+        await asyncio.sleep(0)  # for a write whose task has only just been cancelled
         earlier = self._cancelled
         own: Future[None] = Future()
 
